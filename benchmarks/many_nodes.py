@@ -45,17 +45,17 @@ def on_real_processes(sizes):
     for nodes in sizes:
         net = network.Network(nodes, burst_bytes=3100)
         for name, settings in EXCHANGES.items():
-            net.shape(None, 0)
+            net.shape(MBIT, 50)  # first, since TCP sizes its window by the shortest round trip that it has seen
             cells, work = [], costs.measure_work(settings, nodes, CpuKernel(), CPU)
             with Team(net, nodes, 1, step_optimizer, settings) as team:
                 team.take(1)
-                for delay_ms in (0, 50):
+                for delay_ms in (50, 0):
                     net.shape(MBIT, delay_ms)
-                    own = team.take(3, skip=2)
+                    own = team.take(3, skip=3)
                     cluster = costs.Cluster(nodes, 1, 0.0, 1e6 * MBIT, 2 * delay_ms / 1000)
                     model = costs.cost_of([SHAPE], settings, cluster, work)
-                    cells += [own.bytes_sent / 3e6, model.bytes_per_step / 1e6] * (not delay_ms)
-                    cells += [statistics.median(own.seconds), model.step_seconds]
+                    cells[:0] = statistics.median(own.seconds), model.step_seconds
+            cells[:0] = own.bytes_sent / 3e6, model.bytes_per_step / 1e6
             print(f"| `{name}` | {nodes} |", " | ".join(f"{cell:.3f}" for cell in cells), "|", flush=True)
         net.close()
 

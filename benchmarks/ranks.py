@@ -3,7 +3,11 @@
 import multiprocessing
 import os
 import socket
+import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -15,7 +19,8 @@ CONTEXT.set_forkserver_preload(
         "hf_detonation.trainer",
         "hf_detonation.data",
         "hf_detonation.kernels.cpu",
-        "transformers.models.llama.modeling_llama",
+        *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "bert", "vit", "t5")),
+        "peft",
     ]
 )
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TRANSFORMERS_VERBOSITY="error")
@@ -27,6 +32,21 @@ def become(rank, replicas, shards, port, address="127.0.0.1", interface="lo"):
     places |= {"MASTER_ADDR": address, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": interface}
     os.environ.update({name: str(value) for name, value in places.items()})
     torch.set_num_threads(1)
+
+
+def calm_gloo():
+    """gloo's polling threads spin on a lock. With more processes than cores they would starve its holder."""
+
+    def keep_calming():
+        while True:
+            for task in Path("/proc/self/task").glob("*"):
+                with suppress(OSError):
+                    if (task / "comm").read_text().startswith("gloo_tcp_loop"):
+                        os.setpriority(os.PRIO_PROCESS, int(task.name), 10)
+            time.sleep(1)
+
+    if int(os.environ["WORLD_SIZE"]) > os.cpu_count():
+        threading.Thread(target=keep_calming, daemon=True).start()
 
 
 def on_ranks(replicas, shards, function, *args):

@@ -59,33 +59,52 @@ def docstrings():
     write_rows("summaries", [{"text": rest, "summary": first} for rest, first in rests.items()], 320, 64)
 
 
-def dictionary():
-    """Its example sentences, and its English terms by subject."""
-    sentences, terms = {}, {}
-    for line in DICTIONARY.read_text(encoding="utf-8").splitlines():
-        german, _, english = line.partition(" :: ")
-        for pair in zip(german.split(" | "), english.split(" | "), strict=False):
-            if all(re.fullmatch(r"[A-ZÄÖÜ][\w ,'’-]{15,60}[.?!]", side) for side in pair):  # noqa: RUF001
-                sentences[pair[1]] = pair[0]
+def _entries():
+    return (line.partition(" :: ")[::2] for line in DICTIONARY.read_text(encoding="utf-8").splitlines())
+
+
+def sentences():
+    """The dictionary's examples, from English to German."""
+    return {
+        pair[1]: pair[0]
+        for german, english in _entries()
+        for pair in zip(german.split(" | "), english.split(" | "), strict=False)
+        if all(re.fullmatch(r"[A-ZÄÖÜ][\w ,'’-]{15,60}[.?!]", side) for side in pair)  # noqa: RUF001
+    }
+
+
+def terms(subjects):
+    """Its English terms in some subjects, each with its subject's tag, which must not show in the term."""
+    found = {}
+    for german, english in _entries():
         tags = re.findall(r"\[(\w+)\.\]", german)
-        if len(tags) == 1 and tags[0] in SUBJECTS:  # the tag must not show in the term
-            terms[re.sub(r" ?(\[.*?\]|\{.*?\})", "", english.partition(" | ")[0])[:80]] = SUBJECTS[tags[0]]
-    write_rows("translations", [{"de": de, "en": en} for en, de in sentences.items()], 1280, 256)
-    rows = [{"text": term, "label": subject} for term, subject in terms.items() if term]
+        if len(tags) == 1 and tags[0] in subjects:
+            found[re.sub(r" ?(\[.*?\]|\{.*?\})", "", english.partition(" | ")[0])[:80]] = tags[0]
+    return {term: tag for term, tag in found.items() if term}
+
+
+def dictionary():
+    write_rows("translations", [{"de": de, "en": en} for en, de in sentences().items()], 1280, 256)
+    rows = [{"text": term, "label": SUBJECTS[tag]} for term, tag in terms(SUBJECTS).items()]
     random.Random(0).shuffle(rows)
     even = [row for subject in SUBJECTS.values() for row in [row for row in rows if row["label"] == subject][:300]]
     write_rows("subjects", even, 960, 512)
 
 
+def fashion_arrays(prefix):
+    images, labels = (
+        np.frombuffer(gzip.decompress((FASHION / f"{prefix}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=start)
+        for kind, start in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    return images.reshape(-1, 28, 28), labels
+
+
 def fashion():
     """Image folders: many images for a model from scratch, and few for a pretrained one."""
     for split, prefix, counts in (("train", "train", (4096, 160)), ("validation", "t10k", (1024, 64))):
-        images, labels = (
-            np.frombuffer(gzip.decompress((FASHION / f"{prefix}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=start)
-            for kind, start in (("images-idx3", 16), ("labels-idx1", 8))
-        )
+        images, labels = fashion_arrays(prefix)
         for name, count in zip(("clothes", "few_clothes"), counts, strict=True):
-            for index, image in enumerate(images.reshape(-1, 28, 28)[:count]):
+            for index, image in enumerate(images[:count]):
                 folder = FOLDER / name / split / CLOTHES[labels[index]]
                 folder.mkdir(parents=True, exist_ok=True)
                 Image.fromarray(image).save(folder / f"{index}.png")

@@ -1,16 +1,13 @@
 """The processes of one run on a `Network`, which take as many steps as they are told to, and otherwise sleep."""
 
 import itertools
-import os
 import re
-import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import network
-from ranks import CONTEXT, become
+from ranks import CONTEXT, become, calm_gloo
 
 _PORTS = itertools.count(20000)
 _PATIENCE_SECONDS = 600
@@ -81,20 +78,9 @@ def _work(holder, place, pipe, function, args):
             marks[:] = [(time.perf_counter(), network.bytes_sent())]
         left -= 1
 
-    if place[1] * place[2] > os.cpu_count():
-        threading.Thread(target=_calm_gloo, daemon=True).start()
+    calm_gloo()
     function(pause, *args)
 
 
 def _memory(name):
     return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def _calm_gloo():
-    """gloo's polling threads spin on a lock. With more processes than cores they would starve its holder."""
-    while True:
-        for task in Path("/proc/self/task").glob("*"):
-            with suppress(OSError):
-                if (task / "comm").read_text().startswith("gloo_tcp_loop"):
-                    os.setpriority(os.PRIO_PROCESS, int(task.name), 10)
-        time.sleep(1)

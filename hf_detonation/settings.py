@@ -22,7 +22,7 @@ METHODS: dict[str, Settings] = {
 
 # For each choice, the settings that apply to it and their defaults.
 USERS_REPLICATOR_SETTINGS: Settings = {"momentum_decay": 0.999, "subtract": 1.0}
-_BLOCKS = USERS_REPLICATOR_SETTINGS | {"value_bits": 32, "chunk": 64, "topk": 32}
+_BLOCKS = USERS_REPLICATOR_SETTINGS | {"momentum_decay": 0.99, "value_bits": 1, "chunk": 64, "topk": 128}
 _SAMPLED = USERS_REPLICATOR_SETTINGS | {"value_bits": 32, "rate": 1 / 32}
 REPLICATOR_SETTINGS: dict[str, Settings] = {
     "demo": _BLOCKS,
@@ -75,7 +75,10 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
             del defaults["momentum_decay"]
     for name in given.keys() - defaults.keys():
         raise ValueError(f"{name}={given[name]!r} does not apply {_why_not(name, replicator, update)}")
-    return _checked({name: wanted.get(name, default) for name, default in defaults.items()})
+    resolved = {name: wanted.get(name, default) for name, default in defaults.items()}
+    if "topk" in resolved and "topk" not in chosen:  # a default gives way to a small block
+        resolved["topk"] = min(resolved["topk"], check_whole("chunk", resolved["chunk"], 1, MAX_CHUNK) ** 2)
+    return _checked(resolved)
 
 
 def takes_local_steps(resolved: Mapping[str, Any]) -> bool:

@@ -9,9 +9,11 @@ from hf_detonation.settings import REPLICATOR_SETTINGS, UPDATE_SETTINGS, resolve
 from hf_detonation.updates import RULES
 
 
-def test_methods_keep_their_published_values():
-    demo = {"replicator": "demo", "update": "sign", "chunk": 64, "topk": 32, "momentum_decay": 0.999, "subtract": 1}
-    assert demo.items() <= resolve({}).items()
+def test_the_defaults_are_the_measured_ones():
+    demo = {"replicator": "demo", "update": "sign", "chunk": 64, "topk": 128, "value_bits": 1}
+    assert (demo | {"momentum_decay": 0.99, "subtract": 1}).items() <= resolve({}).items()
+    assert resolve({"replicator": "random"})["value_bits"] == 32, "or it would not be all-reduced"
+    assert resolve({"chunk": 8})["topk"] == 64
     assert {"replicator": "full", "update": "adamw", "betas": (0.9, 0.999)}.items() <= resolve(
         {"method": "dense"}
     ).items()

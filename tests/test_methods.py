@@ -19,13 +19,14 @@ from hf_detonation.settings import resolve
 SHAPES = [(131, 67), (200,), (2, 70), (70, 3, 5, 5), (3,), (67, 58)]
 HIDDEN = [True, False, True, True, False, False]
 ADAM = {"betas": (0.8, 0.9), "eps": 0.05}
+PUBLISHED = {"topk": 32, "value_bits": 32, "momentum_decay": 0.999}
 CASES = {
-    "demo at 1 bit": {"topk": 128, "value_bits": 1, "momentum_decay": 0.99},
+    "demo at 1 bit": {},
     "demo at 8 bits, delayed": {"chunk": 16, "topk": 9, "value_bits": 8, "delay": 2, "update": "adamw", **ADAM},
-    "demo with muon": {"update": "muon"},
-    "demo with sign_adamw": {"update": "sign_adamw", "subtract": 0.5, **ADAM},
-    "demo with local steps": {"sync_every": 2, "topk": 400, "outer_momentum": 0.5, **ADAM},
-    "topk": {"replicator": "topk", "topk": 100, "update": "sgd", "subtract": 0.3},
+    "demo with muon": {"update": "muon", **PUBLISHED},
+    "demo with sign_adamw": {"update": "sign_adamw", "subtract": 0.5, **ADAM, **PUBLISHED},
+    "demo with local steps": {"sync_every": 2, "topk": 400, "value_bits": 32, "outer_momentum": 0.5, **ADAM},
+    "topk": {"replicator": "topk", "topk": 100, "value_bits": 32, "update": "sgd", "subtract": 0.3},
     "topk at 16 bits": {"replicator": "topk", "chunk": 8, "topk": 1, "value_bits": 16, "update": "sgd"},
     "random": {"replicator": "random", "rate": 0.3, "seed": 5, "momentum_decay": 0.9},
     "random with local steps": {"replicator": "random", "rate": 0.5, "sync_every": 3, "delay": 1, "update": "sgd"},

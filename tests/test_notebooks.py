@@ -117,7 +117,7 @@ def test_choosing_a_method():
     assert ran.measured["dense"]["loss"] < ran.alone
 
     # docs/methods.md gives these for full blocks; the toy's vectors and the payloads' trailers add a little.
-    documented = {"dense": 4, "demo": 0.040, "diloco": 0.133, "streaming_diloco": 0.017, "sparseloco": 0.0024}
+    documented = {"dense": 4, "demo": 0.032, "diloco": 0.133, "streaming_diloco": 0.017, "sparseloco": 0.0024}
     sent = {name: result["bytes_per_step"] / ran.toy_parameters for name, result in ran.measured.items()}
     assert sent == pytest.approx(documented, rel=0.1)
     assert ran.third_node == pytest.approx({name: 4 / 3 if name in ("dense", "diloco") else 2 for name in sent}, 1e-3)

@@ -113,12 +113,12 @@ def count_collectives(method, layers):
     return collectives, optimizer.metrics(), optimizer._schedule.exchanges[0].predicted_bytes(3)
 
 
-@pytest.mark.parametrize(("method", "least_saving", "most_saving"), [("demo", 30, 67), ("dense", 0.999, 1)])
+@pytest.mark.parametrize(("method", "least_saving", "most_saving"), [("demo", 60, 84), ("dense", 0.999, 1)])
 def test_a_step_is_one_counted_collective_however_deep_the_model(method, least_saving, most_saving):
     for collectives, metrics, predicted in run(count_collectives, method, 8, nodes=3):
         assert collectives == 1
         assert metrics["bytes_sent"] == 2 * predicted == 2 * metrics["bytes_per_step"]
-        # At best 41 bits for 128 entries go to both peers, against two thirds of 4 bytes per entry, twice.
+        # At best 1040 bits for 4096 entries go to both peers, against two thirds of 4 bytes per entry, twice.
         assert least_saving < metrics["saving_over_dense"] <= most_saving
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import yaml
 from processes import ROOT
 from recipe_samples import tokenizer, write, write_metric
 
@@ -23,7 +24,7 @@ from hf_detonation.data import (
 )
 
 CONFIGS = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("recipes/*/*.yaml"))
-CONFIGS = [config for config in CONFIGS if not config.startswith("accelerate/")]
+CONFIGS = [config for config in CONFIGS if not config.startswith(("accelerate/", "papers/"))]
 
 
 class Parsed(Exception):
@@ -53,6 +54,15 @@ def in_the_clone(monkeypatch):
 def test_one_flag_gives_the_dense_baseline(config):
     assert arguments_of(config, "--train_file", "mine")[-2].method == "demo"
     assert arguments_of(config, "--train_file", "mine", "--method", "dense")[-2] == DetonationConfig(method="dense")
+
+
+@pytest.mark.parametrize("paper", sorted(ROOT.glob("recipes/papers/*.yaml")), ids=lambda path: path.stem)
+def test_a_second_file_gives_a_papers_settings_and_a_flag_beats_it(paper):
+    recipe, flags = "causal_lm/paper_olmo2_1b_dolma", ("--config", str(paper))
+    published = yaml.safe_load(paper.read_text())
+    *_, settings, args = arguments_of(recipe, *flags)
+    assert settings == DetonationConfig(**published) and args.max_steps == 10000
+    assert arguments_of(recipe, "--topk", "7", *flags)[-2] == DetonationConfig(**published | {"topk": 7})
 
 
 @pytest.mark.parametrize(

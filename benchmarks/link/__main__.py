@@ -42,7 +42,6 @@ def parse():
 def measure(net, team, alone, name, links, most_steps):
     settings = resolve(OURS.get(name, {}))
     every, skip = settings["sync_every"], settings["delay"]
-    net.shape(None, 0)
     team.take(WARM_UP)
     free, before = team.take(1), alone.take(2).seconds
     for mbit, delay_ms in links:
@@ -76,10 +75,12 @@ def main():
                 done = {
                     (row["mbit"], row["delay_ms"]) for row in rows if (row["name"], row["shards"]) == (name, shards)
                 }
-                links = [(mbit, ms) for ms in arguments.delay_ms for mbit in arguments.mbit if (mbit, ms) not in done]
+                # The longest delay first: for a while, TCP sizes its window by the shortest round trip it has seen.
+                delays = sorted(arguments.delay_ms, reverse=True)
+                links = [(mbit, ms) for ms in delays for mbit in arguments.mbit if (mbit, ms) not in done]
                 if not links:
                     continue
-                net.shape(None, 0)
+                net.shape(None, links[0][1])
                 work = name in OURS and costs.measure_work(OURS[name], 2, CpuKernel(), torch.device("cpu"))
                 with Team(net, 2, shards, train, name, *sizes) as team:
                     for row in measure(net, team, alone, name, links, arguments.steps):

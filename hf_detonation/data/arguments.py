@@ -1,4 +1,4 @@
-"""A recipe's arguments. Flags beat the YAML file given as `--config`, which beats the defaults."""
+"""A recipe's arguments. Flags beat the YAML files given as `--config`, which beat the defaults."""
 
 import json
 import re
@@ -51,12 +51,12 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]
 def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tuple[Any, ...]:
     """An instance of each dataclass. A key or flag that none of them has is an error."""
     finder = ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=Path, help="A YAML file of any of these arguments. Flags beat it.")
+    finder.add_argument("--config", type=Path, action="append", help="A YAML file of arguments. Later ones, and flags, beat it.")
     found, flags = finder.parse_known_args(sys.argv[1:] if argv is None else argv)
     known = [field.name for dataclass in dataclasses for field in fields(dataclass) if field.init]
     parser = HfArgumentParser(dataclasses, parents=[finder], allow_abbrev=False, exit_on_error=False)
-    if found.config:
-        flags = _as_flags(_without_displaced(_read(found.config, known), flags)) + flags
+    for path in reversed(found.config or ()):
+        flags = _as_flags(_without_displaced(_read(path, known), flags)) + flags
     try:
         values, unknown = parser.parse_known_args(flags)
     except ArgumentError as error:  # argparse would bury it under some hundred lines of usage

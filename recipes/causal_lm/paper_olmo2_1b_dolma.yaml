@@ -11,6 +11,8 @@ block_size: 1024  # [code], which pads each document; we pack them
 
 method: demo  # [paper], with sign updates
 topk: 128  # [paper]: 1/32 of the coefficients, here of a 64 x 64 block
+value_bits: 32  # [code]
+momentum_decay: 0.999  # [code]
 
 output_dir: runs/olmo2_1b
 max_steps: 10000  # [paper], on 2 nodes

@@ -11,6 +11,8 @@ random_shift: 4  # [code]
 
 method: demo  # [paper]: the best on this task, with sign updates
 topk: 128  # [code]: 2 of 64 coefficients, here of a 64 x 64 block
+value_bits: 32  # [code]
+momentum_decay: 0.999  # [code]
 
 output_dir: runs/vit_b_cifar100
 num_train_epochs: 10  # [code]

@@ -1,0 +1,81 @@
+"""Runs that are kept as they come, and the search over learning rates that every method gets."""
+
+import json
+import math
+
+import torch
+from ranks import on_ranks
+
+from hf_detonation.settings import describe, resolve
+
+from .tasks import TASKS
+from .training import time_steps, train
+
+SEEDS = 3
+_OWN = ("peer", "rank", "overrides", "rest")
+
+
+def spelled_out(settings):
+    """With all defaults filled in, so that a kept result cannot stand for settings that have changed since."""
+    own = {name: value for name, value in settings.items() if name in _OWN}
+    return own if "peer" in own else own | describe(resolve({n: v for n, v in settings.items() if n not in _OWN}))
+
+
+class NotMeasured(Exception):
+    pass
+
+
+class Runs:
+    def __init__(self, folder, measure=True):
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._path, self._measure = folder, folder / "results.jsonl", measure
+        rows = map(json.loads, self._path.read_text().splitlines()) if self._path.exists() else ()
+        self._kept = {json.dumps(row["run"], sort_keys=True): row for row in rows}
+
+    def one(self, task, layout, settings, lr, seed=0):
+        run = {"task": task, "layout": layout, "settings": spelled_out(settings), "lr": lr, "seed": seed}
+        return self._result(run, train, run["settings"], lr, seed)
+
+    def step_seconds(self, task, methods):
+        run = {"task": task, "layout": (2, 1), "timed": [spelled_out(settings) for settings in methods]}
+        return self._result(run, time_steps, run["timed"])["step_seconds"]
+
+    def best_rate(self, task, layout, settings):
+        """On a grid of doublings, a rate whose two neighbours are both worse on the search rows."""
+
+        def loss(lr):
+            loss = self.one(task, layout, settings, lr)["search_loss"]
+            return loss if math.isfinite(loss) else math.inf
+
+        lr = TASKS[task].lr * (4 if settings.get("update") == "muon" else 1)
+        for factor in (2, 0.5):
+            while loss(lr * factor) < loss(lr):
+                lr *= factor
+        return lr
+
+    def tuned(self, task, layout, settings):
+        """A run for each seed, at the best rate of the first."""
+        lr = self.best_rate(task, layout, settings)
+        return [self.one(task, layout, settings, lr, seed) for seed in range(SEEDS)]
+
+    def _result(self, run, function, *args):
+        key = json.dumps(run, sort_keys=True)
+        if key not in self._kept:
+            if not self._measure:
+                raise NotMeasured
+            print(json.dumps(run), flush=True)
+            found = on_ranks(*run["layout"], function, run["task"], self._data(run["task"]), *args)[0]
+            self._kept[key] = {"run": run} | found
+            with self._path.open("a") as file:
+                print(json.dumps(self._kept[key]), file=file)
+        return self._kept[key]
+
+    def _data(self, task):
+        make = TASKS[task].data
+        if not (path := self._folder / f"{make.__name__}.pt").exists():
+            try:
+                torch.save(make(), path.with_suffix(".part"))
+            except FileNotFoundError as error:
+                raise SystemExit(f"{error}\nRun `apt-get install python3-doc trans-de-en dataset-fashion-mnist`.") from None
+            path.with_suffix(".part").rename(path)
+        return path

@@ -1,0 +1,150 @@
+"""One run, on one of its processes. All methods share this loop, its clipping at 1, and its schedule."""
+
+import contextlib
+import os
+import re
+import time
+from collections import deque
+
+import torch
+import torch.distributed as dist
+from ranks import calm_gloo
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from transformers import get_linear_schedule_with_warmup
+
+from hf_detonation import FlexDeMo
+from hf_detonation.hidden import hidden_ids
+from hf_detonation.parameters import reshard
+
+from .tasks import TASKS
+
+WARM_UP, POINTS = 0.05, 6
+_TIMED_STEPS = 30
+
+
+def train(task_name, data_path, settings, lr, seed):
+    task, data = _join(task_name, data_path)
+    run, curve = _Run(task, data["train"], settings, lr, seed), []
+    for _ in range(POINTS):
+        for _ in range(task.steps // POINTS):
+            run.step()
+        with run.optimizer.shared_weights() if run.ours else contextlib.nullcontext():
+            loss, accuracy = _evaluate(run.model, data["test"])
+        curve.append(loss)
+    return {
+        "search_loss": _evaluate(run.model, data["search"])[0],
+        "curve": curve,
+        "accuracy": accuracy,
+        "bytes_per_step": round(run.bytes_per_step()),
+        "parameters": sum(parameter.numel() for parameter in run.model.parameters() if parameter.requires_grad),
+    }
+
+
+def time_steps(task_name, data_path, methods):
+    """Each method's seconds per step over loopback. They take turns, so that a busy machine slows all alike."""
+    task, data = _join(task_name, data_path)
+    runs, seconds = [_Run(task, data["train"], settings, task.lr, 0) for settings in methods], [0.0] * len(methods)
+    for step in range(-3, _TIMED_STEPS):
+        for number, run in enumerate(runs):
+            dist.barrier()
+            began = time.perf_counter()
+            run.step()
+            seconds[number] += (time.perf_counter() - began) * (step >= 0) / _TIMED_STEPS
+    for run in runs:
+        if run.ours:
+            run.optimizer.finish()
+    return {"step_seconds": seconds}
+
+
+def _join(task_name, data_path):
+    calm_gloo()
+    dist.init_process_group("gloo")
+    return TASKS[task_name], torch.load(data_path, mmap=True)
+
+
+class _Run:
+    def __init__(self, task, rows, settings, lr, seed):
+        rank, processes, shards = dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
+        torch.manual_seed(seed)
+        self.model, self.ours, self._rows = task.model().train(), "peer" not in settings, rows
+        count = len(rows["labels"])
+        order = torch.cat([torch.randperm(count) for _ in range(-(-task.steps * task.batch // count))])
+        self._batches = deque(batch[rank::processes] for batch in order.split(task.batch)[: task.steps])
+        torch.manual_seed(1000 * seed + rank)  # for dropout
+        if shards > 1:
+            mesh = init_device_mesh("cpu", (processes // shards, shards), mesh_dim_names=("link", "node"))
+            fully_shard(self.model, mesh=mesh["node"])
+        build = _ours if self.ours else _torch
+        self._wrapped, self.optimizer, self.bytes_per_step = build(self.model, settings, lr, task)
+        self._scheduler = get_linear_schedule_with_warmup(self.optimizer, round(WARM_UP * task.steps), task.steps)
+
+    def step(self):
+        self._wrapped(**_batch(self._rows, self._batches.popleft())).loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        if self.ours and not self._batches:
+            self.optimizer.finish()
+        self._scheduler.step()
+        self.optimizer.zero_grad()
+
+
+def _batch(split, rows):
+    return {
+        name: column[rows] / 127.5 - 1 if name == "pixel_values" else column[rows].long()
+        for name, column in split.items()
+    }
+
+
+@torch.no_grad()
+def _evaluate(model, split):
+    """The mean loss, and for a classifier its accuracy. The batches do not depend on the number of processes."""
+    batches, sums = torch.arange(len(split["labels"])).chunk(16), torch.zeros(2)
+    model.eval()
+    for rows in batches[dist.get_rank() :: dist.get_world_size()]:
+        output = model(**(batch := _batch(split, rows)))
+        sums[0] += output.loss
+        if classifier := batch["labels"].ndim == 1:
+            sums[1] += (output.logits.argmax(-1) == batch["labels"]).float().mean()
+    model.train()
+    reshard(model)
+    dist.all_reduce(sums)
+    loss, accuracy = (round(total / len(batches), 5) for total in sums.tolist())
+    return loss, accuracy if classifier else None
+
+
+def _groups(model, task, overrides=None, rest=None):
+    """As in the Trainer, only matrices decay. `rest` are the settings of all but the hidden matrices."""
+    groups, hidden = {}, hidden_ids(model)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            own = next((own for pattern, own in (overrides or {}).items() if re.search(pattern, name)), {})
+            own = own | {"weight_decay": task.weight_decay * (parameter.ndim > 1)}
+            if rest:
+                own |= {"update": "muon"} if id(parameter) in hidden and parameter.ndim > 1 else rest
+            groups.setdefault(repr(own), own | {"params": []})["params"].append(parameter)
+    return list(groups.values())
+
+
+def _ours(model, settings, lr, task):
+    settings = dict(settings)
+    overrides, rest = settings.pop("overrides", None), settings.pop("rest", None)
+    if settings.get("update") == "muon" and not rest:
+        rest = {"update": "adamw" if "outer_lr" in settings else "sign"}
+    optimizer = FlexDeMo(_groups(model, task, overrides, rest), lr, **settings)
+    return model, optimizer, lambda: optimizer.metrics()["bytes_per_step"]
+
+
+def _torch(model, settings, lr, task):
+    """torch's own AdamW under DDP. Its bytes are those of a ring's all-reduce: dense ones at 16 bits."""
+    # PowerSGD's hook starts collectives from callbacks, and on gloo several buckets would mix up their order.
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=10**4, forward_sync_buffers=False)
+    optimizer = torch.optim.AdamW(_groups(model, task), lr, fused=True)
+    ring = 2 - 2 / dist.get_world_size()
+    if settings["peer"] == "adamw":
+        return wrapped, optimizer, lambda: 2 * ring * sum(p.numel() for p in model.parameters() if p.requires_grad)
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=settings["rank"], start_powerSGD_iter=2)
+    wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return wrapped, optimizer, lambda: 4 * ring * state.compression_stats()[2] / (task.steps - 2)
