@@ -14,8 +14,10 @@ from ...buckets import Bucket, Piece, Span, fold
 from ...updates import Rates, Rule
 from ...wire import GROUP, malformed
 from ..contract import GRADIENT_LIMIT, Kernel, Shard, Shards, Turn, dct_basis
+from .blocks import OWN_ROWS
 from .butterfly import SIDE
 from .compiled import load_steps
+from .dct import STRIP
 from .lanes import LANES, MASK_BITS
 from .tables import PIECE, SHARD, SPAN
 
@@ -120,7 +122,8 @@ def _describe_bucket(bucket: Bucket[Any], shards: Shards) -> _Table:
     rows = [(numbers[piece.shard], at, *_describe_piece(piece, shards[piece.shard])) for piece, at in bucket.placed]
     side = max(SIDE, *(max(piece.block[:2]) for piece in bucket.parts))
     side += -side % LANES
-    return _Table(np.array(rows, dtype=PIECE), entries, list(numbers), (6, side * side + 2 * MASK_BITS))
+    scratch_shape = OWN_ROWS + STRIP * (side == SIDE), side * side + 2 * MASK_BITS
+    return _Table(np.array(rows, dtype=PIECE), entries, list(numbers), scratch_shape)
 
 
 def _describe_piece(piece: Piece, shard: Shard) -> tuple[int, ...]:

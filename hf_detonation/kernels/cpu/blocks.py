@@ -5,13 +5,26 @@ from typing import Any
 import numpy as np
 
 from .butterfly import SIDE
-from .dct import add_coefficient, fetch_rows, finish_inverse, forward, invert_sent, tile_stride
+from .dct import (
+    STRIP,
+    add_coefficient,
+    begin_strip,
+    fetch_rows,
+    finish_forward,
+    finish_inverse,
+    forward,
+    invert_sent,
+    tile_stride,
+)
 from .lanes import MASK_BITS, floats, ints, jit, shifted
 from .records import all_finite, read_positions, read_values, write_positions, write_values
-from .rows import clear, decay_and_add
+from .rows import accumulate_rows, clear
 from .rules import update
 from .selection import pad, select
 from .tables import Array, scratch_row
+
+# Scratch memory has this many rows, and then, unless a block is larger, a tile for each block of a strip.
+OWN_ROWS = 6
 
 
 @jit
@@ -34,11 +47,18 @@ def encode_blocks(
             if not shard.gradient:
                 for i in range(entries):
                     momentum[i] *= decay
+            elif dct and height == SIDE and width == SIDE and len(scratch) > OWN_ROWS:
+                column = block % piece.across
+                tile = floats(scratch_row(scratch, OWN_ROWS + column % STRIP))
+                if column % STRIP == 0:
+                    begin_strip(tile, scratch.shape[1], source, piece.stride, min(STRIP, piece.across - column))
+                finish_forward(tile, momentum)
+                accumulate_rows(momentum, decay, tile, SIDE, SIDE, SIDE)
             elif dct:
                 tile = forward(source, piece.stride, (height, width), bases, tiles, momentum)
-                decay_and_add(momentum, width, tile, tile_stride(width), height, width, decay, decay)
+                accumulate_rows(momentum, decay, tile, tile_stride(width), height, width)
             else:
-                decay_and_add(momentum, width, source, piece.stride, height, width, decay, decay)
+                accumulate_rows(momentum, decay, source, piece.stride, height, width)
                 fetch_rows(shifted(source, width), piece.stride, height, width)
 
             padded = momentum

@@ -12,6 +12,7 @@ from .rows import add_multiple
 
 _LINE = 16  # floats in a cache line
 _FEW = 448
+STRIP = 12  # blocks; their tiles stay in the second-level cache
 
 
 @jit
@@ -78,6 +79,25 @@ def forward(
         return tile
     _multiply(spare, step, down, round_up(height, LANES), tile, step, (height, height, width))
     return spare
+
+
+@jit
+def begin_strip(tiles: Pointer, gap: int, source: Pointer, stride: int, blocks: int) -> None:
+    """The DCT along the rows of neighbouring full blocks, into tiles `gap` apart.
+
+    The processor fetches a few rows ahead by itself, while the butterflies run, if they are read far enough along.
+    """
+    for row in range(0, SIDE, WIDE):
+        for block in range(blocks):
+            forward_rows(shifted(tiles, block * gap + row * SIDE), shifted(source, row * stride + block * SIDE), stride)
+
+
+@jit
+def finish_forward(tile: Pointer, momentum: Pointer) -> None:
+    """The DCT down the columns of one of a strip's tiles. Meanwhile fetches its `momentum`."""
+    for column in range(0, SIDE, WIDE):
+        fetch_rows(shifted(momentum, column * SIDE), SIDE, WIDE, SIDE)
+        forward_columns(shifted(tile, column))
 
 
 @jit

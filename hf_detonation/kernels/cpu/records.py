@@ -153,11 +153,13 @@ def all_finite(values: Pointer, count: int) -> bool:
 @jit
 def write_positions(at: int, positions: Pointer, piece: Any) -> None:
     marks = octets(_write_fields(at, positions, piece.keep, piece.low_bits))
+    low_bits, spread, bits, last = piece.low_bits, piece.spread, 0, 0
     for byte in range(piece.mark_bytes):
         marks[byte] = 0
-    for i in range(piece.keep):
-        mark = (positions[i] >> piece.low_bits) + i * piece.spread
-        marks[mark >> 3] |= 1 << (mark & 7)
+    for i in range(piece.keep):  # reading a byte back would wait for its store
+        mark = (positions[i] >> low_bits) + i * spread
+        bits, last = bits & -int(mark >> 3 == last) | 1 << (mark & 7), mark >> 3
+        marks[last] = bits
 
 
 @jit

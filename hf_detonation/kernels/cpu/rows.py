@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -63,7 +62,7 @@ def _entry_by_entry(emit: Callable[..., Any]) -> Any:
 
 
 @_entry_by_entry
-def decay_and_add(builder: Any, momentum: Any, gradient: Any, decay: Any, unused: Any) -> Any:
+def _decay_and_add(builder: Any, momentum: Any, gradient: Any, decay: Any, unused: Any) -> Any:
     return builder.fadd(builder.fmul(decay, momentum), gradient)
 
 
@@ -106,7 +105,16 @@ def column_maxima(builder: Any, maxima: Any, values: Any, stride: Any, rows: Any
 
 @jit
 def accumulate(momentum: Pointer, decay: float, gradient: Pointer, length: int) -> None:
-    decay_and_add(momentum, 0, gradient, 0, 1, length, decay, np.float32(0))
+    _decay_and_add(momentum, 0, gradient, 0, 1, length, decay, decay)
+
+
+@jit
+def accumulate_rows(momentum: Pointer, decay: float, gradient: Pointer, stride: int, height: int, width: int) -> None:
+    """`momentum` is contiguous, and the rows of `gradient` are `stride` apart."""
+    if stride == width:
+        accumulate(momentum, decay, gradient, height * width)
+    else:
+        _decay_and_add(momentum, width, gradient, stride, height, width, decay, decay)
 
 
 @jit
