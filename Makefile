@@ -25,6 +25,9 @@ benchmark: .venv/has-benchmarks
 benchmark-link: .venv/has-benchmarks
 	PYTHONPATH=benchmarks $(BIN)/python -m link $(FLAGS)
 
+benchmark-quality: .venv/has-package
+	PYTHONPATH=benchmarks $(BIN)/python -m quality $(FLAGS)
+
 # 141 GPT-2 blocks are 1.0B parameters.
 benchmark-gpu: .venv/has-benchmarks
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/optimizer_step.py --device cuda --blocks 141 $(FLAGS)

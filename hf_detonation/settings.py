@@ -19,6 +19,8 @@ METHODS: dict[str, Settings] = {
     "streaming_diloco": _DILOCO | {"outer_lr": 0.4, "value_bits": 4, "fragments": 4, "delay": 1},
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
 }
+# Muon's steps are dense and all of one size, so the paper's few entries carry too little of them.
+_SPARSELOCO_WITH_MUON = {"sync_every": 8, "topk": 256}
 
 # For each choice, the settings that apply to it and their defaults.
 USERS_REPLICATOR_SETTINGS: Settings = {"momentum_decay": 0.999, "subtract": 1.0}
@@ -53,6 +55,8 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     chosen = {name: value for name, value in (inherited or {}).items() if value is not None} | given
     method = chosen.get("method", "demo")
     preset = _row("method", method, METHODS)
+    if method == "sparseloco" and (settings if inherited is None else inherited).get("update") == "muon":
+        preset = preset | _SPARSELOCO_WITH_MUON
     wanted = (
         {"sync_every": 1, "delay": 0, "timeout_seconds": DEFAULT_TIMEOUT_SECONDS, "method": method} | preset | chosen
     )

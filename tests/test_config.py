@@ -31,6 +31,14 @@ def test_local_methods_keep_their_published_values(method, published):
     assert (published | {"update": "adamw"}).items() <= resolve({"method": method}).items()
 
 
+def test_muon_changes_sparselocos_preset_only_for_a_whole_run():
+    run = {"method": "sparseloco", "update": "muon"}
+    for resolved in (resolve(run), resolve({"update": "adamw"}, inherited=run)):
+        assert (resolved["sync_every"], resolved["topk"], resolved["value_bits"]) == (8, 256, 2)
+    assert resolve(run | {"sync_every": 15})["sync_every"] == 15
+    assert resolve({"update": "muon"}, inherited={"method": "sparseloco"})["sync_every"] == 15
+
+
 def test_a_group_inherits_only_what_applies_to_it():
     resolved = resolve({"replicator": "full"}, inherited={"topk": 8, "subtract": 0.2, "value_bits": 8})
     assert resolved["value_bits"] == 8 and not {"topk", "subtract"} & resolved.keys()

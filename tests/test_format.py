@@ -22,10 +22,11 @@ from hf_detonation.exporting import export
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 RUNS = {
-    "every-step": {"chunk": 8, "topk": 4, "update": "adamw", "delay": 1},
+    "every-step": {"chunk": 8, "topk": 4, "value_bits": 32, "momentum_decay": 0.999, "update": "adamw", "delay": 1},
     "local-steps": {
         "chunk": 8,
         "topk": 4,
+        "momentum_decay": 0.999,
         "replicator": "topk",
         "method": "streaming_diloco",
         "sync_every": 4,

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 
 import torch
 from ranks import on_ranks
@@ -47,7 +48,8 @@ class Runs:
             loss = self.one(task, layout, settings, lr)["search_loss"]
             return loss if math.isfinite(loss) else math.inf
 
-        lr = TASKS[task].lr * (4 if settings.get("update") == "muon" else 1)
+        lr = TASKS[task].lr  # unless there are several dips, the start changes only the number of runs
+        lr *= TASKS[task].muon_factor if settings.get("update") == "muon" else 1
         for factor in (2, 0.5):
             while loss(lr * factor) < loss(lr):
                 lr *= factor
@@ -56,7 +58,10 @@ class Runs:
     def tuned(self, task, layout, settings):
         """A run for each seed, at the best rate of the first."""
         lr = self.best_rate(task, layout, settings)
-        return [self.one(task, layout, settings, lr, seed) for seed in range(SEEDS)]
+        rows = [self.one(task, layout, settings, lr)]
+        with suppress(NotMeasured):
+            rows += [self.one(task, layout, settings, lr, seed) for seed in range(1, SEEDS)]
+        return rows
 
     def _result(self, run, function, *args):
         key = json.dumps(run, sort_keys=True)
@@ -76,6 +81,8 @@ class Runs:
             try:
                 torch.save(make(), path.with_suffix(".part"))
             except FileNotFoundError as error:
-                raise SystemExit(f"{error}\nRun `apt-get install python3-doc trans-de-en dataset-fashion-mnist`.") from None
+                raise SystemExit(
+                    f"{error}\nRun `apt-get install python3-doc trans-de-en dataset-fashion-mnist`."
+                ) from None
             path.with_suffix(".part").rename(path)
         return path

@@ -20,6 +20,7 @@ class Task(NamedTuple):
     lr: float
     """Where the search starts."""
     weight_decay: float
+    muon_factor: int = 2
 
 
 def llama():
@@ -48,9 +49,9 @@ def t5():
 
 
 TASKS = {
-    "pretraining": Task("Pretraining", rows.manual, llama, 720, 16, rows.TEXT_LENGTH, 2e-3, 0.1),
-    "finetuning": Task("Fine-tuning", rows.terms, encoder, 180, 64, rows.TERM_LENGTH, 4e-4, 0.01),
-    "lora": Task("LoRA", rows.terms, adapted_encoder, 180, 64, rows.TERM_LENGTH, 4e-3, 0.01),
+    "pretraining": Task("Pretraining", rows.manual, llama, 720, 16, rows.TEXT_LENGTH, 2e-3, 0.1, 4),
+    "finetuning": Task("Fine-tuning", rows.terms, encoder, 180, 64, rows.TERM_LENGTH, 1.6e-3, 0.01),
+    "lora": Task("LoRA", rows.terms, adapted_encoder, 180, 64, rows.TERM_LENGTH, 8e-3, 0.01, 1),
     "vit": Task("ViT", rows.clothes, vit, 360, 48, 17, 1e-3, 0.05),
     "t5": Task("T5", rows.sentences, t5, 360, 12, 2 * rows.SENTENCE_LENGTH, 4e-3, 0.01),
 }

@@ -51,7 +51,9 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]
 def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tuple[Any, ...]:
     """An instance of each dataclass. A key or flag that none of them has is an error."""
     finder = ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=Path, action="append", help="A YAML file of arguments. Later ones, and flags, beat it.")
+    finder.add_argument(
+        "--config", type=Path, action="append", help="A YAML file of arguments. Later ones, and flags, beat it."
+    )
     found, flags = finder.parse_known_args(sys.argv[1:] if argv is None else argv)
     known = [field.name for dataclass in dataclasses for field in fields(dataclass) if field.init]
     parser = HfArgumentParser(dataclasses, parents=[finder], allow_abbrev=False, exit_on_error=False)

@@ -1,0 +1,49 @@
+"""Held-out loss of our methods and their peers, on real data: `make benchmark-quality`.
+
+Each run is kept as it ends, so the command can be stopped and started again. All of it takes hours on two cores.
+"""
+
+import json
+import os
+from argparse import ArgumentParser
+from pathlib import Path
+
+from . import plots, report
+from .runs import Runs
+from .study import MAIN_TASKS, PARTS
+from .tasks import TASKS
+
+
+def main():
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    add(
+        "--trial", type=json.loads, help="settings as JSON: search their rate on each task, and print the search losses"
+    )
+    add("--report", action="store_true", help="train nothing; leave out what has not been measured")
+    add("--output", type=Path, default=Path("runs/quality"), help="results there are kept, and not measured again")
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    runs = Runs(arguments.output, measure=not arguments.report)
+    if arguments.trial is not None:
+        print(report.trial(runs, [task for task in MAIN_TASKS if task in arguments.tasks], arguments.trial))
+        return
+
+    tables = [table for part in arguments.parts for table in PARTS[part] if table.task in arguments.tasks]
+    timed = {table.task: report.timed(runs, table.task) for table in tables if table in PARTS["tasks"]}
+    timed = {task: outcomes for task, outcomes in timed.items() if outcomes}
+    parts = [report.losses(runs, table) for table in tables]
+    if timed:
+        parts += [report.rates(runs, timed), report.times(timed)]
+        plots.all_curves(timed, arguments.output / "curves.png")
+    if "pretraining" in timed:
+        plots.headline(timed["pretraining"], arguments.output / "headline.png")
+    text = "\n".join(filter(None, parts))
+    (arguments.output / "results.md").write_text(text)
+    print(f"\n{text}\nThe tables and plots are in {arguments.output}.")
+
+
+if __name__ == "__main__":
+    main()

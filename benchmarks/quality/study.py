@@ -1,0 +1,43 @@
+"""Which runs are compared."""
+
+from typing import NamedTuple
+
+ADAMW, MUON, DEFAULT, BEST = "Dense AdamW", "Dense Muon", "The default", "sparseloco with Muon"
+PUBLISHED = {"topk": 32, "value_bits": 32, "momentum_decay": 0.999}
+METHODS = {
+    ADAMW: {"peer": "adamw"},
+    DEFAULT: {},
+    BEST: {"method": "sparseloco", "update": "muon"},
+    MUON: {"method": "dense", "update": "muon", "rest": {"update": "adamw"}},
+    "PowerSGD, rank 4": {"peer": "powersgd", "rank": 4},
+    "Published DeMo": PUBLISHED,
+    "sparseloco": {"method": "sparseloco"},
+    "diloco": {"method": "diloco"},
+    "streaming_diloco": {"method": "streaming_diloco"},
+    "Published DeMo, topk 8": PUBLISHED | {"topk": 8},
+    "DeMo, 1/32": PUBLISHED | {"topk": 128},
+    "Random, 1/32": {"replicator": "random"},
+}
+MAIN, LOCAL = list(METHODS)[:6], list(METHODS)[6:9]
+MAIN_TASKS = ("pretraining", "finetuning", "lora", "vit")
+# The default is also run at these multiples of AdamW's best learning rate.
+FACTORS = (0.5, 1, 1.5, 2)
+
+
+class Table(NamedTuple):
+    task: str
+    layout: tuple[int, int]
+    names: list[str]
+
+
+# The batch is the same in every layout. Dense methods and PowerSGD see only its mean gradient, so they run on 2 x 1.
+PARTS = {
+    "tasks": [Table(task, (2, 1), MAIN) for task in MAIN_TASKS],
+    "replicas": [Table("pretraining", (8, 1), [DEFAULT, BEST, "Published DeMo"])],
+    "claims": [
+        Table("pretraining", (2, 1), ["Published DeMo, topk 8"]),
+        Table("pretraining", (2, 2), [DEFAULT]),
+        *(Table(task, (2, 1), ["DeMo, 1/32", "Random, 1/32"]) for task in ("t5", "vit", "pretraining")),
+    ],
+    "local": [Table(task, (2, 1), LOCAL) for task in MAIN_TASKS],
+}
