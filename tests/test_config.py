@@ -71,7 +71,7 @@ def test_every_choice_has_its_code():
         ({"topk": 0}, "topk=0 .* from 1 to 4096"),
         ({"topk": 2.5}, "whole number"),
         ({"topk": True}, "whole number"),
-        ({"chunk": 4}, "topk=32 .* from 1 to 16, the entries of a block at chunk=4"),
+        ({"chunk": 4, "topk": 32}, "topk=32 .* from 1 to 16, the entries of a block at chunk=4"),
         ({"chunk": 300}, "chunk=300 .* to 256"),
         ({"momentum_decay": 1.5}, "momentum_decay=1.5 .* at most 1"),
         ({"subtract": float("nan")}, "subtract=nan"),

@@ -182,7 +182,7 @@ def test_strided_weights_and_sparse_gradients_train_like_plain_ones():
 
 def test_schedulers_closures_and_later_groups_work():
     first, second = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
-    optimizer = FlexDeMo([first], lr=1.0)
+    optimizer = FlexDeMo([first], lr=1.0, value_bits=32)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
     def closure():
