@@ -10,6 +10,7 @@ from transformers.trainer_utils import has_length
 
 from . import _compat, guards
 from .callbacks import shared_weights
+from .patching import changed
 from .step_counts import is_stock
 from .topology import Topology
 
@@ -17,7 +18,6 @@ from .topology import Topology
 class EvaluatingTrainer(Trainer):
     _topology: Topology
     gather_function: Any
-    prediction_step: Any
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if not is_training and isinstance(dataset, IterableDataset) and not self.accelerator.dispatch_batches:
@@ -33,19 +33,16 @@ class EvaluatingTrainer(Trainer):
         self._share_buffers()
         if self.gather_function == self.accelerator.gather:  # Seq2SeqTrainer's, which keeps the rows that pad
             self.gather_function = self.accelerator.gather_for_metrics
-        # Each batch gets its own mean, whichever others run beside it.
-        averaging, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
-        step = self.prediction_step
+        step: Any = self.prediction_step
         # A subclass's own loss may gather a value for each row, and then needs batches of one size.
         if is_stock(self, "compute_loss", "prediction_step"):
-            self.prediction_step = partial(self._step_without_padding, step)
-        try:
-            with shared_weights(self.optimizer):
-                return super().evaluation_loop(dataloader, *args, **kwargs)
-        finally:
-            self.args.average_tokens_across_devices = averaging
-            if self.prediction_step != step:
-                self.prediction_step = step
+            step = partial(self._step_without_padding, step)
+        with (
+            changed(self.args, "average_tokens_across_devices", False),  # each batch gets its own mean
+            changed(self, "prediction_step", step),
+            shared_weights(self.optimizer),
+        ):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._share_buffers()

@@ -21,6 +21,7 @@ from .callbacks import FollowRun, flexdemo_in, shared_weights
 from .data_order import DataOrder
 from .link import waiting_for
 from .model_files import ModelFiles
+from .patching import changed
 from .random_state import get_random_state, set_random_state
 from .restarts import Launch
 from .streams import Stream
@@ -40,7 +41,6 @@ _RESTORED = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_
 
 class ResumableTrainer(Trainer):
     control: Any
-    get_batch_samples: Any
     _total_loss_scalar: float
     _topology: Topology
     _resumed: checkpoint.Checkpoint | None = None
@@ -183,11 +183,8 @@ class ResumableTrainer(Trainer):
             self._resumed = None
         self._stream: Stream | None = None
         # Above any subclass's method, which may wrap the iterator that it gets.
-        own, self.get_batch_samples = self.get_batch_samples, partial(self._next_batches, self.get_batch_samples)
-        try:
+        with changed(self, "get_batch_samples", partial(self._next_batches, self.get_batch_samples)):
             super()._run_epoch(*args, epoch=epoch, train_dataloader=train_dataloader, **kwargs)
-        finally:
-            self.get_batch_samples = own
 
     def _next_batches(self, get: Callable[..., Any], epoch_iterator: Iterator[Any], count: int, device: Any) -> Any:
         order, source = self._order, self._replayed or epoch_iterator
@@ -289,12 +286,8 @@ class ResumableTrainer(Trainer):
             self._total_loss_scalar = mean * max(self.state.global_step - earlier, 0.001)
             self._tr_loss.zero_()
         # With a limit of 1, Trainer would now delete the last checkpoint, on the first node alone.
-        limit = self.args.save_total_limit
-        self.args.save_total_limit = limit if self.args.save_only_model else None
-        try:
+        with changed(self.args, "save_total_limit", self.args.save_total_limit if self.args.save_only_model else None):
             return super()._finalize_training(trial, *args, **kwargs)
-        finally:
-            self.args.save_total_limit = limit
 
     def _load_best_model(self) -> None:
         if self.args.save_only_model:  # `KeepBestModel` does it, on the nodes that have no copy on disk too

@@ -19,6 +19,7 @@ from .groups import build_optimizer
 from .launch import let_peers_connect
 from .optimizer import FlexDeMo
 from .parameters import reshard
+from .patching import changed
 from .plugin import DetonationPlugin
 from .resumable import ResumableTrainer
 from .saving import save_whole
@@ -56,11 +57,8 @@ class ShardedTrainer(ResumableTrainer, EvaluatingTrainer, CountingTrainer):
         self._detonation = self._detonation or DetonationConfig()
         refusals.check_training_arguments(self.args)
         # Trainer refuses this beside load_best_model_at_end, which `KeepBestModel` takes care of.
-        only_model, self.args.save_only_model = self.args.save_only_model, False
-        try:
+        with changed(self.args, "save_only_model", False):
             super().create_accelerator_and_postprocess()
-        finally:
-            self.args.save_only_model = only_model
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         accelerator_args = super()._build_accelerator_args(**kwargs)

@@ -1,7 +1,6 @@
 """The part of our Trainers that keeps Trainer's own small gathers from costing round trips in every step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from transformers import Trainer
 from . import _compat
 from .callbacks import flexdemo_in
 from .parameters import local
+from .patching import changed
 from .settings import takes_local_steps
 from .topology import Topology
 
@@ -19,16 +19,6 @@ def is_stock(trainer: Trainer, *methods: str) -> bool:
     """Whether no subclass of the user's overrides any of them."""
     modules = (getattr(type(trainer), name).__module__ for name in methods)
     return all(module.partition(".")[0] in ("transformers", __package__) for module in modules)
-
-
-@contextmanager
-def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 class CountingTrainer(Trainer):
@@ -47,7 +37,7 @@ class CountingTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         self._weight, self._unweighted_loss = None, 0.0
         ours = self.args.average_tokens_across_devices and is_stock(self, "_get_num_items_in_batch")
-        with _changed(self.args, "average_tokens_across_devices", self.args.average_tokens_across_devices and not ours):
+        with changed(self.args, "average_tokens_across_devices", self.args.average_tokens_across_devices and not ours):
             batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)
         if ours and labels is not None:
             labels = torch.full_like(labels, self._count_labels(int(labels)))
@@ -88,7 +78,7 @@ class CountingTrainer(Trainer):
         return loss * weight + earlier * (weight - 1)
 
     def _count_inputs(self, batches: list[Any]) -> int:
-        with _changed(self.accelerator, "gather", torch.clone), _changed(self.state, "num_input_tokens_seen", 0):
+        with changed(self.accelerator, "gather", torch.clone), changed(self.state, "num_input_tokens_seen", 0):
             for inputs in batches:
                 super()._track_num_input_tokens(inputs)
             return self.state.num_input_tokens_seen

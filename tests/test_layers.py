@@ -9,7 +9,7 @@ import hf_detonation
 
 # From the bottom up. A module may import only from earlier lines.
 CORE = [
-    ["checks", "wire", "link", "updates", "parameters", "exact"],
+    ["checks", "wire", "link", "updates", "parameters", "exact", "patching"],
     ["settings", "buckets", "topology", "guards", "muon", "shared_weights"],
     ["config", "drift", "kernels", "hidden", "progress"],
     ["replicators"],

@@ -47,7 +47,8 @@ class Outcome:
 
     @property
     def bytes_per_step(self):
-        return self.rows[0]["bytes_per_step"]
+        """Dense Muon is counted at 16 bits, as dense AdamW is."""
+        return self.rows[0]["bytes_per_step"] / (2 if self.rows[0]["run"]["settings"].get("method") == "dense" else 1)
 
     @property
     def saving(self):

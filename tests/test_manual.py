@@ -1,0 +1,69 @@
+"""The README's code runs as it is written, and what the docs name exists."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from processes import ROOT, free_port, succeed
+from training import assert_trained, language_model, weights
+
+from hf_detonation import DetonationConfig
+
+README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "notebooks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+CONFIG = r"DetonationConfig\([^()]*=[^()]*\)"
+SCRIPT = """
+import sys, torch
+from hf_detonation import DetonationConfig
+from training import arguments, language_model, rows, weights
+
+results = []
+for config in [{configs}]:
+    model, args, data = language_model(), arguments(output_dir=sys.argv[1], max_steps=32, logging_steps=16), rows(128)
+    scope = dict(model=model, args=args, data=data, config=config)
+    exec({code!r} if config is None else {code!r}.replace("=data)", "=data, detonation=config)"), scope)
+    scope["trainer"].train()
+    results.append((weights(model), [log["loss"] for log in scope["trainer"].state.log_history if "loss" in log]))
+torch.save(results, f"{{sys.argv[1]}}/{{args.process_index}}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_the_readmes_two_lines_train_under_its_command_with_each_method_that_it_recommends(tmp_path):
+    code, configs = "\n".join(re.findall(r"^\+ (.*)", README, re.MULTILINE)), re.findall(CONFIG, README)
+    script = tmp_path / "your_script.py"
+    script.write_text(SCRIPT.format(code=code, configs=", ".join(["None", *dict.fromkeys(configs)])))
+    command = re.search(r"^accelerate (launch .*) your_script.py$", README.replace("\\\n", ""), re.MULTILINE)[1]
+    command = command.replace("ADDRESS_OF_MACHINE_0", "127.0.0.1").replace("--num_processes 16", "--num_processes 2")
+    start = [Path(sys.executable).with_name("accelerate"), *shlex.split(command), "--main_process_port", free_port()]
+    changes = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
+    succeed(*([*start, "--machine_rank", node, script, tmp_path] for node in range(2)), env=os.environ | changes)
+
+    runs = list(zip(*(torch.load(tmp_path / f"{node}.pt") for node in range(2)), strict=True))
+    assert len(runs) > 1
+    for (first, losses), (second, _) in runs:
+        assert_trained(weights(language_model()), [first, second])
+        assert losses[-1] < losses[0]
+    assert len({own["lm_head.weight"].sum().item() for (own, _), _ in runs}) == len(runs)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_links_files_and_settings_exist(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    for path in re.findall(r"\b(?:recipes|benchmarks|tests)/[\w/.]+\.\w+", text):
+        assert (ROOT / path).exists(), path
+    for config in re.findall(CONFIG, text):
+        assert isinstance(eval(config), DetonationConfig)
