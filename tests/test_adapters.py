@@ -64,7 +64,8 @@ def train_and_resume(base, kind, output):
 
 
 def evaluate_saved(base, kind, output):
-    model = peft.PeftModel.from_pretrained(load_base(base, kind), output, is_trainable=True).train()  # no dropout
+    model = peft.PeftModel.from_pretrained(load_base(base, kind), output, is_trainable=True)
+    model.train(kind != "8 bits")  # there is no dropout, but bitsandbytes' int8 gives other numbers in each mode
     batches = torch.utils.data.DataLoader(labelled(16), batch_size=2)
     return weights(model), sum(model(**inputs).loss.item() for inputs in batches) / len(batches)
 
