@@ -39,9 +39,9 @@ def enter(holder):
             raise OSError("The node's network namespace could not be entered.")
 
 
-def bytes_sent():
-    """By the interfaces of the node that this process is in."""
-    rows = (line.replace(":", " ").split() for line in Path("/proc/thread-self/net/dev").read_text().splitlines())
+def bytes_sent(holder):
+    """By a node's interfaces."""
+    rows = (line.replace(":", " ").split() for line in Path(f"/proc/{holder}/net/dev").read_text().splitlines())
     return sum(int(row[9]) for row in rows if row[0] in (INTERFACE, _TUNNEL))
 
 

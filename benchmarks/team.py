@@ -11,6 +11,7 @@ from ranks import CONTEXT, become, calm_gloo
 
 _PORTS = itertools.count(20000)
 _PATIENCE_SECONDS = 600
+_QUIET_SECONDS = 0.25  # more than the longest round trip
 
 
 class Stretch(NamedTuple):
@@ -27,6 +28,7 @@ class Team:
 
     def __init__(self, net, nodes, shards, function, *args):
         self._shards, self._pipes, self._workers, port = shards, [], [], next(_PORTS)
+        self._first_node = net.holders[0]
         for rank in range(nodes * shards):
             ours, theirs = CONTEXT.Pipe()
             place = net.holders[rank // shards], (rank, nodes, shards, port)
@@ -45,14 +47,22 @@ class Team:
 
     def take(self, steps, skip=0):
         """The first `skip` steps do not count: they refill the pipeline of an exchange in the background."""
+        sent = -network.bytes_sent(self._first_node)
         for pipe in self._pipes:
             pipe.send(steps + skip)
         marks, peaks = zip(*self._hear(), strict=True)
-        times = [sum(own[step][0] for own in marks) / len(marks) for step in range(skip, skip + steps + 1)]
-        sent = marks[0][-1][1] - marks[0][skip][1]
+        times = [sum(own[step] for own in marks) / len(marks) for step in range(skip, skip + steps + 1)]
+        sent = round((sent + self._bytes_when_quiet()) * steps / (steps + skip))
         return Stretch(
             [after - before for before, after in itertools.pairwise(times)], sent, sum(peaks[: self._shards])
         )
+
+    def _bytes_when_quiet(self):
+        """A delayed exchange is still under way when its step ends."""
+        sent = None
+        while sent != (sent := network.bytes_sent(self._first_node)):
+            time.sleep(_QUIET_SECONDS)
+        return sent
 
     def _hear(self):
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -71,11 +81,11 @@ def _work(holder, place, pipe, function, args):
 
     def pause():
         nonlocal left
-        marks.append((time.perf_counter(), network.bytes_sent()))
+        marks.append(time.perf_counter())
         if not left:
             pipe.send((marks, _memory("VmHWM") - before))
             left = pipe.recv()
-            marks[:] = [(time.perf_counter(), network.bytes_sent())]
+            marks[:] = [time.perf_counter()]
         left -= 1
 
     calm_gloo()

@@ -35,6 +35,7 @@ def test_muon_changes_sparselocos_preset_only_for_a_whole_run():
     run = {"method": "sparseloco", "update": "muon"}
     for resolved in (resolve(run), resolve({"update": "adamw"}, inherited=run)):
         assert (resolved["sync_every"], resolved["topk"], resolved["value_bits"]) == (20, 2048, 1)
+        assert resolved["momentum_decay"] == 0.7
     assert resolve(run | {"sync_every": 15})["sync_every"] == 15
     assert resolve({"update": "muon"}, inherited={"method": "sparseloco"})["sync_every"] == 15
 

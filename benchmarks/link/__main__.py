@@ -81,7 +81,8 @@ def main():
                 if not links:
                     continue
                 net.shape(None, links[0][1])
-                work = name in OURS and costs.measure_work(OURS[name], 2, CpuKernel(), torch.device("cpu"))
+                planned = name in OURS and OURS[name].get("update") != "muon"  # the model does not know Muon
+                work = planned and costs.measure_work(OURS[name], 2, CpuKernel(), torch.device("cpu"))
                 with Team(net, 2, shards, train, name, *sizes) as team:
                     for row in measure(net, team, alone, name, links, arguments.steps):
                         if work:

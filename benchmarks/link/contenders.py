@@ -23,6 +23,7 @@ OURS = {
     "demo": {},
     "demo, delay=1": {"delay": 1},
     "sparseloco": {"method": "sparseloco"},
+    "sparseloco, muon": {"method": "sparseloco", "update": "muon"},
     "streaming_diloco": {"method": "streaming_diloco"},
     "diloco": {"method": "diloco"},
     "dense": {"method": "dense"},

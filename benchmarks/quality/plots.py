@@ -12,6 +12,7 @@ def _draw(axes, outcomes, per_step, label, logarithmic=True):
         axes.plot(own.steps * per_step(own), own.curve, label=name, color=f"C{MAIN.index(name)}", **style)
     axes.axhline(outcomes[ADAMW].loss, color="black", linewidth=0.5)
     axes.set(xlabel=label, xscale="log" if logarithmic else "linear")
+    axes.tick_params(which="minor", labelbottom=False)
 
 
 def _by_tokens(axes, outcomes):
