@@ -20,7 +20,7 @@ METHODS: dict[str, Settings] = {
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
 }
 # Muon's steps are dense and all of one size, so the paper's few entries carry too little of them.
-_SPARSELOCO_WITH_MUON = {"sync_every": 20, "topk": 2048, "value_bits": 1, "momentum_decay": 0.7}
+_SPARSELOCO_WITH_MUON: Settings = {"sync_every": 20, "topk": 2048, "value_bits": 1, "momentum_decay": 0.7}
 
 # For each choice, the settings that apply to it and their defaults.
 USERS_REPLICATOR_SETTINGS: Settings = {"momentum_decay": 0.999, "subtract": 1.0}

@@ -11,6 +11,7 @@ METHODS = {
     MUON: {"method": "dense", "update": "muon", "rest": {"update": "adamw"}},
     "PowerSGD, rank 4": {"peer": "powersgd", "rank": 4},
     "Published DeMo": PUBLISHED,
+    "The default, delay 1": {"delay": 1},
     "sparseloco": {"method": "sparseloco"},
     "diloco": {"method": "diloco"},
     "streaming_diloco": {"method": "streaming_diloco"},
@@ -18,7 +19,7 @@ METHODS = {
     "DeMo, 1/32": PUBLISHED | {"topk": 128},
     "Random, 1/32": {"replicator": "random"},
 }
-MAIN, LOCAL = list(METHODS)[:6], list(METHODS)[6:9]
+MAIN, OTHERS = list(METHODS)[:6], list(METHODS)[6:10]
 MAIN_TASKS = ("pretraining", "finetuning", "lora", "vit")
 # The default is also run at these multiples of AdamW's best learning rate.
 FACTORS = (0.5, 1, 1.5, 2)
@@ -33,11 +34,11 @@ class Table(NamedTuple):
 # The batch is the same in every layout. Dense methods and PowerSGD see only its mean gradient, so they run on 2 x 1.
 PARTS = {
     "tasks": [Table(task, (2, 1), MAIN) for task in MAIN_TASKS],
-    "replicas": [Table("pretraining", (8, 1), [DEFAULT, BEST, "Published DeMo"])],
+    "replicas": [Table("pretraining", (8, 1), [DEFAULT, BEST])],
     "claims": [
         Table("pretraining", (2, 1), ["Published DeMo, topk 8"]),
         Table("pretraining", (2, 2), [DEFAULT]),
         *(Table(task, (2, 1), ["DeMo, 1/32", "Random, 1/32"]) for task in ("t5", "vit", "pretraining")),
     ],
-    "local": [Table(task, (2, 1), LOCAL) for task in MAIN_TASKS],
+    "others": [Table(task, (2, 1), OTHERS if task == "pretraining" else OTHERS[:2]) for task in MAIN_TASKS],
 }
