@@ -79,7 +79,7 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
             del defaults["momentum_decay"]
     for name in given.keys() - defaults.keys():
         raise ValueError(f"{name}={given[name]!r} does not apply {_why_not(name, replicator, update)}")
-    resolved = {name: wanted.get(name, default) for name, default in defaults.items()}
+    resolved: Settings = {name: wanted.get(name, default) for name, default in defaults.items()}
     if "topk" in resolved and "topk" not in chosen:  # a default gives way to a small block
         resolved["topk"] = min(resolved["topk"], check_whole("chunk", resolved["chunk"], 1, MAX_CHUNK) ** 2)
     return _checked(resolved)

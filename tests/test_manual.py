@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import ROOT, free_port, succeed
-from training import assert_trained, language_model, weights
+from training import assert_trained, batch, language_model, weights
 
 from hf_detonation import DetonationConfig
 
@@ -23,11 +23,11 @@ from training import arguments, language_model, rows, weights
 
 results = []
 for config in [{configs}]:
-    model, args, data = language_model(), arguments(output_dir=sys.argv[1], max_steps=32, logging_steps=16), rows(128)
+    model, args, data = language_model(), arguments(output_dir=sys.argv[1], max_steps=45), rows(128)
     scope = dict(model=model, args=args, data=data, config=config)
     exec({code!r} if config is None else {code!r}.replace("=data)", "=data, detonation=config)"), scope)
     scope["trainer"].train()
-    results.append((weights(model), [log["loss"] for log in scope["trainer"].state.log_history if "loss" in log]))
+    results.append(weights(model))
 torch.save(results, f"{{sys.argv[1]}}/{{args.process_index}}.pt")
 torch.distributed.destroy_process_group()
 """
@@ -45,10 +45,12 @@ def test_the_readmes_two_lines_train_under_its_command_with_each_method_that_it_
 
     runs = list(zip(*(torch.load(tmp_path / f"{node}.pt") for node in range(2)), strict=True))
     assert len(runs) > 1
-    for (first, losses), (second, _) in runs:
-        assert_trained(weights(language_model()), [first, second])
-        assert losses[-1] < losses[0]
-    assert len({own["lm_head.weight"].sum().item() for (own, _), _ in runs}) == len(runs)
+    held_out, untrained, model = batch(32, start=128), language_model(), language_model()
+    for replicas in runs:
+        assert_trained(weights(untrained), replicas)
+        model.load_state_dict(replicas[0])
+        assert model(**held_out).loss < 0.9 * untrained(**held_out).loss
+    assert len({own["lm_head.weight"].sum().item() for own, _ in runs}) == len(runs)
 
 
 def anchors(page):
