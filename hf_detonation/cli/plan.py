@@ -6,14 +6,14 @@ from typing import Any
 
 from ..checks import check_number, check_whole
 
-# From the closest to AdamW's arithmetic to the furthest. The first that is fast enough is the one to choose.
+# In the order of their pretraining losses in docs/results.md. The first that is fast enough is the one to choose.
 CANDIDATES: list[dict[str, Any]] = [
     {"method": "dense"},
     {"method": "demo"},
-    {"method": "demo", "delay": 1},
+    {"method": "streaming_diloco"},
     {"method": "sparseloco"},
     {"method": "sparseloco", "delay": 5},
-    {"method": "streaming_diloco"},
+    {"method": "demo", "delay": 1},
     {"method": "diloco"},
     {"method": "demo", "replicator": "random"},
 ]
@@ -67,6 +67,8 @@ def run(arguments: Namespace) -> None:
     best, cost = next(pair for pair in zip(CANDIDATES, found, strict=True) if pair[1].step_seconds <= enough * 1.000001)
     if cost.step_seconds > FAST_ENOUGH * cluster.step_seconds * 1.000001:
         print("No method hides this link. Longer steps would: raise gradient_accumulation_steps, or sync_every.")
+    if best not in CANDIDATES[:2]:
+        print("Rows below the second ended 9% or more above AdamW's loss in short runs: see docs/results.md.")
     print(f"Choose    DetonationConfig({', '.join(f'{name}={value!r}' for name, value in best.items())})")
     print(f"As flags  {_flags(best)}")
 
