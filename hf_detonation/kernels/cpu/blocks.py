@@ -16,7 +16,7 @@ from .dct import (
     invert_sent,
     tile_stride,
 )
-from .lanes import MASK_BITS, floats, ints, jit, shifted
+from .lanes import MASK_BITS, floats, ints, jit, magnitude, shifted
 from .records import all_finite, read_positions, read_values, write_positions, write_values
 from .rows import accumulate_rows, clear
 from .rules import update
@@ -25,6 +25,9 @@ from .tables import Array, scratch_row
 
 # Scratch memory has this many rows, and then, unless a block is larger, a tile for each block of a strip.
 OWN_ROWS = 6
+# The momentum of a block that gets no more gradient, as in a table's unused rows, fades. Below this it is cleared:
+# it would come to rest in subnormal numbers, whose arithmetic is many times slower.
+_FADED = 27 << 23  # the bits of 2 ** -100
 
 
 @jit
@@ -69,12 +72,16 @@ def encode_blocks(
                 pad(padded, entries)
             select(padded, entries, piece.keep, chosen, tiles[0], places)
 
+            largest = 0
             for i in range(piece.keep):
                 values[i] = momentum[chosen[i]]
+                largest = max(largest, magnitude(values[i]))
             at = payload + piece.at + block * piece.record_bytes
             write_positions(write_values(at, values, piece.keep, piece.bits, places), chosen, piece)
             for i in range(piece.keep):
                 momentum[chosen[i]] -= subtract * values[i]
+            if 0 < largest < _FADED and decay < 1:
+                clear(momentum, entries)
     return 0
 
 

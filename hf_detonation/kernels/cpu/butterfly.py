@@ -67,8 +67,8 @@ def _dct4(builder: Any, x: Vectors, scale: float) -> Vectors:
 def _transposed_fours(builder: Any, rows: Vectors) -> Vectors:
     """Transposes each 4 x 4 square of four vectors. No lane leaves its 128 bits, so each shuffle is a cheap one."""
     lanes = rows[0].type.count
-    for gap, low, high in ((1, (0, lanes, 1, lanes + 1), 2), (2, (0, 1, lanes, lanes + 1), 2)):
-        picks = [[start + i + high * half for start in range(0, lanes, 4) for i in low] for half in (0, 1)]
+    for gap, low in ((1, (0, lanes, 1, lanes + 1)), (2, (0, 1, lanes, lanes + 1))):
+        picks = [[start + i + 2 * half for start in range(0, lanes, 4) for i in low] for half in (0, 1)]
         rows = [emit_shuffle(builder, rows[i & ~gap], rows[i | gap], picks[bool(i & gap)]) for i in range(4)]
     return [rows[i] for i in (0, 2, 1, 3)]
 
