@@ -14,7 +14,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from ..checks import suggest
 from ..launch import meet_on_cpu, on_cpu
-from ..settings import REPLICATOR_SETTINGS, SETTING_NAMES
+from ..settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
 
 # A flag takes the place of its rival in the YAML file, and of the keys that go with that rival.
 _RIVALS = {
@@ -57,8 +57,10 @@ def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tu
     found, flags = finder.parse_known_args(sys.argv[1:] if argv is None else argv)
     known = [field.name for dataclass in dataclasses for field in fields(dataclass) if field.init]
     parser = HfArgumentParser(dataclasses, parents=[finder], allow_abbrev=False, exit_on_error=False)
-    for path in reversed(found.config or ()):
-        flags = _as_flags(_without_displaced(_read(path, known), flags)) + flags
+    files = [_read(path, known) for path in found.config or ()]
+    while files:  # a file that names no method adds to that of the files before it
+        method = next((file["method"] for file in reversed(files) if file.get("method")), "demo")
+        flags = _as_flags(_without_displaced(files.pop(), method, flags)) + flags
     try:
         values, unknown = parser.parse_known_args(flags)
     except ArgumentError as error:  # argparse would bury it under some hundred lines of usage
@@ -96,17 +98,20 @@ def _read(path: Path, known: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _without_displaced(values: dict[str, Any], flags: list[str]) -> dict[str, Any]:
+def _without_displaced(values: dict[str, Any], method: str, flags: list[str]) -> dict[str, Any]:
     finder = ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in (*_RIVALS, "method", "replicator"):
+    for name in (*_RIVALS, "method", "replicator", "value_bits"):
         finder.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name)
     given = vars(finder.parse_known_args(flags)[0])
     void = {key for name, keys in _RIVALS.items() if given[name] and values.get(keys[0]) for key in keys}
-    if given["method"] not in (None, values.get("method") or "demo"):
+    if given["method"] not in (None, method):
         void |= {*SETTING_NAMES, "overrides"} - {"seed", "timeout_seconds"}
     if given["replicator"] in REPLICATOR_SETTINGS:
         others = {name for settings in REPLICATOR_SETTINGS.values() for name in settings} - {"seed"}
         void |= others - REPLICATOR_SETTINGS[given["replicator"]].keys()
+    bits = given["value_bits"] or values.get("value_bits") or METHODS.get(str(method), {}).get("value_bits", 32)
+    if given["replicator"] == "full" and str(bits) == "32":  # nothing is left to decay
+        void.add("momentum_decay")
     return {name: value for name, value in values.items() if name not in void}
 
 
