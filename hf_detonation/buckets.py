@@ -115,6 +115,12 @@ def fold(shape: Shape) -> tuple[int, int]:
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
 
 
+def rows_of(rows: int, shard: int, shards: int) -> range:
+    """As FSDP cuts them."""
+    each = -(-rows // shards)
+    return range(min(rows, shard * each), min(rows, (shard + 1) * each))
+
+
 def plan_blocks(shapes: Shapes, full: Block, vector_topk: int, piece_entries: int) -> list[Bucket[Piece]]:
     """`full` is a full block of a matrix. A vector keeps the share that `vector_topk` would be of such a block."""
     pieces = [

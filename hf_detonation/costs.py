@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from . import wire
-from .buckets import Shape, plan_spans
+from .buckets import Shape, plan_spans, rows_of
 from .exchange import IN_FLIGHT
 from .kernels.contract import Kernel, Shard
-from .link import DIRECT_BYTES, gather_bytes, sum_bytes
+from .link import gather_bytes, goes_direct, sum_bytes
 from .replicators import BucketReplicator, build_replicator
 from .schedules import split_evenly
 from .settings import resolve, takes_local_steps
@@ -75,7 +75,8 @@ def cost_of(shapes: Sequence[Shape], given: Mapping[str, Any], cluster: Cluster,
             seconds += max(computing, travelling + computing / len(payloads[0]))
         sent += of_node
         held = sum(payloads[0]) * max(1, delay // sync_every) if delay else sum(payloads[0][:IN_FLIGHT])
-        buffers = max(buffers, held * (1 if replicator.summed else 1 + nodes * (1 + (nodes > 2))))
+        copies = 1 + goes_direct(max(payloads[0]), nodes)
+        buffers = max(buffers, held * (1 if replicator.summed else 1 + nodes * copies))
     floats: float = 2 + len(RULES[settings["update"]].moments) + replicator.keeps_momentum
     if takes_local_steps(settings):  # the anchor, and its distance from the weights as a round closes
         floats += 1 + bool(settings["outer_momentum"]) + 1 / len(fragments)
@@ -83,11 +84,7 @@ def cost_of(shapes: Sequence[Shape], given: Mapping[str, Any], cluster: Cluster,
 
 
 def _shard_of(shape: Shape, index: int, shards: int) -> Shape:
-    """As FSDP cuts it."""
-    if not shape:
-        return shape
-    rows = -(-shape[0] // shards)
-    return (min(rows, max(0, shape[0] - index * rows)), *shape[1:])
+    return (len(rows_of(shape[0], index, shards)), *shape[1:]) if shape else shape
 
 
 def _round_trips(payloads: Sequence[int], nodes: int, summed: bool) -> float:
@@ -95,7 +92,7 @@ def _round_trips(payloads: Sequence[int], nodes: int, summed: bool) -> float:
     if summed:
         trips = [(nodes - 1) * max(2, math.ceil(size / _SEGMENT_BYTES / nodes)) for size in payloads]
     else:
-        trips = [1 if size * nodes <= DIRECT_BYTES else nodes - 1 for size in payloads]
+        trips = [1 if goes_direct(size, nodes) else nodes - 1 for size in payloads]
     return max(*trips, sum(trips) / _CONCURRENT)
 
 

@@ -78,8 +78,7 @@ class Channel:
             return Transfer.arrived(payload[None])
         host = on_host(payload)
         received = torch.empty((self.size, len(host)), dtype=host.dtype, device="cpu", pin_memory=host.is_pinned())
-        if self.size > 2 and received.nbytes <= DIRECT_BYTES:
-            # As many bytes as gloo's ring, in one round trip instead of one per member. It costs a second buffer.
+        if goes_direct(host.nbytes, self.size):
             work = dist.all_to_all_single(received, host.repeat(self.size, 1), group=self.group, async_op=True)
         else:
             work = dist.all_gather(list(received), host, group=self.group, async_op=True)
@@ -152,6 +151,11 @@ class Channel:
         buffer = bytearray(data if self.index == chain[0] else length if self.index in chain else 1)
         self.relay(torch.frombuffer(buffer, dtype=torch.uint8), chain)
         return bytes(buffer) if self.index in chain else data
+
+
+def goes_direct(payload_bytes: int, members: int) -> bool:
+    """Such a gather sends as much as gloo's ring, in one round trip instead of one per member, with a second buffer."""
+    return members > 2 and payload_bytes * members <= DIRECT_BYTES
 
 
 def gather_bytes(payload_bytes: int, members: int) -> int:

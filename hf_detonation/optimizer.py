@@ -21,7 +21,7 @@ from .meter import Meter
 from .parameters import common_device, local, local_gradient, own_replica, reshard
 from .progress import Progress
 from .schedules import EveryStep, LocalSteps, Schedule
-from .settings import ADAM_SETTINGS, SETTING_NAMES, describe, resolve, takes_local_steps
+from .settings import ADAM_SETTINGS, SETTING_NAMES, describe, looks_like_setting, resolve, takes_local_steps
 from .shared_weights import SharedWeights
 from .slots import Group, GroupSettings, Slot, build_slots
 from .topology import Topology, connect_replicas, connect_world
@@ -72,7 +72,7 @@ class FlexDeMo(torch.optim.Optimizer):
             import_module(".stock", __package__)
 
     def add_param_group(self, param_group: Group) -> None:
-        own = {name: value for name, value in param_group.items() if name in SETTING_NAMES}
+        own = {name: value for name, value in param_group.items() if looks_like_setting(name)}
         resolved = resolve(own, self._given)
         group = {name: value for name, value in param_group.items() if name not in SETTING_NAMES}
         group |= {name: resolved[name] for name in ADAM_SETTINGS if name in resolved}

@@ -138,7 +138,7 @@ def _launched_shard_size() -> int | None:
     if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         # Accelerate would build a mesh across the nodes from it, and refuse a shard size of 1.
         os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"
-    for name in ("tp_size", "cp_size", "sp_size"):
+    for name in refusals.OTHER_PARALLELISM:
         refusals.check_parallelism(name, int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}", "1")))
     size = os.environ.get("PARALLELISM_CONFIG_DP_SHARD_SIZE")
     return None if size is None else check_whole("dp_shard_size", int(size), 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from accelerate.utils import DistributedType
 
+OTHER_PARALLELISM = ("tp_size", "cp_size", "sp_size")
 _NO_DDP = "there is no DistributedDataParallel here; leave it out"
 _NO_OPTIM = "FlexDeMo is the optimizer; leave it out, and choose `update` or `overrides` in DetonationConfig"
 _TRAINING_ARGUMENTS = {
@@ -75,6 +76,6 @@ def check_parallelism(name: str, size: int) -> None:
 
 def parallelism_shard_size(config: Any) -> int:
     """The shard size in a `ParallelismConfig`, which must ask for nothing else."""
-    for name in ("tp_size", "cp_size", "sp_size"):
+    for name in OTHER_PARALLELISM:
         check_parallelism(name, getattr(config, name))
     return config.dp_shard_size

@@ -1,6 +1,7 @@
 """Which settings apply to which choice, their defaults, and the methods that preset them."""
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from .checks import check_betas, check_number, check_whole, either, suggest
@@ -11,12 +12,13 @@ DEFAULT_TIMEOUT_SECONDS = 1800.0
 MAX_CHUNK = 256
 VALUE_BITS = (32, 16, 8, 4, 2, 1)
 
-_DILOCO = {"replicator": "full", "sync_every": 30, "outer_lr": 0.7, "outer_momentum": 0.9}
+# Under the papers' outer momentum of 0.9, a user's AdamW rate overshoots.
+_DILOCO = {"replicator": "full", "sync_every": 30, "outer_lr": 0.6, "outer_momentum": 0.7}
 METHODS: dict[str, Settings] = {
     "demo": {"replicator": "demo"},
     "dense": {"replicator": "full", "update": "adamw"},
     "diloco": _DILOCO,
-    "streaming_diloco": _DILOCO | {"outer_lr": 0.4, "value_bits": 4, "fragments": 4, "delay": 1},
+    "streaming_diloco": _DILOCO | {"value_bits": 4, "fragments": 4, "delay": 1},
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
 }
 # Muon's steps are dense and all of one size, so the paper's few entries carry too little of them.
@@ -41,8 +43,8 @@ _LOCAL_SETTINGS: Settings = {"outer_lr": 1.0, "outer_momentum": 0.0, "fragments"
 
 # These hold for a whole run; the others may differ between parameter groups.
 RUN_SETTINGS = ("method", "sync_every", "delay", "fragments", "timeout_seconds")
-GROUP_SETTINGS = (*("replicator", "update", *_BLOCKS, "rate", "seed", *ADAM_SETTINGS, "outer_lr", "outer_momentum"),)
-SETTING_NAMES = RUN_SETTINGS + GROUP_SETTINGS
+_GROUP_SETTINGS = ("replicator", "update", *_BLOCKS, "rate", "seed", *ADAM_SETTINGS, "outer_lr", "outer_momentum")
+SETTING_NAMES = RUN_SETTINGS + _GROUP_SETTINGS
 
 
 def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
@@ -60,7 +62,7 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     wanted = (
         {"sync_every": 1, "delay": 0, "timeout_seconds": DEFAULT_TIMEOUT_SECONDS, "method": method} | preset | chosen
     )
-    sync_every = check_whole("sync_every", wanted["sync_every"], 1)
+    sync_every = wanted["sync_every"] = check_whole("sync_every", wanted["sync_every"], 1)
     local = sync_every > 1 or "sync_every" in preset
     replicator, update = wanted["replicator"], wanted.setdefault("update", "adamw" if local else "sign")
 
@@ -83,6 +85,11 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     if "topk" in resolved and "topk" not in chosen:  # a default gives way to a small block
         resolved["topk"] = min(resolved["topk"], check_whole("chunk", resolved["chunk"], 1, MAX_CHUNK) ** 2)
     return _checked(resolved)
+
+
+def looks_like_setting(key: Any) -> bool:
+    """A parameter group may hold keys of the user's own. A misspelt setting must not pass for one."""
+    return bool(get_close_matches(str(key).lower(), (*SETTING_NAMES, "shard_size"), cutoff=0.85))
 
 
 def takes_local_steps(resolved: Mapping[str, Any]) -> bool:
@@ -148,7 +155,6 @@ def _checked(settings: Settings) -> Settings:
     chunk = settings.get("chunk", 1)
     check(check_whole, "topk", 1, chunk**2, f", the entries of a block at {chunk=}")
     check(check_whole, "seed", 0)
-    check(check_whole, "sync_every", 1)
     check(check_whole, "value_bits", 1, 32)
     if settings.get("value_bits", 32) not in VALUE_BITS:
         raise ValueError(f"value_bits={settings['value_bits']} is not allowed; choose {either(VALUE_BITS)}.")

@@ -20,15 +20,15 @@ def test_the_defaults_are_the_measured_ones():
 
 
 @pytest.mark.parametrize(
-    ("method", "published"),
+    ("method", "preset"),
     [
-        ("diloco", {"replicator": "full", "value_bits": 32, "outer_lr": 0.7, "outer_momentum": 0.9, "delay": 0}),
-        ("streaming_diloco", {"replicator": "full", "value_bits": 4, "outer_lr": 0.4, "outer_momentum": 0.9}),
+        ("diloco", {"replicator": "full", "value_bits": 32, "outer_lr": 0.6, "outer_momentum": 0.7, "delay": 0}),
+        ("streaming_diloco", {"replicator": "full", "value_bits": 4, "outer_lr": 0.6, "outer_momentum": 0.7}),
         ("sparseloco", {"topk": 128, "value_bits": 2, "momentum_decay": 0.95, "sync_every": 15, "outer_momentum": 0}),
     ],
 )
-def test_local_methods_keep_their_published_values(method, published):
-    assert (published | {"update": "adamw"}).items() <= resolve({"method": method}).items()
+def test_local_methods_have_their_documented_presets(method, preset):
+    assert (preset | {"update": "adamw"}).items() <= resolve({"method": method}).items()
 
 
 def test_muon_changes_sparselocos_preset_only_for_a_whole_run():

@@ -29,6 +29,8 @@ RUNS = {
         "momentum_decay": 0.999,
         "replicator": "topk",
         "method": "streaming_diloco",
+        "outer_lr": 0.4,
+        "outer_momentum": 0.9,
         "sync_every": 4,
         "delay": 2,
     },

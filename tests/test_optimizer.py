@@ -244,6 +244,27 @@ def test_weights_in_16_bits_and_run_settings_in_groups_are_refused():
         FlexDeMo([{"params": nn.Linear(2, 2).parameters(), "delay": 1}], lr=0.1)
 
 
+@pytest.mark.parametrize(
+    ("key", "message"), [("top_k", "'topk'"), ("Value_Bits", "'value_bits'"), ("shard_size", "Plugin")]
+)
+def test_a_misspelt_setting_does_not_pass_for_a_groups_own_key(key, message):
+    with pytest.raises(ValueError, match=message):
+        FlexDeMo([{"params": nn.Linear(2, 2).parameters(), key: 2}], lr=0.1)
+    own = {"name": "head", "lr_scale": 0.5, "layer_id": 3, "initial_lr": 0.1, "decay": True}
+    (group,) = FlexDeMo([{"params": nn.Linear(2, 2).parameters(), **own}], lr=0.1).param_groups
+    assert own.items() <= group.items()
+
+
+def test_a_block_that_gets_no_more_gradient_comes_to_rest_at_zero_and_not_in_subnormals():
+    weight = nn.Parameter(torch.zeros(64, 128))
+    optimizer, weight.grad = FlexDeMo([weight], lr=1.0), torch.randn(64, 128)
+    for _ in range(1000):
+        optimizer.step()
+        weight.grad[:, :64] = 0
+    idle, live = optimizer.state[weight]["momentum"].view(2, -1)
+    assert not idle.any() and live.all()
+
+
 def step_after(mistake):
     if mistake != "no group":
         dist.init_process_group("gloo")

@@ -62,7 +62,17 @@ def test_a_second_file_gives_a_papers_settings_and_a_flag_beats_it(paper):
     published = yaml.safe_load(paper.read_text())
     *_, settings, args = arguments_of(recipe, *flags)
     assert settings == DetonationConfig(**published) and args.max_steps == 10000
-    assert arguments_of(recipe, "--topk", "7", *flags)[-2] == DetonationConfig(**published | {"topk": 7})
+    assert arguments_of(recipe, "--value_bits", "8", *flags)[-2] == DetonationConfig(**published | {"value_bits": 8})
+    assert arguments_of("seq2seq/paper_t5_opus_books", *flags)[-2] == settings
+
+
+def test_a_flag_displaces_only_the_settings_that_it_makes_void(tmp_path):
+    recipe = "causal_lm/paper_olmo2_1b_dolma"
+    files = write(tmp_path / "a.yaml", "method: sparseloco"), write(tmp_path / "b.yaml", "update: muon")
+    settings = arguments_of(recipe, *(f"--config={file}" for file in files), "--method", "sparseloco")[-2]
+    assert settings == DetonationConfig(method="sparseloco", update="muon")
+    assert arguments_of(recipe, "--replicator", "full")[-2].momentum_decay is None
+    assert arguments_of(recipe, "--replicator", "full", "--value_bits", "8")[-2].momentum_decay == 0.999
 
 
 @pytest.mark.parametrize(

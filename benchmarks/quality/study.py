@@ -40,5 +40,5 @@ PARTS = {
         Table("pretraining", (2, 2), [DEFAULT]),
         *(Table(task, (2, 1), ["DeMo, 1/32", "Random, 1/32"]) for task in ("t5", "vit", "pretraining")),
     ],
-    "others": [Table(task, (2, 1), OTHERS if task == "pretraining" else OTHERS[:2]) for task in MAIN_TASKS],
+    "others": [Table(task, (2, 1), OTHERS) for task in MAIN_TASKS],
 }

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..buckets import Block, fold, plan_blocks
+from ..buckets import Block, fold, plan_blocks, rows_of
 from ..kernels.contract import dct_basis
 from .files import Damaged, inside
 from .manifest import Manifest, TensorInfo
@@ -60,11 +60,6 @@ class SavedReplica(ExitStack):
         if tensor.numel() != entries:
             raise Damaged(f"{key} in {self.path(shard)} has {tensor.numel()} entries, and the manifest says {entries}.")
         return tensor.flatten()
-
-
-def rows_of(rows: int, shard: int, shards: int) -> range:
-    each = -(-rows // shards)
-    return range(min(rows, shard * each), min(rows, (shard + 1) * each))
 
 
 def _retile(flat: Tensor, shape: tuple[int, ...], tiling: Tiling | None, undo: bool) -> Tensor:
