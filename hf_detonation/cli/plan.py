@@ -11,10 +11,10 @@ CANDIDATES: list[dict[str, Any]] = [
     {"method": "dense"},
     {"method": "demo"},
     {"method": "streaming_diloco"},
+    {"method": "diloco"},
     {"method": "sparseloco"},
     {"method": "sparseloco", "delay": 5},
     {"method": "demo", "delay": 1},
-    {"method": "diloco"},
     {"method": "demo", "replicator": "random"},
 ]
 FAST_ENOUGH = 1.15
@@ -68,7 +68,11 @@ def run(arguments: Namespace) -> None:
     if cost.step_seconds > FAST_ENOUGH * cluster.step_seconds * 1.000001:
         print("No method hides this link. Longer steps would: raise gradient_accumulation_steps, or sync_every.")
     if best not in CANDIDATES[:2]:
-        print("Rows below the second ended 9% or more above AdamW's loss in short runs: see docs/results.md.")
+        print("In short pretraining runs, the rows below the second ended 7% or more above AdamW's loss.")
+        print(
+            "`--method sparseloco --update muon` did better on few nodes, with under a third of demo's bytes, but its"
+        )
+        print("arithmetic is not modelled here. docs/results.md has each method's loss and learning rate.")
     print(f"Choose    DetonationConfig({', '.join(f'{name}={value!r}' for name, value in best.items())})")
     print(f"As flags  {_flags(best)}")
 
