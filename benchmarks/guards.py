@@ -11,10 +11,12 @@ from functools import wraps
 from ranks import english, llama, on_ranks
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from hf_detonation import DetonationTrainer, drift, wire
-from hf_detonation.kernels.cpu import CpuKernel
-from hf_detonation.link import Channel
-from hf_detonation.termination import Termination
+from hf_detonation import DetonationTrainer
+from hf_detonation.compression import wire
+from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.distributed.channel import Channel
+from hf_detonation.optimizer import drift
+from hf_detonation.trainer.preemption import Termination
 
 STEPS, TOKENS = 2 * drift.STEPS_PER_CHECK, 512
 GUARDS = {

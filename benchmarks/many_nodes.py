@@ -17,12 +17,14 @@ import torch.distributed as dist
 from ranks import llama
 from team import Team
 
-from hf_detonation import FlexDeMo, costs, wire
-from hf_detonation.kernels.contract import Shard
-from hf_detonation.kernels.cpu import CpuKernel
+from hf_detonation import FlexDeMo
+from hf_detonation.cli import costs
+from hf_detonation.compression import wire
+from hf_detonation.compression.kernels.contract import Shard
+from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.compression.update_rules import RULES, Rates
+from hf_detonation.config.settings import resolve
 from hf_detonation.replicators import build_replicator
-from hf_detonation.settings import resolve
-from hf_detonation.updates import RULES, Rates
 
 CPU, SHAPE, MBIT = torch.device("cpu"), (1024, 1024), 5
 EXCHANGES = {"demo": {}, "random": {"replicator": "random"}}

@@ -19,8 +19,9 @@ import torch
 import torch.distributed as dist
 from detonation import DeMoReplicator, DeToSGD
 
-from hf_detonation import FlexDeMo, wire
-from hf_detonation.kernels.portable import TorchKernel
+from hf_detonation import FlexDeMo
+from hf_detonation.compression import wire
+from hf_detonation.compression.kernels.portable import TorchKernel
 
 GPT2_BLOCK = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), *[(768,)] * 5]
 # Each is repeated `--blocks` times.
@@ -43,7 +44,7 @@ def peer(parameters):
 
 def ours(parameters, back_end, topk=32, value_bits=32):
     optimizer = FlexDeMo(parameters, lr=1e-3, topk=topk, value_bits=value_bits, chunk=64, update="sign")
-    forced = patch("hf_detonation.optimizer.choose_kernel", lambda device, world: TorchKernel(device))
+    forced = patch("hf_detonation.optimizer.flexdemo.choose_kernel", lambda device, world: TorchKernel(device))
     with forced if back_end == "torch" else contextlib.nullcontext():
         optimizer.step()
     assert optimizer._schedule.kernel.name == back_end

@@ -18,7 +18,7 @@ CONTEXT.set_forkserver_preload(
     [
         "hf_detonation.trainer",
         "hf_detonation.data",
-        "hf_detonation.kernels.cpu",
+        "hf_detonation.compression.kernels.cpu",
         *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "bert", "vit", "t5")),
         "peft",
     ]

@@ -8,8 +8,7 @@ if TYPE_CHECKING:
     from .optimizer import FlexDeMo
     from .plugin import DetonationPlugin
     from .replicators import Replicator
-    from .stock import DetonationCallback
-    from .trainer import DetonationSeq2SeqTrainer, DetonationTrainer, DetonationTrainerMixin
+    from .trainer import DetonationCallback, DetonationSeq2SeqTrainer, DetonationTrainer, DetonationTrainerMixin
 
 __all__ = [
     "DetonationCallback",
@@ -24,7 +23,7 @@ __all__ = [
 
 # Names load on first use, so that the optimizer alone imports no Hugging Face library.
 _MODULES = {
-    "DetonationCallback": "stock",
+    "DetonationCallback": "trainer",
     "DetonationConfig": "config",
     "DetonationPlugin": "plugin",
     "DetonationSeq2SeqTrainer": "trainer",

@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
+# For the scripts that tests launch.
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (Path(__file__).parent / "support", Path(__file__).parents[1])))
 with suppress(AttributeError, OSError):  # fewer switches between them, where Linux allows it
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

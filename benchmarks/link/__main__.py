@@ -14,9 +14,9 @@ import torch
 from ranks import llama
 from team import Team
 
-from hf_detonation import costs
-from hf_detonation.kernels.cpu import CpuKernel
-from hf_detonation.settings import resolve
+from hf_detonation.cli import costs
+from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.config.settings import resolve
 
 from . import report
 from .contenders import NO_LINK, OURS, PEERS, train

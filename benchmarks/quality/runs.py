@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from ranks import on_ranks
 
-from hf_detonation.settings import describe, resolve
+from hf_detonation.config.settings import describe, resolve
 
 from .tasks import TASKS
 from .training import time_steps, train

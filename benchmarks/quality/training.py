@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import get_linear_schedule_with_warmup
 
 from hf_detonation import FlexDeMo
-from hf_detonation.hidden import hidden_ids
-from hf_detonation.parameters import reshard
+from hf_detonation.distributed.parameters import reshard
+from hf_detonation.optimizer.muon_parameters import muon_parameter_ids
 
 from .tasks import TASKS
 
@@ -117,7 +117,7 @@ def _evaluate(model, split):
 
 def _groups(model, task, overrides=None, rest=None):
     """As in the Trainer, only matrices decay. `rest` are the settings of all but the hidden matrices."""
-    groups, hidden = {}, hidden_ids(model)
+    groups, hidden = {}, muon_parameter_ids(model)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             own = next((own for pattern, own in (overrides or {}).items() if re.search(pattern, name)), {})

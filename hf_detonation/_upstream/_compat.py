@@ -16,7 +16,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 from torch import Tensor, nn
 
-from .parameters import local
+from ..distributed.parameters import local
 
 
 def existing_device() -> torch.device | None:
@@ -87,7 +87,7 @@ def mark_wrapper(wrapper: Any) -> None:
     wrapper._is_accelerate_prepared = True
 
 
-def reduce_unused_gradients(unit: Any) -> None:
+def reduce_unused_gradients(layer: Any) -> None:
     """Make FSDP reduce zeros for parameters without a gradient; otherwise a node's processes send different sizes.
 
     torch has a switch for this from 2.13 on, which fails under accumulation with a `reduce_dtype`.
@@ -100,7 +100,7 @@ def reduce_unused_gradients(unit: Any) -> None:
                 gathered.grad = torch.zeros_like(gathered)
         post_backward(*unused)
 
-    state = unit._get_fsdp_state()
+    state = layer._get_fsdp_state()
     for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
         group.post_backward = partial(fill_first, group, group.post_backward)
 

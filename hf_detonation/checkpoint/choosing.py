@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import guards
-from ..topology import Topology
+from ..distributed import agreement
+from ..distributed.topology import Topology
 from . import files
 from .files import Damaged, Missing
 from .manifest import NAME, Manifest, is_ours
@@ -20,10 +20,10 @@ class Choice:
     manifest: Manifest
     sources: list[int | None]
     """For each replica, the saved one that it reads; `None` if its disk has none."""
-    heirs: list[bool]
-    """For each replica, whether that saved one's private state is its own. Each has at most one heir."""
+    owns_state: list[bool]
+    """For each replica, whether that saved one's private state is its own. No two replicas take on the same."""
     whole: int
-    """The heirs on whose disk nothing at all is wrong."""
+    """Of those, the ones on whose disk nothing at all is wrong."""
     problems: list[str]
     damaged: bool
     """Whether a problem is worse than a missing file."""
@@ -34,8 +34,9 @@ class Choice:
         return self.whole == min(self.manifest.replicas, len(self.sources))
 
     @property
-    def merit(self) -> tuple[int, bool]:
-        return self.whole, any(self.heirs)
+    def score(self) -> tuple[int, bool]:
+        """An earlier checkpoint is preferred only if this is higher."""
+        return self.whole, any(self.owns_state)
 
 
 def choose(
@@ -48,7 +49,7 @@ def choose(
     """
     world = topology.world
     named = world.anywhere(is_ours(path))
-    with guards.together(world):
+    with agreement.together(world):
         found = {"": inspect(path)} if named else survey(path)
         for each in found.values():
             if not isinstance(each, Manifest | Damaged):
@@ -63,7 +64,7 @@ def choose(
         save_id: (rank, name) for rank, each in reversed(list(enumerate(lists))) for save_id, name in each["ids"]
     }
     if named and len(holders) > 1:
-        guards.agree(world, {"the name of the checkpoint to resume from": path.name})
+        agreement.agree(world, {"the name of the checkpoint to resume from": path.name})
 
     best, tried = None, {}
     for save_id, (holder, name) in sorted(holders.items(), reverse=True):
@@ -73,11 +74,11 @@ def choose(
         lacking = [rank for rank, each in enumerate(lists) if save_id not in dict(each["ids"])]
         data = held.encode() if isinstance(held, Manifest) else b""
         data = world.relay_bytes(data, [holder, *lacking]) if lacking else data
-        with guards.together(world):
+        with agreement.together(world):
             manifest = Manifest.decode(data, folder / NAME)
         problem = None if held else unread.get(name, f"{folder} is missing, or from another save")
-        tried[save_id] = _examine(topology, folder, manifest, problem, best.merit if best else (0, False))
-        if tried[save_id].merit > (best.merit if best else (0, False)):
+        tried[save_id] = _examine(topology, folder, manifest, problem, best.score if best else (0, False))
+        if tried[save_id].score > (best.score if best else (0, False)):
             best = tried[save_id]
 
     if named and strict and best and best.damaged and not best.complete:
@@ -115,13 +116,13 @@ def _examine(
     topology: Topology, folder: Path, manifest: Manifest, problem: str | None, to_beat: tuple[int, bool]
 ) -> Choice:
     """Sizes show which saved replicas a disk has. Only those that are then picked are read, each by one node."""
-    node, replica = topology.node, topology.link.index
+    shard_index, shards, replica = topology.replica.index, topology.replica.size, topology.link.index
     errors: dict[int, Damaged] = {}
     flaws: list[Damaged] = [] if problem is None else [Missing(problem)]
 
     def check(saved: int, contents: bool) -> None:
         try:
-            for shard in range(node.index, manifest.shard_size, node.size):
+            for shard in range(shard_index, manifest.shard_size, shards):
                 for name in manifest.shard_files(saved, shard):
                     files.verify(folder, name, [manifest.files[name]], contents)
         except Damaged as error:
@@ -130,7 +131,7 @@ def _examine(
     for saved in range(manifest.replicas):
         check(saved, contents=False)
     try:
-        for name, entries in manifest.model_files.items() if node.index == 0 else ():
+        for name, entries in manifest.model_files.items() if shard_index == 0 else ():
             files.verify(folder, name, entries)
     except Damaged as error:
         flaws.append(error)
@@ -141,17 +142,19 @@ def _examine(
         own = [*flaws, *(e for saved, e in errors.items() if saved == replica or not isinstance(e, Missing))]
         told = [[str(error), not isinstance(error, Missing)] for error in own[:2]]
         everyone = topology.world.gather_json({"lacks": sorted(errors), "flawed": bool(flaws), "problems": told})
-        nodes = [[everyone[rank] for rank in ranks] for ranks in topology.replicas]
-        sources, heirs = _assign(
-            [[s for s in range(manifest.replicas) if not any(s in each["lacks"] for each in own)] for own in nodes]
+        reports = [[everyone[rank] for rank in ranks] for ranks in topology.replica_ranks]
+        sources, owns_state = _assign(
+            [[s for s in range(manifest.replicas) if not any(s in each["lacks"] for each in own)] for own in reports]
         )
-        whole = sum(heir and not any(each["flawed"] for each in own) for heir, own in zip(heirs, nodes, strict=True))
+        whole = sum(
+            owns and not any(each["flawed"] for each in own) for owns, own in zip(owns_state, reports, strict=True)
+        )
         problems = [
             (f"rank {rank}: {text}", bad) for rank, each in enumerate(everyone) for text, bad in each["problems"]
         ]
         texts, damaged = [text for text, _ in problems], any(bad for _, bad in problems)
-        choice = Choice(folder, manifest, sources, heirs, whole, texts, damaged)
-        if sources == last or choice.merit <= to_beat:
+        choice = Choice(folder, manifest, sources, owns_state, whole, texts, damaged)
+        if sources == last or choice.score <= to_beat:
             return choice
         if (source := sources[replica]) is not None and source not in verified:
             verified.add(source)
@@ -160,13 +163,15 @@ def _examine(
 
 
 def _assign(available: Sequence[list[int]]) -> tuple[list[int | None], list[bool]]:
-    """Each replica takes the saved one of its own number; else one that has no heir yet; else any, but not as heir."""
+    """Each replica takes the saved one of its number; else a free one; else any, without its private state."""
     sources = [replica if replica in own else None for replica, own in enumerate(available)]
     for replica, own in enumerate(available):
         if sources[replica] is None:
             sources[replica] = next((saved for saved in own if saved not in sources), None)
-    heirs = [source is not None for source in sources]
-    return [own[0] if source is None and own else source for source, own in zip(sources, available, strict=True)], heirs
+    owns_state = [source is not None for source in sources]
+    return [
+        own[0] if source is None and own else source for source, own in zip(sources, available, strict=True)
+    ], owns_state
 
 
 def _number(name: str) -> int:

@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from .. import guards
-from ..parameters import local
-from ..slots import private_state
-from ..topology import Topology
-from . import tree
+from ..distributed import agreement
+from ..distributed.parameters import local
+from ..distributed.topology import Topology
+from ..optimizer.trained_params import private_state
+from . import json_values
 from .choosing import Choice
 from .files import Damaged
 from .shards import SavedReplica, Tiling
@@ -28,33 +28,33 @@ class Checkpoint:
 
     def __init__(self, topology: Topology, choice: Choice) -> None:
         self._topology, self._choice, self._manifest = topology, choice, choice.manifest
-        link, node = topology.link, topology.node
-        self._source, self._heir = choice.sources[link.index], choice.heirs[link.index]
-        # The first heir passes the shared state on to the replicas whose disks have none.
-        self._chain = [choice.heirs.index(True), *(r for r, source in enumerate(choice.sources) if source is None)]
+        link, replica = topology.link, topology.replica
+        self._source, self._owns_state = choice.sources[link.index], choice.owns_state[link.index]
+        # The first with a state of its own passes the shared state on to the replicas whose disks have none.
+        self._chain = [choice.owns_state.index(True), *(r for r, source in enumerate(choice.sources) if source is None)]
         text, tensors = b"", {}
         with self._reading() as saved:
             if saved is not None:
-                shard = node.index % self._manifest.shard_size
+                shard = replica.index % self._manifest.shard_size
                 text, file = saved.path(shard, values=True).read_bytes(), saved.file(shard)
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys() if key.startswith("values/")}  # noqa: SIM118
         if len(self._chain) > 1:
             text = link.relay_bytes(text, self._chain)
             tensors = safetensors.torch.load(link.relay_bytes(safetensors.torch.save(tensors), self._chain))
         with self._reading():
-            self.values: dict[str, Any] = tree.unpack(json.loads(text), tensors)
+            self.values: dict[str, Any] = json_values.unpack(json.loads(text), tensors)
 
     def restore(self, run: Run) -> None:
         """The weights and the optimizers. Nothing changes unless the checkpoint fits them."""
         self._check_models(run)
-        with guards.together(self._topology.world):
+        with agreement.together(self._topology.world):
             self._check_optimizers(run)
         self._warn_unless_exact()
         shared: list[Tensor] = []
         with self._reading() as saved:
             states = [self._read_optimizer(saved, run, index, shared) for index in range(len(run.optimizers))]
             weights = self._read_weights(saved, run)
-        guards.equalise(self._topology.link, weights + shared, self._chain)
+        agreement.equalise(self._topology.link, weights + shared, self._chain)
         with self._reading() as saved:
             for optimizer, state in zip(run.optimizers, states, strict=True):
                 names = [name for group in run.groups_of(optimizer) for name in group]
@@ -62,7 +62,7 @@ class Checkpoint:
                     if "anchor" in own:
                         weight = local(run.tensors[names[number]])
                         own["anchor"].copy_(weight)
-                        if self._heir:
+                        if self._owns_state:
                             self._read_into(weight, saved, f"own-weights/{names[number]}", names[number])
                 optimizer.load_state_dict(state | {"owner": optimizer._owner()})
 
@@ -71,12 +71,12 @@ class Checkpoint:
         self._check_models(run)
         with self._reading() as saved:
             weights = self._read_weights(saved, run)
-        guards.equalise(self._topology.link, weights, self._chain)
+        agreement.equalise(self._topology.link, weights, self._chain)
 
     @contextmanager
     def _reading(self) -> Iterator[SavedReplica | None]:
         with (
-            guards.together(self._topology.world),
+            agreement.together(self._topology.world),
             SavedReplica(self._choice.folder, self._manifest, self._source or 0) as saved,
         ):
             try:
@@ -88,8 +88,10 @@ class Checkpoint:
         self, target: Tensor, saved: SavedReplica | None, key: str, name: str, tiling: Tiling | None = None
     ) -> None:
         if saved is not None:
-            node = self._topology.node
-            target.copy_(saved.read(key, self._manifest.tensors[name], node.index, node.size, tiling).view_as(target))
+            replica = self._topology.replica
+            target.copy_(
+                saved.read(key, self._manifest.tensors[name], replica.index, replica.size, tiling).view_as(target)
+            )
 
     def _read_weights(self, saved: SavedReplica | None, run: Run) -> list[Tensor]:
         weights = {name: local(run.tensors[name]) for name in self._manifest.tensors}
@@ -101,7 +103,7 @@ class Checkpoint:
         return list(weights.values())
 
     def _read_optimizer(self, saved: SavedReplica | None, run: Run, index: int, shared: list[Tensor]) -> dict[str, Any]:
-        """Adds to `shared` what a replica may need from a peer. One that is no heir starts with no private state."""
+        """Adds to `shared` what a replica may need from a peer. Without saved private state, it starts with zeros."""
         optimizer, values = run.optimizers[index], self.values["optimizers"][index]
         groups = zip(run.groups_of(optimizer), optimizer._group_settings, strict=True)
         states = {}
@@ -109,17 +111,17 @@ class Checkpoint:
             if name not in values["state"]:
                 continue
             weight, private = local(run.tensors[name]), private_state(settings)
-            fresh = not self._heir and "step" in private
+            fresh = not self._owns_state and "step" in private
             state = states[number] = {"step": 0 if fresh else values["state"][name]["step"]}
             tiling = Tiling(settings["chunk"], settings["replicator"] == "demo") if "chunk" in settings else None
             for kind in values["state"][name]["tensors"]:
                 tensor = state[kind] = weight.new_zeros(weight.numel() if kind == "momentum" else weight.shape)
-                if kind != "anchor" and (self._heir or kind not in private):
+                if kind != "anchor" and (self._owns_state or kind not in private):
                     key = state_key(index, kind, name)
                     self._read_into(tensor, saved, key, name, tiling if kind == "momentum" else None)
                 if kind != "anchor" and kind not in private:
                     shared.append(tensor)
-        progress = values["progress"] | ({} if self._heir else {"unreported_drops": 0})
+        progress = values["progress"] | ({} if self._owns_state else {"unreported_drops": 0})
         return values | {"state": states, "progress": progress}
 
     def _check_models(self, run: Run) -> None:
@@ -133,8 +135,8 @@ class Checkpoint:
         saved = self._manifest.frozen
         base = {name: tensor for name, tensor in run.tensors.items() if name in saved and not tensor.requires_grad}
         run = replace(run, left_out=set(map(id, base.values())))
-        found = run.fingerprint_frozen(self._topology.node)
-        with guards.together(self._topology.world):
+        found = run.fingerprint_frozen(self._topology.replica)
+        with agreement.together(self._topology.world):
             way_out = "Build the model as it was built then, from the same base and with the same weights frozen."
             self._compare(described(self._manifest.tensors, saved), described(run.describe_tensors(), found), way_out)
             if changed := [name for name in saved if saved[name] != found[name]]:
@@ -173,9 +175,9 @@ class Checkpoint:
 
     def _warn_unless_exact(self) -> None:
         choice, saved = self._choice, (self._manifest.replicas, self._manifest.shard_size)
-        layout = self._topology.link.size, self._topology.node.size
-        newcomers = [replica for replica, heir in enumerate(choice.heirs) if not heir]
-        dropped = saved[0] - sum(choice.heirs)
+        layout = self._topology.link.size, self._topology.replica.size
+        newcomers = [index for index, owns in enumerate(choice.owns_state) if not owns]
+        dropped = saved[0] - sum(choice.owns_state)
         notes = {
             f"It was saved by {saved[0]} x {saved[1]} processes (replicas x shards), and there are now "
             f"{layout[0]} x {layout[1]}.": saved != layout,
@@ -185,7 +187,7 @@ class Checkpoint:
             ],
             f"The momentum of {dropped} of the saved replicas is lost.": dropped,
             "The nodes have changed places, and each keeps the momentum on its disk.": saved == layout
-            and any(heir and choice.sources[replica] != replica for replica, heir in enumerate(choice.heirs)),
+            and any(owns and choice.sources[index] != index for index, owns in enumerate(choice.owns_state)),
         }
         found = f" Found on {choice.problems[0]}." if choice.problems and not choice.complete else ""
         if said := [note for note, applies in notes.items() if applies]:

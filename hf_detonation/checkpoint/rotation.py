@@ -6,8 +6,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from .. import guards
-from ..link import Channel
+from ..distributed import agreement
+from ..distributed.channel import Channel
 from .files import Damaged
 from .manifest import NAME, SHARD_FILES, STAGING, Manifest, is_ours
 
@@ -39,10 +39,10 @@ def rotate(
 
     Every process must call this. Folders that are not ours, were renamed, or are of a newer format stay.
     """
-    with guards.together(world):  # all look before any removes
+    with agreement.together(world):  # all look before any removes
         found = survey(root) if limit else {}
         found = {name: each for name, each in found.items() if re.fullmatch(rf"{re.escape(prefix)}\d+", name)}
-    with guards.together(world):  # so that nobody takes the next save for the remains of one
+    with agreement.together(world):  # so that nobody takes the next save for the remains of one
         ids = {name: each.id for name, each in found.items() if isinstance(each, Manifest) and name not in unwanted}
         others = sorted(ids.keys() - keep, key=lambda name: -ids[name])
         kept = {*keep, *others[: max(0, (limit or 0) - len(found.keys() & keep))]}

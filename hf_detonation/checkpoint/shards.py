@@ -9,8 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..buckets import Block, fold, plan_blocks, rows_of
-from ..kernels.contract import dct_basis
+from ..compression.buckets import Block, fold, plan_blocks, rows_of
+from ..compression.kernels.contract import dct_basis
 from .files import Damaged, inside
 from .manifest import Manifest, TensorInfo
 

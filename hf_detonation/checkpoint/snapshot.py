@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..link import Channel
+from ..distributed.channel import Channel
+from ..distributed.parameters import is_cut, local, reshard
 from ..optimizer import FlexDeMo
-from ..parameters import is_cut, local, reshard
 from .manifest import TensorInfo
 
 
@@ -50,15 +50,15 @@ class Run:
             raise ValueError("The optimizer trains a parameter of no prepared model; put it in one, and prepare that.")
         return [[self._names[id(p)][0] for p in group["params"]] for group in optimizer.param_groups]
 
-    def fingerprint_frozen(self, node: Channel) -> dict[str, int]:
+    def fingerprint_frozen(self, replica: Channel) -> dict[str, int]:
         """The same for any layout, and for a base that is loaded in bf16 in place of fp32. A collective."""
         frozen = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in self.left_out}
         own = [
             sum(int(part.bfloat16().view(torch.int16).sum()) for part in local(tensor).flatten().split(1 << 22))
-            * (isinstance(tensor, DTensor) or node.index == 0)
+            * (isinstance(tensor, DTensor) or replica.index == 0)
             for tensor in frozen.values()
         ]
-        return dict(zip(frozen, map(sum, zip(*node.gather_numbers(own), strict=True)), strict=True)) if own else {}
+        return dict(zip(frozen, map(sum, zip(*replica.gather_numbers(own), strict=True)), strict=True)) if own else {}
 
 
 def state_key(optimizer: int, kind: str, name: str) -> str:

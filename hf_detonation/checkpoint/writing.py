@@ -12,9 +12,9 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from .. import guards
-from ..topology import Topology
-from . import files, snapshot, tree
+from ..distributed import agreement
+from ..distributed.topology import Topology
+from . import files, json_values, snapshot
 from .manifest import NAME, SHARD_FILES, STAGING, Manifest, shard_files
 from .rotation import survey
 
@@ -31,23 +31,23 @@ def save(
 
     Each replica's first process calls `write_model_files` with an empty folder.
     """
-    world, node = topology.world, topology.node
-    frozen = run.fingerprint_frozen(node)
+    world, replica = topology.world, topology.replica
+    frozen = run.fingerprint_frozen(replica)
     # Later than its neighbours, whatever the clocks say.
     earlier = [found.id + 1 for found in survey(folder.parent).values() if isinstance(found, Manifest)]
     save_id = max(own for (own,) in world.gather_numbers([max([time.time_ns(), *earlier])]))
     staging = folder / f"{STAGING}{world.index}-{save_id}"
-    names = shard_files(save_id, topology.link.index, node.index)
+    names = shard_files(save_id, topology.link.index, replica.index)
     try:
-        with guards.together(world), _writing(folder):
+        with agreement.together(world), _writing(folder):
             tensors, optimizers = snapshot.take(run)
-            packed = tree.pack(values | {"optimizers": optimizers}, tensors)
+            packed = json_values.pack(values | {"optimizers": optimizers}, tensors)
             (staging / "model").mkdir(parents=True)
             save_file(tensors, staging / names[0])
             (staging / names[1]).write_text(json.dumps(packed), encoding="utf-8")
             shutil.copymode(staging / names[1], staging / names[0])  # safetensors leaves its file private
             own = {name: files.seal(staging / name) for name in names}
-            if node.index == 0:
+            if replica.index == 0:
                 write_model_files(staging / "model")
             paths = [path for path in (staging / "model").rglob("*") if path.is_file()]
             model_files = {path.relative_to(staging / "model").as_posix(): files.seal(path) for path in paths}
@@ -64,7 +64,7 @@ def save(
     manifest = Manifest(
         id=save_id,
         replicas=topology.link.size,
-        shard_size=node.size,
+        shard_size=replica.size,
         launches=sorted({launch for each in everyone for launch in each["launches"]}),
         tensors=run.describe_tensors(),
         frozen=frozen,
@@ -75,17 +75,17 @@ def save(
             for name in sorted({name for each in everyone for name in each["model_files"]})
         },
     )
-    with guards.together(world), _writing(folder):
+    with agreement.together(world), _writing(folder):
         (staging / NAME).write_bytes(manifest.encode())
         files.flush(staging / NAME)
         for name in model_files:
             (folder / name).parent.mkdir(exist_ok=True, parents=True)
             os.replace(staging / "model" / name, folder / name)
-    with guards.together(world), _writing(folder):
+    with agreement.together(world), _writing(folder):
         os.replace(staging / NAME, folder / NAME)  # from every process: none knows which others share its disk
         files.flush(folder)
         files.flush(folder.parent)
-    with guards.together(world):
+    with agreement.together(world):
         for path in folder.glob(f"{STAGING}*"):
             shutil.rmtree(path, ignore_errors=True)
         for path in folder.glob(SHARD_FILES):

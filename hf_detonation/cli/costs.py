@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import wire
-from .buckets import Shape, plan_spans, rows_of
-from .exchange import IN_FLIGHT
-from .kernels.contract import Kernel, Shard
-from .link import gather_bytes, goes_direct, sum_bytes
-from .replicators import BucketReplicator, build_replicator
-from .schedules import split_evenly
-from .settings import resolve, takes_local_steps
-from .updates import RULES, Rates
+from ..compression import wire
+from ..compression.buckets import Shape, plan_spans, rows_of
+from ..compression.kernels.contract import Kernel, Shard
+from ..compression.update_rules import RULES, Rates
+from ..config.settings import resolve, takes_local_steps
+from ..distributed.channel import gather_bytes, goes_direct, sum_bytes
+from ..optimizer.exchange import IN_FLIGHT
+from ..optimizer.schedules import split_evenly
+from ..replicators import BucketReplicator, build_replicator
 
 _FRAME = 1514 / 1448  # an Ethernet frame over the TCP data in it
 _CONCURRENT = 2  # the collectives that a gloo group runs at once
@@ -123,8 +123,9 @@ def _time_bucket(
 ) -> float:
     device, rows = shards[0].weight.device, 1 if replicator.summed else min(nodes, _SAMPLED_REPLICAS)
     payloads = torch.stack([wire.new_payload(bucket.payload_bytes, device) for _ in range(rows)])
-    for turn, payload in enumerate(payloads):  # what was sent has left the momentum, so each row has other positions
-        replicator.encode(kernel, bucket, shards, payload, turn)
+    # What was sent has left the momentum, so each row has other positions.
+    for exchange_index, payload in enumerate(payloads):
+        replicator.encode(kernel, bucket, shards, payload, exchange_index)
     on_host = payloads.cpu()
     checksums = _time(lambda: wire.close(on_host[0].clone(), 0, 0, replicator.summed), device)
     encoding = _time(lambda: replicator.encode(kernel, bucket, shards, payloads[0], 0), device)

@@ -10,7 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..checks import check_whole
+from ..config.validation import check_whole
 
 NODES, SHARDS = 2, 2
 LINK_MEGABITS = (10, 100, 1000)

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, TrainerCallback, TrainingArguments, set_seed
 
 from ..config import DetonationConfig
-from ..guards import checksum
-from ..parameters import local
+from ..distributed.agreement import checksum
+from ..distributed.parameters import local
 from ..trainer import DetonationTrainer
 from .demo import SHARDS, Run
 

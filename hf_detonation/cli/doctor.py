@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> None:
     if arguments.timeout_seconds < 1:
         raise ValueError(f"--timeout_seconds {arguments.timeout_seconds} is not allowed; choose at least 1.")
     if "RANK" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ:  # a launcher started this process
-        from .examination import examine
+        from .doctor_checks import examine
 
         lines, healthy = examine(arguments.timeout_seconds)
         if os.environ.get("LOCAL_RANK", "0") == "0" or lines[-1].startswith("FAILED"):

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import guards
-from ..kernels import choose_kernel
-from ..link import Channel, gather_bytes, waiting_for
+from ..compression.kernels import choose_kernel
+from ..distributed import agreement
+from ..distributed.channel import Channel, gather_bytes, waiting_for
+from ..distributed.topology import Topology
+from ..membership.launcher import check_launch
 from ..plugin import DetonationPlugin
-from ..topology import Topology, check_launch
 from . import network
 
 Facts = dict[str, Any]
@@ -84,7 +85,7 @@ def _own_facts() -> Facts:
         "gpus": torch.cuda.device_count(),
         "hardware": torch.cuda.get_device_name() if cuda else f"CPU with {torch.backends.cpu.get_cpu_capability()}",
         "python": platform.python_version(),
-        "same": guards.versions("transformers", "accelerate")
+        "same": agreement.versions("transformers", "accelerate")
         | {"the number of processes": int(os.environ.get("LOCAL_WORLD_SIZE", "1"))}
         | {"the kind of device": "cuda" if cuda else "cpu"},
     }
@@ -147,8 +148,8 @@ def _judge_routes(findings: Findings, machines: list[Facts], trips: list[list[tu
 def _check_groups(findings: Findings, timeout_seconds: float) -> None:
     plugin = DetonationPlugin(timeout_seconds=timeout_seconds)
     topology, device = plugin._topology, plugin._device
-    findings.add("ok", f"Layout: {topology.link.size} replicas x {topology.node.size} shards")
-    for name, channel in (("all processes", topology.world), ("a node", topology.node), ("the link", topology.link)):
+    findings.add("ok", f"Layout: {topology.link.size} replicas x {topology.replica.size} shards")
+    for name, channel in (("all processes", topology.world), ("a node", topology.replica), ("the link", topology.link)):
         _check_sum(findings, f"The group of {name} (gloo)", channel.total(channel.index + 1), channel.size)
     for name, group in (("Trainer's group", dist.group.WORLD), ("FSDP's group", plugin._mesh.get_group())):
         backend = "nccl" if device.type == "cuda" else "gloo"
@@ -159,7 +160,7 @@ def _check_groups(findings: Findings, timeout_seconds: float) -> None:
     if topology.link.size > 1:
         mbit, trip_ms = _bits_per_second(topology) / 1e6, 1000 * findings.round_trip_seconds
         findings.add("ok", f"Bandwidth: each node sends {mbit:.1f} Mbit/s while all do")
-        flags = f"--nodes {topology.link.size} --shard_size {topology.node.size} --device {device.type}"
+        flags = f"--nodes {topology.link.size} --shard_size {topology.replica.size} --device {device.type}"
         flags += f" --mbit_per_second {mbit:.4g} --round_trip_ms {trip_ms:.3g}"
         findings.add("note", f"To choose a method: hf-detonation plan MODEL --step_seconds SECONDS {flags}")
     else:
@@ -185,5 +186,5 @@ def _bits_per_second(topology: Topology) -> float:
         link.start_gather(torch.zeros(size, dtype=torch.uint8)).wait()
         micros = -topology.world.least(-int(1e6 * (time.perf_counter() - began)))
         if micros > 1e6 or size * link.size >= 1 << 27:
-            return 8e6 * gather_bytes(size, link.size) * topology.node.size / micros
+            return 8e6 * gather_bytes(size, link.size) * topology.replica.size / micros
         size *= 2

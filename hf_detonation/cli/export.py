@@ -14,6 +14,6 @@ def add_command(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..exporting import export
+    from .exporting import export
 
     print(f"Exported {export(arguments.checkpoint, arguments.output)} to {arguments.output}.")

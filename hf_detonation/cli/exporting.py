@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from . import checkpoint
-from .checkpoint import Damaged, Manifest, files
-from .checkpoint.shards import SavedReplica
+from .. import checkpoint
+from ..checkpoint import Damaged, Manifest, files
+from ..checkpoint.shards import SavedReplica
 
 
 def export(path: Path, output: Path) -> Path:

@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from ..checks import check_number, check_whole
+from ..config.validation import check_number, check_whole
 
 # In the order of their pretraining losses in docs/results.md. The first that is fast enough is the one to choose.
 CANDIDATES: list[dict[str, Any]] = [
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
         check_whole(f"--{name}", getattr(arguments, name), least)
     for name in ("step_seconds", "mbit_per_second", "round_trip_ms"):
         check_number(f"--{name}", getattr(arguments, name), positive=name != "round_trip_ms")
-    from .. import costs
+    from . import costs
     from .shapes import trainable_shapes
 
     name, shapes = trainable_shapes(arguments.model, arguments.lora_r, arguments.trust_remote_code)
@@ -85,15 +85,16 @@ def _works(kind: str | None, nodes: int) -> tuple[list[Any], str]:
     """What compression costs under each candidate, and where those figures come from."""
     import torch
 
-    from .. import costs, exact
-    from ..kernels import choose_kernel
-    from ..link import Channel
+    from ..compression import determinism
+    from ..compression.kernels import choose_kernel
+    from ..distributed.channel import Channel
+    from . import costs
 
     device = torch.device(kind or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         return [costs.Work()] * len(CANDIDATES), "Compression is left out: run this on a GPU to have it timed."
     kernel, measured = choose_kernel(device, Channel(None, "")), {}
-    with exact.threads(1):
+    with determinism.threads(1):
         for settings in CANDIDATES:
             if (key := (settings["method"], settings.get("replicator"))) not in measured:
                 measured[key] = costs.measure_work(settings, nodes, kernel, device)

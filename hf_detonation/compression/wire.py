@@ -3,7 +3,7 @@
 A payload is a sequence of records, zeros up to a multiple of 4 bytes, and a trailer, which also lets a kernel read
 8 bytes at any place in a record. The trailer has three words:
 1. in fp32, the number of gradients that the replica dropped;
-2. in fp32, some bits of the fingerprint of its shared state, or 0 in a turn without one;
+2. in fp32, some bits of the fingerprint of its shared state, or 0 in an exchange without one;
 3. the CRC-32 of all that comes before; in a payload that the link adds up, the square of the second word instead.
 
 A record has these parts, each padded to whole bytes. Fields are packed from the lowest bit up, little-endian.

@@ -5,8 +5,8 @@ import re
 from dataclasses import InitVar, dataclass, field
 from typing import Any
 
-from .checks import check_whole
 from .settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES, UPDATE_SETTINGS, Settings, resolve
+from .validation import check_whole
 
 
 def _setting(help_text: str) -> Any:

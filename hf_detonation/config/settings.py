@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from .checks import check_betas, check_number, check_whole, either, suggest
+from .validation import check_betas, check_number, check_whole, either, suggest
 
 Settings = dict[str, Any]
 

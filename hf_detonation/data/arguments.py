@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
-from ..checks import suggest
-from ..launch import meet_on_cpu, on_cpu
-from ..settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
+from ..config.settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
+from ..config.validation import suggest
+from ..plugin.launch import meet_on_cpu, on_cpu
 
 # A flag takes the place of its rival in the YAML file, and of the keys that go with that rival.
 _RIVALS = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ..checks import check_whole
+from ..config.validation import check_whole
 from .columns import Column
 from .options import DataArguments
 from .rows import has_columns, load_rows

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..checks import either
+from ..config.validation import either
 from .columns import Columns
 from .files import FORMATS, ending_of, file_part, unpacked
 from .options import DataArguments

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from ..link import Channel
+from ..distributed.channel import Channel
 from .columns import plain
 
 MAX_CLASSES = 100_000

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ..checks import check_whole
+from ..config.validation import check_whole
 
 
 @dataclass

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..checks import either
+from ..config.validation import either
 from .folders import VALIDATION
 from .options import DataArguments
 from .parts import Source, Sources, Split

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..guards import agree, together
-from ..link import Channel
-from ..topology import connect_world
+from ..distributed.agreement import agree, together
+from ..distributed.channel import Channel
+from ..membership.launcher import connect_world
 from .columns import Columns, MissingColumn
 from .holdout import Choice, Sample
 from .labels import agree_on_classes, check_known, in_order, look_alikes

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..checks import either
+from ..config.validation import either
 from .columns import TWICE, Columns, MissingColumn, by_name, find, lacking, plain, same
 from .decoding import MAX_CHARACTERS, TOO_LONG, lines_of
 from .options import DataArguments

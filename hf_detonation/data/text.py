@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checks import check_whole
+from ..config.validation import check_whole
 from .columns import Column
 from .options import DataArguments
 from .rows import load_rows

@@ -1,24 +1,18 @@
-"""Checks that keep replicas identical, and stop a run that would go wrong in silence."""
+"""Makes the processes agree: on facts, on whether something has failed, and on the values of tensors."""
 
-import gc
 import hashlib
 import json
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from .link import Channel
-from .parameters import local
+from .channel import Channel
 
-MAX_DROPPED_IN_A_ROW = 100
 _HASHED_BYTES = 1 << 24
 
 
@@ -79,49 +73,3 @@ def equalise(channel: Channel, tensors: Sequence[Tensor], chain: Sequence[int] |
     sums = channel.gather_numbers([checksum(tensor) for tensor in tensors])
     for tensor, of_members in zip(tensors, zip(*sums, strict=True), strict=True):
         channel.relay(tensor, [source, *(other for other in others if of_members[other] != of_members[source])])
-
-
-def check_gradients_differ(world: Channel, link: Channel, parameters: Sequence[Tensor]) -> None:
-    """Equal gradients on all replicas mean that the run gains nothing from us, or nothing from its other nodes."""
-    if link.size == 1:
-        return
-    sample = max((local(p.grad) for p in parameters if p.grad is not None), key=Tensor.numel, default=torch.zeros(0))
-    sums = link.gather_numbers([checksum(sample)])
-    equal = all(other == sums[0] for other in sums)
-    way_out = "Use DetonationTrainer, or prepare model and data with Accelerator(fsdp_plugin=DetonationPlugin())."
-    if world.anywhere(equal and _under_ddp(parameters)):
-        raise ValueError(f"DistributedDataParallel sends the whole gradient between the replicas. {way_out}")
-    if equal and sample.any() and sample.isfinite().all():
-        warnings.warn(
-            f"All replicas have the same gradient: they read the same data, or something has averaged it. {way_out}",
-            stacklevel=2,
-        )
-
-
-def _under_ddp(parameters: Sequence[Tensor]) -> bool:
-    """Nothing leads from a parameter to its wrapper, so this searches all objects."""
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-    return not set(map(id, parameters)).isdisjoint(id(p) for wrapper in wrappers for p in wrapper.parameters())
-
-
-@dataclass
-class DroppedGradients:
-    """Counts the gradients that replicas dropped as not finite. Every process sees the same numbers."""
-
-    total: int = 0
-    steps_in_a_row: int = 0
-
-    def record(self, dropped: int, steps: int) -> None:
-        """`dropped` gradients, over all replicas, in the last `steps` steps."""
-        self.total += dropped
-        if dropped and not self.steps_in_a_row:
-            warnings.warn(
-                f"{dropped} of the replicas' gradients were not finite, and were left out ({self.total} so far).",
-                stacklevel=2,
-            )
-        self.steps_in_a_row = self.steps_in_a_row + steps if dropped >= steps else 0
-        if self.steps_in_a_row >= MAX_DROPPED_IN_A_ROW:
-            raise FloatingPointError(
-                f"A replica's gradient has not been finite for {self.steps_in_a_row} steps in a row. "
-                "Lower the learning rate, and check each node's data and hardware."
-            )

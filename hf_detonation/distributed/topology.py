@@ -1,142 +1,27 @@
 """Which processes form a replica, and which hold the same shard."""
 
-import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .checks import either
-from .link import Channel, waiting_for
-
-# By the default group, with which they are destroyed.
-_MADE: WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = WeakKeyDictionary()
+from .channel import Channel
 
 
 @dataclass(frozen=True)
 class Topology:
     world: Channel
     """Every process; for comparisons at start-up."""
-    node: Channel
+    replica: Channel
     """The S processes of this replica."""
     link: Channel
     """The R processes that hold this shard, in replica order."""
-    replicas: list[list[int]]
+    replica_ranks: list[list[int]]
     """The ranks of each replica."""
 
     def start_gather(self, numbers: Sequence[float]) -> Callable[[], Tensor]:
-        """Waits for this node alone. The result waits for the others, and gives a float64 row for each process."""
-        here = self.node.start_gather(torch.tensor(numbers, dtype=torch.float64, device="cpu")).wait()
+        """Waits for this replica alone. The result waits for the others, and gives a float64 row for each process."""
+        here = self.replica.start_gather(torch.tensor(numbers, dtype=torch.float64, device="cpu")).wait()
         transfer = self.link.start_gather(here.flatten())
         return lambda: transfer.wait().view(-1, len(numbers))
-
-
-def check_launch() -> None:
-    """With no process group, refuse to go on if this process is one of several."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError(
-            f"{os.environ['WORLD_SIZE']} processes were launched, but torch.distributed is not set up, so each would "
-            "train an independent model. Use DetonationTrainer or Accelerator(fsdp_plugin=DetonationPlugin()), "
-            "or call torch.distributed.init_process_group() first."
-        )
-    tasks = max(int(os.environ.get(name, "1")) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
-    # Asked for several processes with a distributed_type of NO or MULTI_CPU, accelerate starts one per machine,
-    # with the main machine's address and no rank.
-    unranked = "ACCELERATE_DYNAMO_BACKEND" in os.environ and "MASTER_ADDR" in os.environ
-    if "WORLD_SIZE" not in os.environ and (tasks > 1 or unranked):
-        raise ValueError(
-            "Several processes were asked for, but this one was given no rank, so it would train an independent "
-            "model. Start the script with `accelerate launch` and `distributed_type: FSDP`, on CPU too."
-        )
-
-
-def connect_world(timeout_seconds: float, lane: str = "control") -> Channel:
-    """A channel between all processes. Every process must call this."""
-    if not dist.is_initialized():
-        check_launch()
-        return Channel(None, "the other processes")
-    world = _connect([list(range(dist.get_world_size()))], "the other processes", timeout_seconds, lane)
-    forget_addresses(world)
-    return world
-
-
-def connect_replicas(world: Channel, own_replica: Sequence[int], timeout_seconds: float, lane: str) -> Topology:
-    """Build the groups from the ranks that each process names as its replica. Every process must call this.
-
-    Each `lane` has groups and a timeout of its own, and a few numbers never queue behind an exchange.
-    """
-    named = world.gather_json(list(own_replica))
-    replicas = [list(ranks) for ranks in sorted({tuple(ranks) for ranks in named})]
-    if len({len(ranks) for ranks in replicas}) > 1 or sum(map(len, replicas)) != world.size:
-        raise ValueError(
-            f"The model is sharded over the ranks {either(replicas)}, which are not equal, separate replicas. "
-            "Shard it over the same number of processes on every node."
-        )
-    check_shard_size(len(replicas[0]), world.size, processes_per_machine(world))
-    holders = [list(ranks) for ranks in zip(*replicas, strict=True)]
-    node = _connect(replicas, "the other processes of this node", timeout_seconds, lane)
-    link = _connect(holders, "the other nodes", timeout_seconds, lane)
-    forget_addresses(world)
-    return Topology(world, node, link, replicas)
-
-
-def forget_addresses(world: Channel) -> None:
-    """torchrun keeps its store over a restart, where new processes would read the dead ones' addresses, and fail.
-
-    Every process must call this, once groups are connected.
-    """
-    if world.anywhere(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"):
-        if world.index == 0:
-            store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-            for key in store.list_keys():
-                if re.search("(^|/)(cpu|cuda)//", key):
-                    store.delete_key(key)
-        world.total(0)  # or that might delete the next group's
-
-
-def own_group(groups: list[list[int]], timeout_seconds: float, backend: str, lane: str) -> dist.ProcessGroup:
-    """This process's, of `groups`. Every process must call this.
-
-    A group costs a socket per peer and a thread that polls them, until the process ends; so each is made once.
-    """
-    made, key = _MADE.setdefault(dist.group.WORLD, {}), (str(groups), backend, lane)
-    if key not in made:
-        made[key], _ = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=timeout_seconds), backend)
-    made[key].set_timeout(timedelta(seconds=timeout_seconds))
-    return made[key]
-
-
-def _connect(groups: list[list[int]], peers: str, timeout_seconds: float, lane: str) -> Channel:
-    if len(groups[0]) == 1:
-        return Channel(None, peers)
-    with waiting_for(peers):
-        return Channel(own_group(groups, timeout_seconds, "gloo", lane), peers)
-
-
-def processes_per_machine(world: Channel) -> int:
-    """Every process must call this."""
-    own = [int(os.environ.get("LOCAL_WORLD_SIZE", "1")), int(os.environ.get("LOCAL_RANK", world.index))]
-    sizes, local_ranks = zip(*world.gather_numbers(own), strict=True)
-    if len(set(sizes)) > 1:
-        raise ValueError(
-            f"The machines run {either(sorted(set(sizes)))} processes; start the same number on every machine."
-        )
-    # A size of 1 may only mean that the launcher gave none.
-    return min(sizes[0] if sizes[0] > 1 else max(local_ranks) + 1, world.size)
-
-
-def check_shard_size(shard_size: int, processes: int, per_machine: int) -> None:
-    choices = either(size for size in range(1, per_machine + 1) if per_machine % size == 0 and processes % size == 0)
-    if processes % shard_size:
-        raise ValueError(f"shard_size={shard_size} does not divide the {processes} processes; choose {choices}.")
-    if per_machine % shard_size:
-        raise ValueError(
-            f"shard_size={shard_size} does not divide the {per_machine} processes of a machine, so a replica would "
-            f"span machines and FSDP would send whole weights between them; choose {choices}."
-        )

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .link import Channel, Transfer
+from ..distributed.channel import Channel, Transfer
 
 _END = -1
 
 
-def check_order(model: nn.Module, units: Sequence[nn.Module], node: Channel) -> None:
+def check_order(model: nn.Module, layers: Sequence[nn.Module], replica: Channel) -> None:
     """Each process announces a block before it gathers it, and reads the others' words when its pass ends."""
     names = {module: name for name, module in model.named_modules()}
     announced: list[Transfer] = []
@@ -26,7 +26,7 @@ def check_order(model: nn.Module, units: Sequence[nn.Module], node: Channel) -> 
     @torch.compiler.disable
     def announce(number: int, *unused: Any) -> None:
         if running:
-            announced.append(node.start_gather(torch.tensor([number], device="cpu")))
+            announced.append(replica.start_gather(torch.tensor([number], device="cpu")))
 
     @torch.compiler.disable
     def end(*unused: Any) -> None:
@@ -35,7 +35,7 @@ def check_order(model: nn.Module, units: Sequence[nn.Module], node: Channel) -> 
         running = False
         while announced:
             if len(numbers := set(announced.pop(0).wait().flatten().tolist())) > 1:
-                ran = " and ".join("nothing more" if n == _END else names[units[n]] for n in sorted(numbers))
+                ran = " and ".join("nothing more" if n == _END else names[layers[n]] for n in sorted(numbers))
                 raise RuntimeError(
                     f"The processes of this node run different blocks: {ran}. Each holds only a shard of a block, so "
                     "all must run it. Name only blocks that always run in transformer_cls_names_to_wrap, or "
@@ -44,5 +44,5 @@ def check_order(model: nn.Module, units: Sequence[nn.Module], node: Channel) -> 
 
     model.register_forward_pre_hook(begin)
     model.register_forward_hook(end)
-    for number, unit in enumerate(units):
-        unit.register_forward_pre_hook(partial(announce, number), prepend=True)
+    for number, layer in enumerate(layers):
+        layer.register_forward_pre_hook(partial(announce, number), prepend=True)

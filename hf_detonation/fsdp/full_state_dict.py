@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from . import _compat
-from .link import Channel
-from .parameters import owners_of, reshard
+from .._upstream import _compat
+from ..distributed.channel import Channel
+from ..distributed.parameters import owners_of, reshard
 
 _MEETING_SECONDS = 60
 
 
-def whole_state_dict(model: nn.Module, keep: bool, only: Container[str] | None = None) -> dict[str, Tensor]:
+def full_state_dict(model: nn.Module, keep: bool, only: Container[str] | None = None) -> dict[str, Tensor]:
     """The model's state on the host of each process that passes `keep`. Every process of a node must call this."""
     reshard(model)
     state: dict[str, Tensor] = {}
@@ -33,22 +33,22 @@ def whole_state_dict(model: nn.Module, keep: bool, only: Container[str] | None =
     return state if keep else {}
 
 
-def save_whole(
-    model: nn.Module, node: Channel, folder: Any, write: Callable[[dict[str, Tensor]], object] | None
+def save_full_model(
+    model: nn.Module, replica: Channel, folder: Any, write: Callable[[dict[str, Tensor]], object] | None
 ) -> None:
     """Call `write` with the whole state, on the processes that pass one."""
-    meet_to_save(node)
-    if node.anywhere(write is not None):
-        state = whole_state_dict(model, keep=write is not None)
+    meet_to_save(replica)
+    if replica.anywhere(write is not None):
+        state = full_state_dict(model, keep=write is not None)
         if write is not None:
             with writing_from(model, state):
                 write(state)
             _record_fp32(model, Path(folder, "config.json"))
-        node.total(0)  # or the others would be early for the next meeting
+        replica.total(0)  # or the others would be early for the next meeting
 
 
-def meet_to_save(node: Channel) -> None:
-    if not node.meet(_MEETING_SECONDS):
+def meet_to_save(replica: Channel) -> None:
+    if not replica.meet(_MEETING_SECONDS):
         raise RuntimeError(
             f"The other processes of this node did not join in saving within {_MEETING_SECONDS} seconds. Each holds "
             "only a shard of the model, so save on every process, not under `if rank == 0`."

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from .link import Channel
-from .saving import whole_state_dict, writing_from
+from ..distributed.channel import Channel
+from .full_state_dict import full_state_dict, writing_from
 
 
 class ModelFiles:
     """Building this is a collective inside the node. It gathers an adapter, and never a whole model."""
 
-    def __init__(self, model: nn.Module, node: Channel) -> None:
+    def __init__(self, model: nn.Module, replica: Channel) -> None:
         self._model: Any = model
         self._adapter = None
         self.left_out: set[int] = set()
         """By `id`, the frozen base under an adapter."""
         if isinstance(getattr(model, "peft_config", None), dict) and hasattr(model, "save_pretrained"):
-            names = set(node.gather_json(_adapter_names(model) if node.index == 0 else [])[0])
-            self._adapter = whole_state_dict(model, keep=node.index == 0, only=names)
+            names = set(replica.gather_json(_adapter_names(model) if replica.index == 0 else [])[0])
+            self._adapter = full_state_dict(model, keep=replica.index == 0, only=names)
             # A head that `modules_to_save` replaces is often new, and would be drawn differently on a resume.
             named = list(model.named_parameters(remove_duplicate=False))
             kept = {id(p) for name, p in named if name in names or ".original_module." in name}

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from . import _compat, guards
-from .link import Channel
-from .parameters import is_packed
+from .._upstream import _compat
+from ..distributed import agreement
+from ..distributed.channel import Channel
+from ..distributed.parameters import is_packed
 
 
 def keep_packed_whole(
@@ -30,7 +31,7 @@ def keep_packed_whole(
         others = {key for key, each in module.named_parameters() if each is not parameter}
         for key in module.state_dict().keys() - others:
             if isinstance(value := state.get(prefix + key), Tensor):
-                sums[f"the quantised {prefix}{key}"] = guards.checksum(value)
+                sums[f"the quantised {prefix}{key}"] = agreement.checksum(value)
         if parameter.device != device:
             there = parameter.to(device)
             parameter = there if isinstance(there, nn.Parameter) else nn.Parameter(there, False)
@@ -38,5 +39,5 @@ def keep_packed_whole(
             module.register_parameter(own_name, parameter)
             _compat.keep_trainable_layout(module)
         moved.add(parameter)
-    guards.agree(world, sums)
+    agreement.agree(world, sums)
     return moved

@@ -18,18 +18,19 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from . import _compat, guards
-from .block_order import check_order
-from .link import Channel
-from .parameters import is_packed, local, owners_of
+from .._upstream import _compat
+from ..distributed import agreement
+from ..distributed.channel import Channel
+from ..distributed.parameters import is_packed, local, owners_of
+from ..distributed.topology import Topology
+from .execution_order import check_order
 from .precision import autocast_root, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
-from .topology import Topology
 
 
 def shard_model(
     model: nn.Module,
-    units: Sequence[nn.Module],
+    layers: Sequence[nn.Module],
     topology: Topology,
     mesh: DeviceMesh,
     device: torch.device,
@@ -42,46 +43,46 @@ def shard_model(
     _check(model, topology)
     policy = settle_policy(model, precision)
     norms, owners = fp32_norms(model, policy), owners_of(model)
-    _share_buffers(model, topology.node)
+    _share_buffers(model, topology.replica)
     packed = keep_packed_whole(model, owners, topology.world, device)
     scalars: list[nn.Parameter] = []
     # With one shard and nothing to cast or offload, FSDP would only copy all weights and gradients in every step.
     whole = mesh.size() == 1 and policy.param_dtype is None and not isinstance(offload, CPUOffloadPolicy)
-    # A unit at a time, so that the device never holds the whole model.
-    for unit in dict.fromkeys((*norms, *units, model)):
-        for old in [parameter for parameter in unit.parameters() if id(parameter) in owners]:
+    # A layer at a time, so that the device never holds the whole model.
+    for layer in dict.fromkeys((*norms, *layers, model)):
+        for old in [parameter for parameter in layer.parameters() if id(parameter) in owners]:
             stays = old.ndim == 0 and isinstance(offload, CPUOffloadPolicy)
             new = nn.Parameter(
-                _from_first_process(old, topology.node).to("cpu" if stays else device), old.requires_grad
+                _from_first_process(old, topology.replica).to("cpu" if stays else device), old.requires_grad
             )
             for module, name in owners.pop(id(old)):
                 module.register_parameter(name, new)
             if new.ndim == 0:  # FSDP refuses these
                 scalars.append(new)
-        if whole and unit is not model:
+        if whole and layer is not model:
             continue
-        class_name = type(unit).__name__
-        own_policy = replace(policy, cast_forward_inputs=False) if unit is model else policy
+        class_name = type(layer).__name__
+        own_policy = replace(policy, cast_forward_inputs=False) if layer is model else policy
         fully_shard(
-            unit,
+            layer,
             mesh=mesh,
-            reshard_after_forward=None if unit is model else reshard_after_forward,
-            mp_policy=MixedPrecisionPolicy() if unit in norms else own_policy,
+            reshard_after_forward=None if layer is model else reshard_after_forward,
+            mp_policy=MixedPrecisionPolicy() if layer in norms else own_policy,
             offload_policy=offload,
             ignored_params=set(model.parameters()) if whole else {*scalars, *packed},
         )
         # FSDP renames the class, and Trainer goes by that name: it would stop shifting labels under label smoothing.
-        type(unit).__name__ = class_name
-        _compat.reduce_unused_gradients(unit)
+        type(layer).__name__ = class_name
+        _compat.reduce_unused_gradients(layer)
     tensors = (*model.parameters(), *model.buffers())
-    guards.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
+    agreement.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
 
     autocast_root(model, policy.param_dtype, device)
     model.register_forward_hook(_reshard_without_backward)
-    if scalars and topology.node.size > 1:
-        model.register_forward_hook(partial(_average_after_backward, scalars, topology.node))
-    if units and topology.node.size > 1:
-        check_order(model, units, topology.node)
+    if scalars and topology.replica.size > 1:
+        model.register_forward_hook(partial(_average_after_backward, scalars, topology.replica))
+    if layers and topology.replica.size > 1:
+        check_order(model, layers, topology.replica)
     if hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")
 
@@ -93,9 +94,11 @@ def _check(model: nn.Module, topology: Topology) -> None:
         f"the model's {name}": f"{tuple(tensor.shape)}, {tensor.dtype}, requires_grad={tensor.requires_grad}"
         for name, tensor in tensors.items()
     }
-    guards.agree(
+    agreement.agree(
         topology.world,
-        facts | _configuration(model) | {"the order of the model's tensors": guards.text_checksum(" ".join(tensors))},
+        facts
+        | _configuration(model)
+        | {"the order of the model's tensors": agreement.text_checksum(" ".join(tensors))},
     )
     for name, parameter in parameters.items():
         if isinstance(parameter, DTensor):
@@ -125,23 +128,23 @@ def _configuration(model: nn.Module) -> dict[str, Any]:
     return {place: value for name, config in described.items() for place, value in flatten(name, config)}
 
 
-def _from_first_process(tensor: Tensor, node: Channel) -> Tensor:
+def _from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
     """The node's other processes may have other seeds or, under low-RAM loading, no weights at all."""
     dtype = torch.float32 if tensor.requires_grad else tensor.dtype
-    if node.index == 0 and not tensor.is_meta:
+    if replica.index == 0 and not tensor.is_meta:
         value = tensor.detach().to(dtype).contiguous()
     else:
         value = torch.zeros(tensor.shape, dtype=dtype, device="cpu")
-    node.relay(value)
+    replica.relay(value)
     return value
 
 
-def _share_buffers(model: nn.Module, node: Channel) -> None:
+def _share_buffers(model: nn.Module, replica: Channel) -> None:
     shared: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in shared:
-                shared[buffer] = _from_first_process(buffer, node)
+                shared[buffer] = _from_first_process(buffer, replica)
             setattr(module, name, shared[buffer])
 
 
@@ -153,7 +156,7 @@ def _reshard_without_backward(model: Any, inputs: Any, output: Any) -> None:
 
 @torch.compiler.disable
 def _average_after_backward(
-    scalars: Sequence[nn.Parameter], node: Channel, model: nn.Module, inputs: Any, output: Any
+    scalars: Sequence[nn.Parameter], replica: Channel, model: nn.Module, inputs: Any, output: Any
 ) -> None:
     """Do for the scalars what FSDP does for the rest. Averaging a sum twice does no harm, so accumulation works."""
     trainable = [scalar for scalar in scalars if scalar.requires_grad]
@@ -161,7 +164,7 @@ def _average_after_backward(
 
     def average() -> None:
         own = torch.stack([torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in trainable])
-        for scalar, mean in zip(trainable, node.start_sum(own).wait() / node.size, strict=True):
+        for scalar, mean in zip(trainable, replica.start_sum(own).wait() / replica.size, strict=True):
             scalar.grad = mean.clone()
 
     if trainable and outputs:

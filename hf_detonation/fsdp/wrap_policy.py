@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
-def find_units(model: nn.Module, is_block: Callable[[nn.Module], bool], lists_only: bool) -> list[nn.Module]:
+def modules_to_wrap(model: nn.Module, is_block: Callable[[nn.Module], bool], lists_only: bool) -> list[nn.Module]:
     """The outermost blocks that are safe to gather on their own. Everything else stays with the root.
 
     With `lists_only`, a block must be an item of a list of layers. Models name their embeddings among their blocks
@@ -43,9 +43,9 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def checkpoint_activations(unit: nn.Module) -> None:
+def checkpoint_activations(layer: nn.Module) -> None:
     """Inside FSDP's hooks, so that recomputing needs no gather of its own."""
-    forward = unit.forward
+    forward = layer.forward
 
     def without_cache(value: Any) -> Any:  # recomputing would append to a key-value cache a second time
         return None if hasattr(value, "get_seq_length") else value
@@ -56,4 +56,4 @@ def checkpoint_activations(unit: nn.Module) -> None:
         kwargs = {key: without_cache(value) for key, value in kwargs.items()}
         return checkpoint(forward, *map(without_cache, args), use_reentrant=False, **kwargs)
 
-    unit.forward = checkpointed
+    layer.forward = checkpointed

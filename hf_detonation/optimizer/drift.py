@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .guards import checksum
-from .link import Channel
+from ..distributed.agreement import checksum
+from ..distributed.channel import Channel
 
 STEPS_PER_CHECK = 32
 _WIDTH = 1021  # a prime, so that it shares no pattern with a tensor's own rows

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from . import wire
-from .buckets import Bucket, Shapes
-from .kernels.contract import Kernel, Shards
-from .link import Channel, Transfer, gather_bytes, on_host, sum_bytes
-from .replicators import BucketReplicator
+from ..compression import wire
+from ..compression.buckets import Bucket, Shapes
+from ..compression.kernels.contract import Kernel, Shards
+from ..distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
+from ..replicators import BucketReplicator
 
 # Buckets travel while later ones are encoded. This many at most, so that temporaries do not grow with the model.
 IN_FLIGHT = 3
 
 
 class Exchange:
-    """`turn` counts this exchange's runs. `dropped` and `fingerprint` ride along in each payload's trailer."""
+    """`exchange_index` counts its runs. `dropped` and `fingerprint` ride along in each payload's trailer."""
 
     def __init__(
         self, shapes: Mapping[BucketReplicator, Shapes], kernel: Kernel, link: Channel, device: torch.device
@@ -43,9 +43,9 @@ class Exchange:
             if not replicator.silent
         )
 
-    def run(self, shards: Shards, turn: int, dropped: int, fingerprint: int) -> wire.Report:
+    def run(self, shards: Shards, exchange_index: int, dropped: int, fingerprint: int) -> wire.Report:
         """`start` and `apply`, interleaved."""
-        unsent = self.start(shards, turn, dropped, fingerprint)
+        unsent = self.start(shards, exchange_index, dropped, fingerprint)
 
         def a_few_ahead() -> Iterator[Transfer]:
             in_flight = deque(islice(unsent, IN_FLIGHT))
@@ -53,13 +53,13 @@ class Exchange:
                 yield in_flight.popleft()
                 in_flight.extend(islice(unsent, 1))
 
-        return self.apply(a_few_ahead(), shards, turn)
+        return self.apply(a_few_ahead(), shards, exchange_index)
 
-    def start(self, shards: Shards, turn: int, dropped: int, fingerprint: int) -> Iterator[Transfer]:
+    def start(self, shards: Shards, exchange_index: int, dropped: int, fingerprint: int) -> Iterator[Transfer]:
         """Encode and send a bucket each time that the next is asked for."""
         for replicator, bucket in self.buckets:
             payload = wire.new_payload(bucket.payload_bytes, self.device)
-            replicator.encode(self.kernel, bucket, shards, payload, turn)
+            replicator.encode(self.kernel, bucket, shards, payload, exchange_index)
             payload = on_host(payload)
             wire.close(payload, dropped, fingerprint, replicator.summed)
             if replicator.silent:
@@ -69,7 +69,7 @@ class Exchange:
             else:
                 yield self.link.start_gather(payload)
 
-    def apply(self, transfers: Iterable[Transfer], shards: Shards, turn: int) -> wire.Report:
+    def apply(self, transfers: Iterable[Transfer], shards: Shards, exchange_index: int) -> wire.Report:
         report = wire.Report(0, False)
         for (replicator, bucket), transfer in zip(self.buckets, transfers, strict=True):
             began = time.perf_counter()
@@ -81,6 +81,6 @@ class Exchange:
                 own = wire.read_gathered(payloads)
             report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
             payloads = torch.atleast_2d(payloads).to(self.device, non_blocking=True)
-            replicator.apply(self.kernel, bucket, shards, payloads, turn, self.link.size)
+            replicator.apply(self.kernel, bucket, shards, payloads, exchange_index, self.link.size)
         self.kernel.check_applied()
         return report

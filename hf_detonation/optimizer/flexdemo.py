@@ -14,17 +14,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from . import guards
-from .checks import check_number
-from .kernels import choose_kernel
-from .meter import Meter
-from .parameters import common_device, local, local_gradient, own_replica, reshard
+from ..compression.kernels import choose_kernel
+from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, describe, looks_like_setting, resolve, takes_local_steps
+from ..config.validation import check_number
+from ..distributed import agreement
+from ..distributed.parameters import common_device, local, local_gradient, own_replica, reshard
+from ..distributed.topology import Topology
+from ..membership.launcher import connect_replicas, connect_world
+from .gradient_checks import check_gradients_differ
+from .metrics import Meter
 from .progress import Progress
 from .schedules import EveryStep, LocalSteps, Schedule
-from .settings import ADAM_SETTINGS, SETTING_NAMES, describe, looks_like_setting, resolve, takes_local_steps
 from .shared_weights import SharedWeights
-from .slots import Group, GroupSettings, Slot, build_slots
-from .topology import Topology, connect_replicas, connect_world
+from .trained_params import Group, GroupSettings, TrainedParam, build_trained_params
 
 # Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
 _FIXED = frozenset(SETTING_NAMES) - ADAM_SETTINGS.keys()
@@ -69,7 +71,7 @@ class FlexDeMo(torch.optim.Optimizer):
         self.state = _State(dict)
         weakref.finalize(self, _warn_if_unfinished, self._progress)
         if "transformers" in sys.modules:  # the next line may hand this optimizer to a stock Trainer
-            import_module(".stock", __package__)
+            import_module("hf_detonation.trainer")
 
     def add_param_group(self, param_group: Group) -> None:
         own = {name: value for name, value in param_group.items() if looks_like_setting(name)}
@@ -89,13 +91,13 @@ class FlexDeMo(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         topology, schedule = self._plan()
-        if self._overflowed(schedule.slots, topology):
+        if self._overflowed(schedule.params, topology):
             return loss
         with self._meter.measuring(topology, schedule, steps=1):
-            gradients = [local_gradient(slot.parameter) for slot in schedule.slots]
+            gradients = [local_gradient(param.tensor) for param in schedule.params]
             finite = schedule.kernel.all_finite([gradient for gradient in gradients if gradient is not None])
             with self._meter.waiting():
-                finite = not topology.node.anywhere(not finite)
+                finite = not topology.replica.anywhere(not finite)
             schedule.step(gradients if finite else [None] * len(gradients), dropped=not finite)
         return loss
 
@@ -109,7 +111,7 @@ class FlexDeMo(torch.optim.Optimizer):
             topology, schedule = self._plan()
             with self._meter.measuring(topology, schedule, steps=0):
                 schedule.finish()
-            schedule.repair_drift(range(len(schedule.slots)))
+            schedule.repair_drift(range(len(schedule.params)))
             self._meter.tally(topology, schedule)
 
     def shared_weights(self) -> AbstractContextManager[None]:
@@ -129,8 +131,8 @@ class FlexDeMo(torch.optim.Optimizer):
         saved = super().state_dict()
         saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
         indices = {id(p): index for index, p in enumerate(p for group in self.param_groups for p in group["params"])}
-        for slot, name, direction in self._schedule.pending_directions() if self._schedule else ():
-            saved["state"][indices[id(slot.parameter)]][name] = direction
+        for param, name, direction in self._schedule.pending_directions() if self._schedule else ():
+            saved["state"][indices[id(param.tensor)]][name] = direction
         own = {"owner": self._owner(), "progress": self._progress.state_dict(), "meter": self._meter.state_dict()}
         return saved | own
 
@@ -147,7 +149,7 @@ class FlexDeMo(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
         self.state = _State(dict, self.state)
         self._meter.load_state_dict(state_dict.get("meter", {}))
-        fresh = Progress.start(len(self._progress.turns)).state_dict()
+        fresh = Progress.start(len(self._progress.exchange_counts)).state_dict()
         self._progress.load_state_dict(state_dict["progress"] if state_dict["state"] else fresh)
         self._schedule = None  # the next step checks the sizes, and that the replicas' weights are equal
 
@@ -177,7 +179,7 @@ class FlexDeMo(torch.optim.Optimizer):
             raise ValueError(f"{name} cannot change once its parameter group is added; build a new FlexDeMo.")
         parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
         if self._topology and self._schedule:
-            if list(map(id, parameters)) == [id(slot.parameter) for slot in self._schedule.slots]:
+            if list(map(id, parameters)) == [id(param.tensor) for param in self._schedule.params]:
                 return self._topology, self._schedule
             self._schedule.finish()
         device, timeout_seconds = common_device(parameters), self._settings["timeout_seconds"]
@@ -185,33 +187,35 @@ class FlexDeMo(torch.optim.Optimizer):
             world = connect_world(timeout_seconds, "payloads")
             self._topology = connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
         topology = self._topology
-        slots = build_slots(list(zip(self.param_groups, self._group_settings, strict=True)), self.state, self._model)
-        guards.agree(topology.world, self._facts(slots, device))
-        with guards.together(topology.world):
-            for slot in slots:
-                slot.prepare_state()
-        guards.equalise(topology.link, [slot.state.get("anchor", local(slot.parameter)) for slot in slots])
-        guards.check_gradients_differ(topology.world, topology.link, parameters)
+        params = build_trained_params(
+            list(zip(self.param_groups, self._group_settings, strict=True)), self.state, self._model
+        )
+        agreement.agree(topology.world, self._facts(params, device))
+        with agreement.together(topology.world):
+            for param in params:
+                param.prepare_state()
+        agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params])
+        check_gradients_differ(topology.world, topology.link, parameters)
 
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
-        self._schedule = kind(slots, self._settings, self._progress, choose_kernel(device, topology.world), topology)
+        self._schedule = kind(params, self._settings, self._progress, choose_kernel(device, topology.world), topology)
         self._meter.predict(topology, self._schedule)
         if kind is LocalSteps and self._model is not None:
             self._shared.follow(self._model)
         return topology, self._schedule
 
-    def _facts(self, slots: list[Slot], device: torch.device) -> dict[str, Any]:
+    def _facts(self, params: list[TrainedParam], device: torch.device) -> dict[str, Any]:
         """All that must be equal for replicas to stay identical."""
-        facts = guards.versions() | self._described()
-        facts |= {"the kind of device": device.type, "the number of trainable tensors": len(slots)}
-        facts |= {"the step in the loaded state": [self._progress.step, self._progress.turns]}
-        facts |= {f"the shape of trainable tensor {i}": list(slot.parameter.shape) for i, slot in enumerate(slots)}
+        facts = agreement.versions() | self._described()
+        facts |= {"the kind of device": device.type, "the number of trainable tensors": len(params)}
+        facts |= {"the step in the loaded state": [self._progress.step, self._progress.exchange_counts]}
+        facts |= {f"the shape of trainable tensor {i}": list(param.tensor.shape) for i, param in enumerate(params)}
         for index, group in enumerate(self.param_groups):
             rates = {"lr": float(group["lr"])} | {name: group.get(name) for name in ("weight_decay", *ADAM_SETTINGS)}
             facts |= {f"{name} of parameter group {index}": value for name, value in rates.items()}
         return facts
 
-    def _overflowed(self, slots: Sequence[Slot], topology: Topology) -> bool:
+    def _overflowed(self, params: Sequence[TrainedParam], topology: Topology) -> bool:
         """Under a GradScaler, whether any process overflowed. If none did, the gradients are unscaled on return."""
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if found_inf is None:
@@ -219,7 +223,7 @@ class FlexDeMo(torch.optim.Optimizer):
         if topology.world.anywhere(bool(found_inf)):
             return True
         if scale is not None:
-            for gradient in (local(slot.parameter.grad) for slot in slots if slot.parameter.grad is not None):
+            for gradient in (local(param.tensor.grad) for param in params if param.tensor.grad is not None):
                 gradient.div_(scale.to(gradient.device))
         return False
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from .link import sum_bytes
+from ..distributed.channel import sum_bytes
+from ..distributed.topology import Topology
 from .schedules import Schedule
-from .topology import Topology
 
 _TOTALS = ("steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "saving")
 
@@ -23,8 +23,8 @@ class Meter:
         """The saving over an fp32 all-reduce in every step. A lone replica reports what two would save."""
         replicas = max(topology.link.size, 2)
         own = sum(exchange.predicted_bytes(replicas) for exchange in schedule.exchanges)
-        ours = topology.node.total(own)
-        dense = sum_bytes(4 * sum(slot.parameter.numel() for slot in schedule.slots), replicas)
+        ours = topology.replica.total(own)
+        dense = sum_bytes(4 * sum(param.tensor.numel() for param in schedule.params), replicas)
         self._saving = dense * schedule.sync_every / max(ours, 1)
 
     @contextmanager
@@ -42,7 +42,7 @@ class Meter:
         self._seconds += time.perf_counter() - began
 
     def tally(self, topology: Topology, schedule: Schedule, bytes_sent: int = 0) -> None:
-        sent, repairs = zip(*topology.node.gather_numbers([bytes_sent, schedule.repairs]), strict=True)
+        sent, repairs = zip(*topology.replica.gather_numbers([bytes_sent, schedule.repairs]), strict=True)
         self._bytes_sent += sum(sent)
         self._repairs += max(repairs)
         schedule.repairs = 0

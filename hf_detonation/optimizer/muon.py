@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import exact
-from .link import waiting_for
+from ..compression import determinism
+from ..distributed.channel import waiting_for
 
 MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. It brings singular values near 1, not to 1.
@@ -103,5 +103,5 @@ class Orthogonaliser:
             shard.copy_(result)
 
     def _orthogonalise(self, whole: Tensor, number: int) -> Tensor:
-        with exact.full_precision(whole.device), exact.threads(self._threads):
+        with determinism.full_precision(whole.device), determinism.threads(self._threads):
             return orthogonalise(whole, self._matrices[number])

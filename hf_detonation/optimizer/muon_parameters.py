@@ -1,10 +1,10 @@
-"""Tells a model's hidden matrices from its embeddings and heads, by structure and never by name."""
+"""Which parameters Muon takes: the layers' matrices, not embeddings or heads. Told by structure, never by name."""
 
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from .buckets import fold
+from ..compression.buckets import fold
 from .muon import Matrix
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
@@ -27,7 +27,7 @@ def matrices_of(model: nn.Module) -> dict[int, Matrix]:
     return found
 
 
-def hidden_ids(model: nn.Module) -> set[int]:
+def muon_parameter_ids(model: nn.Module) -> set[int]:
     """In a Hugging Face model, the parameters within the body's lists of layers. In another, all but the last matrix.
 
     Embedding tables, and whatever is tied to one, never count.

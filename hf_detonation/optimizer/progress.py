@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .guards import DroppedGradients
-from .link import Transfer
-from .wire import Report
+from ..compression.wire import Report
+from ..distributed.channel import Transfer
+from .gradient_checks import DroppedGradients
 
 
 @dataclass
@@ -13,7 +13,7 @@ class Pending:
     """An exchange that was started, and is applied at step `due`."""
 
     fragment: int
-    turn: int
+    exchange_index: int
     due: int
     steps: int
     """The number of steps whose dropped gradients it reports."""
@@ -28,7 +28,7 @@ class Pending:
 
 @dataclass
 class Progress:
-    turns: list[int]
+    exchange_counts: list[int]
     """For each fragment, the exchanges that it has started."""
     unsent: list[bool]
     """For each fragment, whether it took a local step since then."""
@@ -51,13 +51,19 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         """Plain values. Pending exchanges must have their reports; their directions are saved with the parameters."""
         state = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
+        state["turns"] = state.pop("exchange_counts")
         pending = [
-            {name: value for name, value in vars(each).items() if name != "transfers"} | {"report": list(each.report)}
+            {"turn": each.exchange_index, "report": list(each.report)}
+            | {name: getattr(each, name) for name in ("fragment", "due", "steps")}
             for each in self.pending
         ]
         return state | {"dropped": asdict(self.dropped), "pending": pending}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: list(value) if isinstance(value, list) else value for name, value in state.items()})
+        self.exchange_counts = vars(self).pop("turns")  # its name in the format
         self.dropped = DroppedGradients(**state["dropped"])
-        self.pending = [Pending(**each | {"report": Report(*each["report"])}) for each in state["pending"]]
+        self.pending = [
+            Pending(each["fragment"], each["turn"], each["due"], each["steps"], report=Report(*each["report"]))
+            for each in state["pending"]
+        ]

@@ -8,43 +8,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compression.buckets import Shape, plan_spans
+from ..compression.kernels.contract import Kernel, Shard, Shards
+from ..compression.update_rules import Rates, Rule
+from ..compression.wire import Report
+from ..distributed.parameters import local
+from ..distributed.topology import Topology
+from ..replicators import BucketReplicator
 from . import drift
-from .buckets import Shape, plan_spans
 from .exchange import Exchange
-from .kernels.contract import Kernel, Shard, Shards
-from .parameters import local
 from .progress import Pending, Progress
-from .replicators import BucketReplicator
-from .slots import Slot
-from .stepper import Gradients, Stepper
-from .topology import Topology
-from .updates import Rates, Rule
-from .wire import Report
+from .trained_params import TrainedParam
+from .updater import Gradients, Updater
 
 
 class Schedule(ABC):
     def __init__(
-        self, slots: Sequence[Slot], settings: Mapping[str, Any], progress: Progress, kernel: Kernel, topology: Topology
+        self,
+        params: Sequence[TrainedParam],
+        settings: Mapping[str, Any],
+        progress: Progress,
+        kernel: Kernel,
+        topology: Topology,
     ) -> None:
         """Every process must call this."""
-        self.slots, self.progress, self.kernel = slots, progress, kernel
+        self.params, self.progress, self.kernel = params, progress, kernel
         self.sync_every, self.delay = settings["sync_every"], settings["delay"]
-        self.stepper, self.link = Stepper(slots, topology), topology.link
+        self.updater, self.link = Updater(params, topology), topology.link
         self.repairs = 0
         self._drifted = False
         self.exchanges = []
-        for fragment in split_evenly([slot.parameter.numel() for slot in slots], settings.get("fragments", 1)):
+        for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1)):
             shapes: dict[BucketReplicator, dict[int, Shape]] = defaultdict(dict)
             for number in fragment:
-                shapes[slots[number].replicator][number] = local(slots[number].parameter).shape
-            self.exchanges.append(Exchange(shapes, kernel, topology.link, local(slots[0].parameter).device))
+                shapes[params[number].replicator][number] = local(params[number].tensor).shape
+            self.exchanges.append(Exchange(shapes, kernel, topology.link, local(params[0].tensor).device))
 
     def step(self, gradients: Gradients, dropped: bool) -> None:
         progress = self.progress
         progress.step += 1
         progress.unreported_steps += 1
         progress.unreported_drops += dropped
-        progress.lrs = [float(slot.group["lr"]) for slot in self.slots]
+        progress.lrs = [float(param.group["lr"]) for param in self.params]
         self._step(gradients, dropped)
         while progress.pending and progress.pending[0].due <= progress.step:
             self._apply(progress.pending.pop(0))
@@ -57,15 +62,15 @@ class Schedule(ABC):
         self.repairs += drift.repair(self.link, self._shared_tensors(numbers))
         self._drifted = False
 
-    def pending_directions(self) -> Iterator[tuple[Slot, str, Tensor]]:
+    def pending_directions(self) -> Iterator[tuple[TrainedParam, str, Tensor]]:
         """Waits for the exchanges in flight, and gives what a state must hold in their place. Applies nothing."""
         for pending in self.progress.pending:
             if pending.transfers is not None:
                 exchange, to_direction = self.exchanges[pending.fragment], (Rule(), Rates(-1.0, 1.0))
-                weights = {number: local(self.slots[number].parameter) for number in exchange.numbers}
+                weights = {number: local(self.params[number].tensor) for number in exchange.numbers}
                 shards = {n: Shard(w.new_zeros(w.shape), None, None, (), *to_direction) for n, w in weights.items()}
-                pending.report = exchange.apply(pending.transfers, shards, pending.turn)
-                yield from ((self.slots[number], pending.state_name, shard.weight) for number, shard in shards.items())
+                pending.report = exchange.apply(pending.transfers, shards, pending.exchange_index)
+                yield from ((self.params[number], pending.state_name, shard.weight) for number, shard in shards.items())
 
     @abstractmethod
     def _step(self, gradients: Gradients, dropped: bool) -> None: ...
@@ -76,23 +81,27 @@ class Schedule(ABC):
     def _send(self, fragment: int, shards: Shards, wait: bool) -> None:
         """Exchange a fragment. With `wait`, also update `shards` along the result; otherwise leave it pending."""
         progress, exchange = self.progress, self.exchanges[fragment]
-        turn, steps, drops = progress.turns[fragment], progress.unreported_steps, progress.unreported_drops
-        progress.turns[fragment] += 1
+        exchange_index, steps, drops = (
+            progress.exchange_counts[fragment],
+            progress.unreported_steps,
+            progress.unreported_drops,
+        )
+        progress.exchange_counts[fragment] += 1
         progress.unreported_steps = progress.unreported_drops = 0
-        checked = self.link.size > 1 and turn % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
+        checked = self.link.size > 1 and exchange_index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
         fingerprint = drift.fingerprint(self._shared_tensors(exchange.numbers)) if checked else 0
         if wait:
-            self._note(exchange.run(shards, turn, drops, fingerprint), steps)
+            self._note(exchange.run(shards, exchange_index, drops, fingerprint), steps)
         else:
-            transfers = list(exchange.start(shards, turn, drops, fingerprint))
-            progress.pending.append(Pending(fragment, turn, progress.step + self.delay, steps, transfers))
+            transfers = list(exchange.start(shards, exchange_index, drops, fingerprint))
+            progress.pending.append(Pending(fragment, exchange_index, progress.step + self.delay, steps, transfers))
 
     def _receive(self, pending: Pending, shards: Shards) -> None:
         if pending.transfers is not None:
-            pending.report = self.exchanges[pending.fragment].apply(pending.transfers, shards, pending.turn)
+            pending.report = self.exchanges[pending.fragment].apply(pending.transfers, shards, pending.exchange_index)
         else:
             for number, shard in shards.items():
-                shard.gradient = self.slots[number].state.pop(pending.state_name)
+                shard.gradient = self.params[number].state.pop(pending.state_name)
             for bucket in plan_spans({number: shard.weight.shape for number, shard in shards.items()}):
                 self.kernel.descend(bucket, shards)
         self._note(pending.report, pending.steps)
@@ -106,7 +115,7 @@ class Schedule(ABC):
             self.repair_drift(self.exchanges[fragment].numbers)
 
     def _shared_tensors(self, numbers: Iterable[int]) -> list[Tensor]:
-        return [tensor for number in numbers for tensor in self.slots[number].shared_tensors()]
+        return [tensor for number in numbers for tensor in self.params[number].shared_tensors()]
 
 
 class EveryStep(Schedule):
@@ -114,20 +123,20 @@ class EveryStep(Schedule):
 
     def _step(self, gradients: Gradients, dropped: bool) -> None:
         if not self.delay:
-            with self.stepper.updating(gradients, self.progress.lrs) as shards:
+            with self.updater.updating(gradients, self.progress.lrs) as shards:
                 self._send(0, shards, wait=True)
             self._repair_if_drifted(0)
             return
         unchanged = (), Rule(), Rates(0.0, 1.0)
         shards = {
-            number: Shard(local(slot.parameter), gradient, slot.state.get("momentum"), *unchanged)
-            for number, (slot, gradient) in enumerate(zip(self.slots, gradients, strict=True))
+            number: Shard(local(param.tensor), gradient, param.state.get("momentum"), *unchanged)
+            for number, (param, gradient) in enumerate(zip(self.params, gradients, strict=True))
         }
         self._send(0, shards, wait=False)
 
     def _apply(self, pending: Pending) -> None:
         # In `finish`, these are the last step's rates: a scheduler may have gone on to zero since.
-        with self.stepper.updating([None] * len(self.slots), self.progress.lrs) as shards:
+        with self.updater.updating([None] * len(self.params), self.progress.lrs) as shards:
             self._receive(pending, shards)
         self._repair_if_drifted(0)
 
@@ -135,17 +144,17 @@ class EveryStep(Schedule):
 class LocalSteps(Schedule):
     """Each replica updates its own weights, and now and then exchanges how far they are from a shared anchor."""
 
-    def __init__(self, slots: Sequence[Slot], *args: Any) -> None:
-        super().__init__(slots, *args)
-        self._spans = plan_spans({number: local(slot.parameter).shape for number, slot in enumerate(slots)})
+    def __init__(self, params: Sequence[TrainedParam], *args: Any) -> None:
+        super().__init__(params, *args)
+        self._spans = plan_spans({number: local(param.tensor).shape for number, param in enumerate(params)})
 
     def _step(self, gradients: Gradients, dropped: bool) -> None:
         progress, fragments = self.progress, len(self.exchanges)
-        for slot in self.slots:
-            if "anchor" not in slot.state:
-                slot.state["anchor"] = local(slot.parameter).clone(memory_format=torch.contiguous_format)
+        for param in self.params:
+            if "anchor" not in param.state:
+                param.state["anchor"] = local(param.tensor).clone(memory_format=torch.contiguous_format)
         if not dropped:
-            with self.stepper.updating(gradients, progress.lrs) as shards:
+            with self.updater.updating(gradients, progress.lrs) as shards:
                 for bucket in self._spans:
                     self.kernel.descend(bucket, shards)
         for fragment in range(fragments):
@@ -158,14 +167,14 @@ class LocalSteps(Schedule):
         for fragment in range(len(self.exchanges)):
             if self.progress.unsent[fragment]:
                 self._close_round(fragment, wait=True)
-        for slot in self.slots:  # they equal the weights now, and would go stale if the user changed those
-            slot.state.pop("anchor", None)
+        for param in self.params:  # they equal the weights now, and would go stale if the user changed those
+            param.state.pop("anchor", None)
         self.progress.step = 0
 
     def _close_round(self, fragment: int, wait: bool) -> None:
         shards = self._anchors(fragment)
         for number, shard in shards.items():
-            shard.gradient = (shard.weight - local(self.slots[number].parameter)).contiguous()
+            shard.gradient = (shard.weight - local(self.params[number].tensor)).contiguous()
         self.progress.unsent[fragment] = False
         self._send(fragment, shards, wait)
         if wait:
@@ -180,7 +189,7 @@ class LocalSteps(Schedule):
         """The shards for the outer step."""
         shards = {}
         for number in self.exchanges[fragment].numbers:
-            state, settings = self.slots[number].state, self.slots[number].settings
+            state, settings = self.params[number].state, self.params[number].settings
             moments = [state["outer_velocity"]] if settings["outer_momentum"] else []
             outer = Rule(nesterov=bool(moments)), Rates(settings["outer_lr"], 1.0, settings["outer_momentum"])
             shards[number] = Shard(state["anchor"], None, state.get("momentum"), moments, *outer)
@@ -190,7 +199,7 @@ class LocalSteps(Schedule):
         """Go to the new anchor; only halfway, if steps were taken while the exchange travelled."""
         self._repair_if_drifted(fragment)
         for number, shard in anchors.items():
-            weight = local(self.slots[number].parameter)
+            weight = local(self.params[number].tensor)
             if self.progress.unsent[fragment]:
                 weight.lerp_(shard.weight, 0.5)
             else:

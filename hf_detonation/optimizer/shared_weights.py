@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .parameters import local, reshard
+from ..distributed.parameters import local, reshard
 
 
 class SharedWeights:

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .hidden import as_matrix, hidden_ids, matrices_of
+from ..compression.update_rules import RULES, Rule
+from ..config.settings import takes_local_steps
+from ..distributed.parameters import local, reshard
+from ..replicators import BucketReplicator, build_replicator
 from .muon import Matrix
-from .parameters import local, reshard
-from .replicators import BucketReplicator, build_replicator
-from .settings import takes_local_steps
-from .updates import RULES, Rule
+from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 
 Group = dict[str, Any]
 
@@ -25,8 +25,8 @@ class GroupSettings:
 
 
 @dataclass(eq=False)
-class Slot:
-    parameter: Tensor
+class TrainedParam:
+    tensor: Tensor
     group: Group
     settings: Mapping[str, Any]
     replicator: BucketReplicator
@@ -51,11 +51,11 @@ class Slot:
         """What every replica holds alike."""
         private = private_state(self.settings)
         own = [name for name in ("outer_velocity", *self.rule.moments) if name in self.state and name not in private]
-        return [self.state.get("anchor", local(self.parameter)), *(self.state[name] for name in own)]
+        return [self.state.get("anchor", local(self.tensor)), *(self.state[name] for name in own)]
 
     def prepare_state(self) -> None:
         """Create what is missing, and make sure that what was loaded fits: kernels check no bounds."""
-        weight = local(self.parameter)
+        weight = local(self.tensor)
         names = [*self.rule.moments, *["outer_velocity"] * bool(self.settings.get("outer_momentum"))]
         loaded = [name for name, value in self.state.items() if isinstance(value, Tensor)]
         shapes = dict.fromkeys(names + loaded, tuple(weight.shape))
@@ -78,21 +78,23 @@ def private_state(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return ("momentum", "step", "exp_avg", "exp_avg_sq", "velocity") if takes_local_steps(settings) else ("momentum",)
 
 
-def build_slots(
+def build_trained_params(
     groups: Sequence[tuple[Group, GroupSettings]], state: Mapping[Tensor, Any], model: nn.Module | None
-) -> list[Slot]:
-    slots = []
+) -> list[TrainedParam]:
+    params = []
     for group, settings in groups:
         parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
         replicator = build_replicator(settings.resolved)
         matrices = _to_orthogonalise(parameters, settings, model) if settings.resolved["update"] == "muon" else {}
-        slots += [Slot(p, group, settings.resolved, replicator, matrices.get(id(p)), state[p]) for p in parameters]
-    if any(slot.settings["update"] == "muon" for slot in slots) and not any(slot.matrix for slot in slots):
+        params += [
+            TrainedParam(p, group, settings.resolved, replicator, matrices.get(id(p)), state[p]) for p in parameters
+        ]
+    if any(param.settings["update"] == "muon" for param in params) and not any(param.matrix for param in params):
         raise ValueError(
             "update='muon' found no trainable hidden matrix. Choose another update, or put the matrices in a "
             "parameter group with 'update': 'muon'."
         )
-    return slots
+    return params
 
 
 def _to_orthogonalise(
@@ -108,4 +110,4 @@ def _to_orthogonalise(
         return {id(parameter): as_matrix(parameter) for parameter in parameters}
     reshard(model)
     matrices = matrices_of(model)
-    return matrices if settings.chose_update else {key: matrices.get(key) for key in hidden_ids(model)}
+    return matrices if settings.chose_update else {key: matrices.get(key) for key in muon_parameter_ids(model)}

@@ -10,7 +10,7 @@ from accelerate import skip_first_batches
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from .random_state import RandomState, get_random_state, has_moved, set_random_state
+from ..checkpoint.random_state import RandomState, get_random_state, has_moved, set_random_state
 
 
 @dataclass

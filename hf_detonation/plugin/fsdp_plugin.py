@@ -12,16 +12,17 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
-from . import _compat, refusals
-from .bindings import Bindings
-from .checks import check_number, check_whole
+from .._upstream import _compat
+from ..config.settings import DEFAULT_TIMEOUT_SECONDS
+from ..config.validation import check_number, check_whole
+from ..distributed.parameters import reshard
+from ..fsdp.sharding import shard_model
+from ..fsdp.wrap_policy import checkpoint_activations, modules_to_wrap
+from ..membership.launcher import connect_world
+from . import unsupported
 from .launch import join_processes, lay_out, let_peers_connect
-from .parameters import reshard
-from .preparing import Preparing
-from .settings import DEFAULT_TIMEOUT_SECONDS
-from .sharding import shard_model
-from .topology import connect_world
-from .units import checkpoint_activations, find_units
+from .prepare import Preparing
+from .sharded_models import ShardedModels
 
 
 @dataclass
@@ -56,8 +57,8 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         self._read_fsdp_settings()
         launched = _launched_shard_size()
         self._topology, self._mesh = lay_out(world, self.shard_size or launched, self._device, self.timeout_seconds)
-        self.shard_size = self._topology.node.size
-        self._bindings, self._own_loop = Bindings(self._topology, self._mesh), True
+        self.shard_size = self._topology.replica.size
+        self._models, self._own_loop = ShardedModels(self._topology, self._mesh), True
 
     def _read_fsdp_settings(self) -> None:
         if self.fsdp_version not in (None, 2):  # type: ignore[has-type]
@@ -74,7 +75,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         if isinstance(self.cpu_offload, CPUOffloadPolicy) and self._device.type == "cpu":  # type: ignore[has-type]
             self.cpu_offload = CPUOffloadPolicy(pin_memory=False)
         # Accelerate would apply its own checkpointing around the sharded blocks, or not at all, depending on version.
-        self._checkpoint_units, self.activation_checkpointing = self.activation_checkpointing, False  # type: ignore[has-type]
+        self._checkpoint_layers, self.activation_checkpointing = self.activation_checkpointing, False  # type: ignore[has-type]
 
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
         """Shard `model`, unless it is sharded already. Accelerate then leaves it alone."""
@@ -84,26 +85,26 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         reshard(model)
 
     def _serve(self, accelerator: Any) -> None:
-        refusals.check_accelerator(accelerator, self.timeout_seconds)
+        unsupported.check_accelerator(accelerator, self.timeout_seconds)
         config = accelerator.parallelism_config
-        if config is not None and refusals.parallelism_shard_size(config) != self.shard_size:
+        if config is not None and unsupported.parallelism_shard_size(config) != self.shard_size:
             raise ValueError(
                 f"parallelism_config has dp_shard_size={config.dp_shard_size}, and the plugin has "
                 f"shard_size={self.shard_size}. Leave parallelism_config out, and give the plugin the size."
             )
-        Preparing(accelerator, self._topology, self._bindings, self.set_auto_wrap_policy, self._own_loop).install()
+        Preparing(accelerator, self._topology, self._models, self.set_auto_wrap_policy, self._own_loop).install()
 
     def _shard(self, model: nn.Module) -> None:
-        units = find_units(model, *self._block_rule(model))
-        if self._checkpoint_units and not units:
+        layers = modules_to_wrap(model, *self._block_rule(model))
+        if self._checkpoint_layers and not layers:
             raise ValueError(
                 "activation_checkpointing found no blocks in the model; name their class in "
                 "transformer_cls_names_to_wrap, with auto_wrap_policy='transformer_based_wrap'."
             )
-        with self._bindings.sharding(model):
+        with self._models.sharding(model):
             shard_model(
                 model,
-                units,
+                layers,
                 self._topology,
                 self._mesh,
                 self._device,
@@ -111,8 +112,8 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 offload=self.cpu_offload,
                 reshard_after_forward=self.reshard_after_forward,
             )
-        for unit in units if self._checkpoint_units else ():
-            checkpoint_activations(unit)
+        for layer in layers if self._checkpoint_layers else ():
+            checkpoint_activations(layer)
 
     def _block_rule(self, model: nn.Module) -> tuple[Callable[[nn.Module], bool], bool]:
         """What counts as a block, and whether it must be an item of a list of layers."""
@@ -138,8 +139,8 @@ def _launched_shard_size() -> int | None:
     if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         # Accelerate would build a mesh across the nodes from it, and refuse a shard size of 1.
         os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "false"
-    for name in refusals.OTHER_PARALLELISM:
-        refusals.check_parallelism(name, int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}", "1")))
+    for name in unsupported.OTHER_PARALLELISM:
+        unsupported.check_parallelism(name, int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}", "1")))
     size = os.environ.get("PARALLELISM_CONFIG_DP_SHARD_SIZE")
     return None if size is None else check_whole("dp_shard_size", int(size), 1)
 

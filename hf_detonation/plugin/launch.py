@@ -9,10 +9,11 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _compat, guards
-from .link import Channel, waiting_for
-from .topology import (
-    Topology,
+from .._upstream import _compat
+from ..distributed import agreement
+from ..distributed.channel import Channel, waiting_for
+from ..distributed.topology import Topology
+from ..membership.launcher import (
     check_launch,
     check_shard_size,
     connect_replicas,
@@ -91,14 +92,14 @@ def lay_out(
     """Group neighbouring ranks into replicas. The mesh is this replica alone, so FSDP never touches the link."""
     per_machine = processes_per_machine(world)
     shard_size = shard_size or per_machine
-    guards.agree(world, guards.versions("transformers", "accelerate") | {"shard_size": shard_size})
+    agreement.agree(world, agreement.versions("transformers", "accelerate") | {"shard_size": shard_size})
     check_shard_size(shard_size, world.size, per_machine)
     first = world.index - world.index % shard_size
     topology = connect_replicas(world, range(first, first + shard_size), timeout_seconds, "control")
     # gloo as well on CUDA: gradients that are offloaded are clipped on the host.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     with waiting_for("the other processes"):
-        group = own_group(topology.replicas, timeout_seconds, backend, "FSDP")
+        group = own_group(topology.replica_ranks, timeout_seconds, backend, "FSDP")
         for each in (dist.group.WORLD, group) if device.type == "cuda" else ():
             dist.all_reduce(torch.zeros(1, device=device), group=each)  # NCCL connects at its first use
     forget_addresses(world)

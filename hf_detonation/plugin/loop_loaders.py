@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .random_state import get_random_state, set_random_state
+from ..checkpoint.random_state import get_random_state, set_random_state
 
 
 class LoopLoaders:

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from . import _compat, guards
-from .bindings import Bindings
-from .loop_state import LoopState
-from .optimizer import FlexDeMo
+from .._upstream import _compat
+from ..distributed import agreement
+from ..distributed.topology import Topology
+from ..optimizer import FlexDeMo
+from .save_state import LoopState
+from .sharded_models import ShardedModels
 from .streams import end_together, warn_if_dispatched
-from .topology import Topology
 
 
 class Preparing:
@@ -25,11 +26,11 @@ class Preparing:
         self,
         accelerator: Any,
         topology: Topology,
-        bindings: Bindings,
+        models: ShardedModels,
         shard: Callable[[nn.Module], None],
         own_loop: bool,
     ) -> None:
-        self._accelerator, self._topology, self._bindings = accelerator, topology, bindings
+        self._accelerator, self._topology, self._models = accelerator, topology, models
         self._shard, self._own_loop = shard, own_loop
 
     def install(self) -> None:
@@ -44,8 +45,8 @@ class Preparing:
         accelerator.prepare_optimizer = partial(self._prepare_optimizer, accelerator.prepare_optimizer)
         for name in ("prepare_data_loader", "skip_first_batches"):
             setattr(accelerator, name, partial(self._make_loader, getattr(accelerator, name)))
-        accelerator.get_state_dict = partial(self._bindings.state_dict, accelerator.is_local_main_process)
-        LoopState(accelerator, self._topology, self._bindings.optimizers, self._bindings.shared_weights).install()
+        accelerator.get_state_dict = partial(self._models.state_dict, accelerator.is_local_main_process)
+        LoopState(accelerator, self._topology, self._models.optimizers, self._models.shared_weights).install()
 
     def _prepare(self, stock: Any, *objects: Any, device_placement: list[Any] | None = None) -> Any:
         accelerator, results = self._accelerator, list(objects)
@@ -61,22 +62,22 @@ class Preparing:
                 results[index] = stock(each, device_placement=[placements[index]])
         lengths = [length_hint(each, -1) for each in results if isinstance(each, DataLoader)]
         if lengths and self._own_loop:
-            guards.agree(self._topology.world, {"the batches in each data loader": lengths})
+            agreement.agree(self._topology.world, {"the batches in each data loader": lengths})
         return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare_model(self, model: nn.Module) -> nn.Module:
-        guards.agree(self._topology.world, {"mixed_precision": self._accelerator.mixed_precision})
+        agreement.agree(self._topology.world, {"mixed_precision": self._accelerator.mixed_precision})
         if self._accelerator.verify_device_map(model):
             raise ValueError("The model is spread over devices by its device_map. Load it without one.")
         self._shard(model)
         for wrapper in _compat.prepared(self._accelerator).optimizers:
-            self._bindings.rebind(wrapper.optimizer)
+            self._models.rebind(wrapper.optimizer)
         return _compat.register_sharded(self._accelerator, model)
 
     def _prepare_optimizer(self, stock: Any, optimizer: Any, device_placement: bool | None = None) -> Any:
         wrapper = stock(optimizer, device_placement)
         _compat.mark_wrapper(wrapper)
-        self._bindings.rebind(wrapper.optimizer)
+        self._models.rebind(wrapper.optimizer)
         if isinstance(wrapper.optimizer, FlexDeMo):  # the wrapper passes on only the methods that it knows
             for name in ("finish", "shared_weights", "metrics"):
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from . import _compat, checkpoint, guards
+from .. import checkpoint
+from .._upstream import _compat
+from ..checkpoint.random_state import get_random_state, set_random_state
+from ..distributed import agreement
+from ..distributed.topology import Topology
+from ..fsdp.full_state_dict import meet_to_save
+from ..fsdp.model_files import ModelFiles
+from ..optimizer import FlexDeMo
 from .loop_loaders import LoopLoaders, spare_generators_if_empty, undo_a_loaders_draw
-from .model_files import ModelFiles
-from .optimizer import FlexDeMo
-from .random_state import get_random_state, set_random_state
-from .saving import meet_to_save
-from .topology import Topology
 
 _PREFIX = "checkpoint_"
 
@@ -45,7 +47,7 @@ class LoopState:
         folder = self._root(output_dir)
         if project.automatic_checkpoint_naming:
             folder /= f"{_PREFIX}{project.iteration}"
-        meet_to_save(self._topology.node)
+        meet_to_save(self._topology.replica)
         prepared = _compat.prepared(accelerator)
         models, optimizers = self._models_and_optimizers()
         if not accelerator.sync_gradients:
@@ -58,7 +60,7 @@ class LoopState:
             "iteration": project.iteration,
         }
         with self._shared_weights():
-            model_files = [ModelFiles(model, self._topology.node) for model in models]
+            model_files = [ModelFiles(model, self._topology.replica) for model in models]
         if prepared.save_hooks:
             folder.mkdir(parents=True, exist_ok=True)
         for hook in prepared.save_hooks:
@@ -79,7 +81,7 @@ class LoopState:
             raise ValueError(f"No node has a finished checkpoint of hf_detonation at {path}; check the path.")
         saved = checkpoint.Checkpoint(self._topology, choice)
         values, objects = saved.values, self._objects()
-        with guards.together(self._topology.world):
+        with agreement.together(self._topology.world):
             if "objects" not in values:
                 raise ValueError(f"{choice.folder} is from a Trainer; pass it as resume_from_checkpoint.")
             for kind in ("schedulers", "registered objects"):

@@ -12,13 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _compat
-from .optimizer import FlexDeMo
-from .saving import save_whole, whole_state_dict
-from .topology import Topology
+from .._upstream import _compat
+from ..distributed.topology import Topology
+from ..fsdp.full_state_dict import full_state_dict, save_full_model
+from ..optimizer import FlexDeMo
 
 
-class Bindings:
+class ShardedModels:
     def __init__(self, topology: Topology, mesh: DeviceMesh) -> None:
         self._topology, self._mesh = topology, mesh
         # For each parameter that sharding replaced, its model and its name there.
@@ -87,7 +87,7 @@ class Bindings:
     def state_dict(self, keep: bool, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
         """For each machine's first process, where Accelerate's `get_state_dict` serves rank 0 alone."""
         with self.shared_weights():
-            return whole_state_dict(_compat.uncompiled(model), keep)
+            return full_state_dict(_compat.uncompiled(model), keep)
 
     def _save_pretrained(self, model: nn.Module, stock: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """The stock method fails on shards. As there, rank 0 writes."""
@@ -99,10 +99,12 @@ class Bindings:
             stock(save_directory, *args, **kwargs | {"state_dict": state})
 
         with self.shared_weights():
-            save_whole(model, self._topology.node, save_directory, None if self._topology.world.index else write)
+            save_full_model(
+                model, self._topology.replica, save_directory, None if self._topology.world.index else write
+            )
 
 
-def _check_before_step(reference: "weakref.ref[Bindings]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _check_before_step(reference: "weakref.ref[ShardedModels]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Catches the optimizers that never went through `prepare`."""
-    if (bindings := reference()) is not None:
-        bindings.check(optimizer)
+    if (models := reference()) is not None:
+        models.check(optimizer)

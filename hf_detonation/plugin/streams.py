@@ -9,8 +9,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from .link import Channel
-from .topology import Topology
+from ..distributed.channel import Channel
+from ..distributed.topology import Topology
 
 
 class Stream:

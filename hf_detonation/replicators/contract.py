@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..buckets import Bucket, Shapes
-from ..kernels.contract import Kernel, Shards
+from ..compression.buckets import Bucket, Shapes
+from ..compression.kernels.contract import Kernel, Shards
 
 
 class Replicator(ABC):
     """A rule of your own for what crosses the link. Pass an instance as `replicator=`.
 
-    It works on one local shard at a time, in fp32, and holds settings only. `turn` counts the exchanges from 0.
+    It works on one local shard at a time, in fp32, and holds settings only. `exchange_index` counts from 0.
     FlexDeMo keeps the momentum, and takes `merge` of a replica's own payload as what that replica sent.
     """
 
@@ -23,11 +23,11 @@ class Replicator(ABC):
         """The size of every payload for a shard of this shape."""
 
     @abstractmethod
-    def encode(self, momentum: Tensor, turn: int) -> Tensor:
+    def encode(self, momentum: Tensor, exchange_index: int) -> Tensor:
         """The payload: a tensor of any type with exactly `payload_bytes` bytes. Must not change `momentum`."""
 
     @abstractmethod
-    def merge(self, payloads: Sequence[Tensor], shape: torch.Size, turn: int) -> Tensor:
+    def merge(self, payloads: Sequence[Tensor], shape: torch.Size, exchange_index: int) -> Tensor:
         """The direction, from each replica's payload as flat `uint8`. Must give the same bits on every replica."""
 
 
@@ -56,11 +56,11 @@ class BucketReplicator(ABC):
         """The buckets for local shards of these shapes."""
 
     @abstractmethod
-    def encode(self, kernel: Kernel, bucket: Bucket[Any], shards: Shards, payload: Tensor, turn: int) -> None:
+    def encode(self, kernel: Kernel, bucket: Bucket[Any], shards: Shards, payload: Tensor, exchange_index: int) -> None:
         """Take in the gradients, and move what is to be sent into `payload`."""
 
     @abstractmethod
     def apply(
-        self, kernel: Kernel, bucket: Bucket[Any], shards: Shards, payloads: Tensor, turn: int, replicas: int
+        self, kernel: Kernel, bucket: Bucket[Any], shards: Shards, payloads: Tensor, exchange_index: int, replicas: int
     ) -> None:
         """Merge the rows of `payloads`, which are one if summed, and update the weights along the result."""

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .. import exact
-from ..buckets import Bucket, Shapes, Whole, fill, plan_spans
-from ..checks import check_whole
-from ..kernels.contract import Kernel, Shards
+from ..compression import determinism
+from ..compression.buckets import Bucket, Shapes, Whole, fill, plan_spans
+from ..compression.kernels.contract import Kernel, Shards
+from ..config.validation import check_whole
 from .contract import BucketReplicator, Replicator
 
 
 @dataclass(frozen=True, eq=False)
-class Unfused(BucketReplicator):
+class Custom(BucketReplicator):
     replicator: Replicator
     momentum_decay: float
     subtract: float
@@ -27,36 +27,44 @@ class Unfused(BucketReplicator):
             if math.prod(shape)
         )
 
-    def encode(self, kernel: Kernel, bucket: Bucket[Whole], shards: Shards, payload: Tensor, turn: int) -> None:
+    def encode(
+        self, kernel: Kernel, bucket: Bucket[Whole], shards: Shards, payload: Tensor, exchange_index: int
+    ) -> None:
         for part, start in bucket.placed:
             shard = shards[part.shard]
             assert shard.momentum is not None
             momentum = shard.momentum.mul_(self.momentum_decay).view_as(shard.weight)
             if shard.gradient is not None:
                 momentum += shard.gradient
-            with exact.full_precision(momentum.device):
-                own = self.replicator.encode(momentum, turn)
+            with determinism.full_precision(momentum.device):
+                own = self.replicator.encode(momentum, exchange_index)
             if own.nbytes != part.nbytes:
                 raise ValueError(
                     f"{type(self.replicator).__name__}.encode() gave {own.nbytes} bytes for a shard of shape "
                     f"{tuple(momentum.shape)}, and payload_bytes() gave {part.nbytes}; they must agree."
                 )
             payload[start : start + part.nbytes] = own.flatten().clone().view(torch.uint8)
-            momentum -= self.subtract * self._merge(payload[None], part, start, momentum, turn)
+            momentum -= self.subtract * self._merge(payload[None], part, start, momentum, exchange_index)
 
     def apply(
-        self, kernel: Kernel, bucket: Bucket[Whole], shards: Shards, payloads: Tensor, turn: int, replicas: int
+        self,
+        kernel: Kernel,
+        bucket: Bucket[Whole],
+        shards: Shards,
+        payloads: Tensor,
+        exchange_index: int,
+        replicas: int,
     ) -> None:
         for part, start in bucket.placed:
             shard = shards[part.shard]
-            direction = self._merge(payloads, part, start, shard.weight, turn)
+            direction = self._merge(payloads, part, start, shard.weight, exchange_index)
             for spans in plan_spans({part.shard: direction.shape}):
                 kernel.descend(spans, {part.shard: replace(shard, gradient=direction)})
 
-    def _merge(self, payloads: Tensor, part: Whole, start: int, like: Tensor, turn: int) -> Tensor:
+    def _merge(self, payloads: Tensor, part: Whole, start: int, like: Tensor, exchange_index: int) -> Tensor:
         own = [payload[start : start + part.nbytes].clone() for payload in payloads]  # aligned for any view
-        with exact.full_precision(like.device), exact.threads(1):
-            direction = self.replicator.merge(own, like.shape, turn)
+        with determinism.full_precision(like.device), determinism.threads(1):
+            direction = self.replicator.merge(own, like.shape, exchange_index)
         if direction.shape != like.shape or not direction.isfinite().all():
             raise ValueError(
                 f"{type(self.replicator).__name__}.merge() must give finite values of shape {tuple(like.shape)}, also "

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..buckets import Bucket, Shapes, Span, plan_spans
-from ..kernels.contract import Kernel, Shards, Turn
+from ..compression.buckets import Bucket, Shapes, Span, plan_spans
+from ..compression.kernels.contract import Kernel, Sampling, Shards
 from .contract import BucketReplicator
 
 
@@ -33,10 +33,14 @@ class IndexFree(BucketReplicator):
     def plan(self, shapes: Shapes, piece_entries: int) -> list[Bucket[Span]]:
         return plan_spans(shapes, self.rate, self.value_bits, self.seed)
 
-    def encode(self, kernel: Kernel, bucket: Bucket[Span], shards: Shards, payload: Tensor, turn: int) -> None:
-        kernel.encode_spans(bucket, shards, payload, Turn(self.pattern, turn), self.momentum_decay, self.subtract)
+    def encode(
+        self, kernel: Kernel, bucket: Bucket[Span], shards: Shards, payload: Tensor, exchange_index: int
+    ) -> None:
+        kernel.encode_spans(
+            bucket, shards, payload, Sampling(self.pattern, exchange_index), self.momentum_decay, self.subtract
+        )
 
     def apply(
-        self, kernel: Kernel, bucket: Bucket[Span], shards: Shards, payloads: Tensor, turn: int, replicas: int
+        self, kernel: Kernel, bucket: Bucket[Span], shards: Shards, payloads: Tensor, exchange_index: int, replicas: int
     ) -> None:
-        kernel.apply_spans(bucket, shards, payloads, Turn(self.pattern, turn), replicas)
+        kernel.apply_spans(bucket, shards, payloads, Sampling(self.pattern, exchange_index), replicas)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..buckets import Block, Bucket, Piece, Shapes, plan_blocks
-from ..kernels.contract import Kernel, Shards
+from ..compression.buckets import Block, Bucket, Piece, Shapes, plan_blocks
+from ..compression.kernels.contract import Kernel, Shards
 from .contract import BucketReplicator
 
 
 @dataclass(frozen=True)
-class Largest(BucketReplicator):
+class TopK(BucketReplicator):
     dct: bool
     chunk: int
     topk: int
@@ -25,10 +25,18 @@ class Largest(BucketReplicator):
             shapes, Block(self.chunk, self.chunk, self.topk, self.value_bits), vector_topk, piece_entries
         )
 
-    def encode(self, kernel: Kernel, bucket: Bucket[Piece], shards: Shards, payload: Tensor, turn: int) -> None:
+    def encode(
+        self, kernel: Kernel, bucket: Bucket[Piece], shards: Shards, payload: Tensor, exchange_index: int
+    ) -> None:
         kernel.encode_blocks(bucket, shards, payload, self.dct, self.momentum_decay, self.subtract)
 
     def apply(
-        self, kernel: Kernel, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, turn: int, replicas: int
+        self,
+        kernel: Kernel,
+        bucket: Bucket[Piece],
+        shards: Shards,
+        payloads: Tensor,
+        exchange_index: int,
+        replicas: int,
     ) -> None:
         kernel.apply_blocks(bucket, shards, payloads, self.dct)

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from .optimizer import FlexDeMo
-from .parameters import local, reshard
-from .termination import Termination
+from ..distributed.parameters import local, reshard
+from ..optimizer import FlexDeMo
+from .preemption import Termination
 
 
 def flexdemo_in(optimizer: Any) -> FlexDeMo | None:

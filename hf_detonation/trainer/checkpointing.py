@@ -16,17 +16,19 @@ from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from . import _compat, checkpoint, guards
+from .. import checkpoint
+from .._upstream import _compat
+from .._upstream.patching import changed
+from ..checkpoint.random_state import get_random_state, set_random_state
+from ..distributed import agreement
+from ..distributed.channel import waiting_for
+from ..distributed.topology import Topology
+from ..fsdp.model_files import ModelFiles
+from ..plugin.data_position import DataOrder
+from ..plugin.streams import Stream
 from .callbacks import FollowRun, flexdemo_in, shared_weights
-from .data_order import DataOrder
-from .link import waiting_for
-from .model_files import ModelFiles
-from .patching import changed
-from .random_state import get_random_state, set_random_state
+from .preemption import EXIT_CODE, Termination, shelter_worker
 from .restarts import Launch
-from .streams import Stream
-from .termination import EXIT_CODE, Termination, shelter_worker
-from .topology import Topology
 
 _PREFIX = "checkpoint-"
 _STATE_FILE = "trainer_state.json"
@@ -72,7 +74,7 @@ class ResumableTrainer(Trainer):
     def _choose_checkpoint(self, asked: Any) -> checkpoint.Choice | None:
         world, root = self._topology.world, Path(self.args.output_dir)
         asked = {"true": True, "false": False}.get(str(asked).lower(), asked) or False  # a flag is always text
-        guards.agree(world, {"resume_from_checkpoint": asked if isinstance(asked, bool) else "a folder"})
+        agreement.agree(world, {"resume_from_checkpoint": asked if isinstance(asked, bool) else "a folder"})
         restarted = {name for names in world.gather_json(self._launch.restarted) for name in names}
         if restarted and asked is not True:
             choice = checkpoint.choose(self._topology, root, lambda saved: not restarted.isdisjoint(saved.launches))
@@ -146,7 +148,7 @@ class ResumableTrainer(Trainer):
             state.best_model_checkpoint = os.fspath(beside if there else Path(self.args.output_dir, beside.name))
         if self.args.local_process_index == 0:  # as a warning, since nothing less is shown by default
             place = f"step {state.global_step} of {state.max_steps}"
-            logging.getLogger(__package__).warning("Resuming from %s, at %s.", self._resumed_from, place)
+            logging.getLogger("hf_detonation").warning("Resuming from %s, at %s.", self._resumed_from, place)
 
     def _load_optimizer_and_scheduler(self, checkpoint_folder: str | None) -> None:
         """Restores everything: by now the model is sharded, and the optimizer and the scheduler exist."""
@@ -253,7 +255,7 @@ class ResumableTrainer(Trainer):
             "arguments": self._facts_of_run(),
         }
         with shared_weights(self.optimizer):
-            model_files = ModelFiles(_compat.uncompiled(self.model), self._topology.node)
+            model_files = ModelFiles(_compat.uncompiled(self.model), self._topology.replica)
 
         def write(folder: Path) -> None:
             model_files.write(folder)

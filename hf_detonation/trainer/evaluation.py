@@ -8,11 +8,12 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from . import _compat, guards
+from .._upstream import _compat
+from .._upstream.patching import changed
+from ..distributed import agreement
+from ..distributed.topology import Topology
 from .callbacks import shared_weights
-from .patching import changed
 from .step_counts import is_stock
-from .topology import Topology
 
 
 class EvaluatingTrainer(Trainer):
@@ -27,7 +28,7 @@ class EvaluatingTrainer(Trainer):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         world = self._topology.world
-        guards.agree(world, {"evaluation batches": len(dataloader) if has_length(dataloader) else None})
+        agreement.agree(world, {"evaluation batches": len(dataloader) if has_length(dataloader) else None})
         self.accelerator.state.fsdp_plugin.set_auto_wrap_policy(self.model)
         _compat.mark_prepared(self.accelerator, self.model)
         self._share_buffers()
@@ -51,7 +52,7 @@ class EvaluatingTrainer(Trainer):
     def _share_buffers(self) -> None:
         """Statistics such as BatchNorm's differ by process. Rank 0's are the ones that get evaluated and saved."""
         saved = self.model.state_dict().keys()
-        guards.equalise(self._topology.world, [each for name, each in self.model.named_buffers() if name in saved])
+        agreement.equalise(self._topology.world, [each for name, each in self.model.named_buffers() if name in saved])
 
     def _step_without_padding(
         self, step: Any, model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any

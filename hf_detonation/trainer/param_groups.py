@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from .config import DetonationConfig, optimizer_settings, overrides_of
-from .optimizer import FlexDeMo
-from .settings import Settings, resolve
-from .slots import Group
+from ..config.detonation_config import DetonationConfig, optimizer_settings, overrides_of
+from ..config.settings import Settings, resolve
+from ..optimizer import FlexDeMo
+from ..optimizer.trained_params import Group
 
 
 def build_optimizer(

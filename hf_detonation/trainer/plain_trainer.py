@@ -11,9 +11,9 @@ from typing import Any
 
 from transformers import Trainer
 
+from ..config import DetonationConfig
+from ..optimizer import FlexDeMo
 from .callbacks import FinishAndLog
-from .config import DetonationConfig
-from .optimizer import FlexDeMo
 from .sharded_trainer import ShardedTrainer
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .link import Transfer
-from .topology import Topology
+from ..distributed.channel import Transfer
+from ..distributed.topology import Topology
 
 EXIT_CODE = 128 + signal.SIGTERM
 
@@ -43,7 +43,7 @@ class Termination:
 
     def ask(self) -> None:
         """Once per step, on every process. It waits only for this node."""
-        here = self._topology.node.anywhere(self._signalled)
+        here = self._topology.replica.anywhere(self._signalled)
         self._asked.append(self._topology.link.start_gather(torch.tensor([here], dtype=torch.uint8, device="cpu")))
 
     def hear(self, leave: int) -> None:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from .guards import text_checksum
+from ..distributed.agreement import text_checksum
 
 _runs: Counter[str] = Counter()
 

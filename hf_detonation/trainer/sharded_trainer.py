@@ -11,20 +11,21 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.trainer_utils import has_length
 
-from . import _compat, guards, refusals
+from .._upstream import _compat
+from .._upstream.patching import changed
+from ..config import DetonationConfig
+from ..distributed import agreement
+from ..distributed.parameters import reshard
+from ..fsdp.full_state_dict import save_full_model
+from ..optimizer import FlexDeMo
+from ..plugin import DetonationPlugin, unsupported
+from ..plugin.launch import let_peers_connect
 from .callbacks import FinishAndLog, KeepBestModel, shared_weights
-from .config import DetonationConfig
-from .evaluating import EvaluatingTrainer
-from .groups import build_optimizer
-from .launch import let_peers_connect
-from .optimizer import FlexDeMo
-from .parameters import reshard
-from .patching import changed
-from .plugin import DetonationPlugin
-from .resumable import ResumableTrainer
-from .saving import save_whole
+from .checkpointing import ResumableTrainer
+from .evaluation import EvaluatingTrainer
+from .param_groups import build_optimizer
 from .step_counts import CountingTrainer
-from .token_count import watch_token_count
+from .token_count_probe import watch_token_count
 
 # Arguments that decide which collectives a process enters, or which rows it reads.
 _SHARED = (
@@ -55,7 +56,7 @@ class ShardedTrainer(ResumableTrainer, EvaluatingTrainer, CountingTrainer):
         if not isinstance(self._detonation, DetonationConfig | None):
             raise ValueError(f"detonation={self._detonation!r} is not a DetonationConfig; pass DetonationConfig(...).")
         self._detonation = self._detonation or DetonationConfig()
-        refusals.check_training_arguments(self.args)
+        unsupported.check_training_arguments(self.args)
         # Trainer refuses this beside load_best_model_at_end, which `KeepBestModel` takes care of.
         with changed(self.args, "save_only_model", False):
             super().create_accelerator_and_postprocess()
@@ -63,7 +64,7 @@ class ShardedTrainer(ResumableTrainer, EvaluatingTrainer, CountingTrainer):
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         accelerator_args = super()._build_accelerator_args(**kwargs)
         parallelism = accelerator_args.pop("parallelism_config", None)
-        configured = None if parallelism is None else refusals.parallelism_shard_size(parallelism)
+        configured = None if parallelism is None else unsupported.parallelism_shard_size(parallelism)
         fsdp_args = (self.args.fsdp_plugin_args or {}) | {"state_dict_type": "FULL_STATE_DICT"}
         _compat.forget_accelerator()
         self._plugin = DetonationPlugin(
@@ -111,12 +112,12 @@ class ShardedTrainer(ResumableTrainer, EvaluatingTrainer, CountingTrainer):
             self.optimizer_cls_and_kwargs = None
         self.optimizer = build_optimizer(self.model, self.args, self._detonation, self._timeout_seconds(), groups)
         if not any("betas" in group for group in self.optimizer.param_groups):
-            refusals.warn_of_unused_adam_arguments(self.args)
+            unsupported.warn_of_unused_adam_arguments(self.args)
         return self.optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         facts = {name: str(getattr(self.args, name, None)) for name in _SHARED}
-        guards.agree(self._topology.world, facts)
+        agreement.agree(self._topology.world, facts)
         for name, model in vars(self).items():
             if isinstance(model, nn.Module):
                 self._check_mesh(name, model)
@@ -137,7 +138,7 @@ class ShardedTrainer(ResumableTrainer, EvaluatingTrainer, CountingTrainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         sizes = {"batches per epoch": dataloader, "training rows": self.train_dataset}
-        guards.agree(self._topology.world, {name: len(of) if has_length(of) else None for name, of in sizes.items()})
+        agreement.agree(self._topology.world, {name: len(of) if has_length(of) else None for name, of in sizes.items()})
         if has_length(dataloader) and not len(dataloader):
             raise ValueError(
                 f"A rank's share of the training rows has no whole batch of {self._train_batch_size}, so no step can "
@@ -160,6 +161,6 @@ class ShardedTrainer(ResumableTrainer, EvaluatingTrainer, CountingTrainer):
         folder = output_dir or self.args.output_dir
         write = partial(self._save, folder) if self.args.should_save else None
         with shared_weights(self.optimizer):
-            save_whole(_compat.uncompiled(self.model), self._topology.node, folder, write)
+            save_full_model(_compat.uncompiled(self.model), self._topology.replica, folder, write)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from . import _compat
+from .._upstream import _compat
+from .._upstream.patching import changed
+from ..config.settings import takes_local_steps
+from ..distributed.parameters import local
+from ..distributed.topology import Topology
 from .callbacks import flexdemo_in
-from .parameters import local
-from .patching import changed
-from .settings import takes_local_steps
-from .topology import Topology
 
 
 def is_stock(trainer: Trainer, *methods: str) -> bool:
     """Whether no subclass of the user's overrides any of them."""
     modules = (getattr(type(trainer), name).__module__ for name in methods)
-    return all(module.partition(".")[0] in ("transformers", __package__) for module in modules)
+    return all(module.partition(".")[0] in ("transformers", "hf_detonation") for module in modules)
 
 
 class CountingTrainer(Trainer):
@@ -50,11 +50,11 @@ class CountingTrainer(Trainer):
         # Under local steps a replica's gradient is its own affair, and needs no weight among the others.
         alone = topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
         if alone:
-            return max(topology.node.total(own), 1) * topology.link.size
+            return max(topology.replica.total(own), 1) * topology.link.size
         arrival = topology.start_gather([own])
         if not self._divides_whole_loss():
             return int(arrival().sum())
-        assumed = max(topology.node.total(own), 1) * topology.link.size
+        assumed = max(topology.replica.total(own), 1) * topology.link.size
         self._weight = lambda: assumed / max(arrival().sum().item(), 1)
         return assumed
 

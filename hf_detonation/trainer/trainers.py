@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer
 
-from .config import DetonationConfig
+from ..config import DetonationConfig
 from .sharded_trainer import ShardedTrainer
 
 

@@ -10,7 +10,8 @@ from accelerate.utils import DistributedType
 from processes import run
 from training import language_model
 
-from hf_detonation import DetonationPlugin, DetonationTrainer, FlexDeMo, _compat
+from hf_detonation import DetonationPlugin, DetonationTrainer, FlexDeMo
+from hf_detonation._upstream import _compat
 
 OUR_OWN = {
     *("_timeout_seconds", "_resumed", "_replayed", "_choose_checkpoint", "_facts_of_run", "_rows_per_batch"),

@@ -12,15 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from processes import Failure, attempt, run
-from resuming import OnEvents, model_with_dropout, train
+from resuming import OnEvents, model_with_dropout, train, whole_state
 from safetensors.torch import load_file, save_file
-from test_other_layouts import whole_state
 from training import assert_identical, assert_trained
 
-from hf_detonation.checkpoint import Manifest, manifest, tree
-from hf_detonation.exporting import export
+from hf_detonation.checkpoint import Manifest, json_values, manifest
+from hf_detonation.cli.exporting import export
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 RUNS = {
     "every-step": {"chunk": 8, "topk": 4, "value_bits": 32, "momentum_decay": 0.999, "update": "adamw", "delay": 1},
     "local-steps": {
@@ -178,6 +177,8 @@ def test_a_manifest_that_is_wrong_under_a_right_checksum_never_resumes_wrongly(f
 def test_values_come_back_as_they_were_and_objects_are_refused():
     value = {"a": (1, 2.5, None), 3: {b"x"}, "$type": [float("inf")], "rng": random.getstate()}
     tensors = {}
-    assert tree.unpack(json.loads(json.dumps(tree.pack(value, tensors), allow_nan=False)), tensors) == value
+    assert (
+        json_values.unpack(json.loads(json.dumps(json_values.pack(value, tensors), allow_nan=False)), tensors) == value
+    )
     with pytest.raises(ValueError, match="holds a Random at /own"):
-        tree.pack({"own": random.Random()}, tensors)
+        json_values.pack({"own": random.Random()}, tensors)

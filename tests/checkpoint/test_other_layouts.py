@@ -4,39 +4,14 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed as dist
 from processes import run
-from reference import momentum_in_space
-from resuming import OnEvents, disk, model_with_dropout, train
-from training import assert_identical, assert_trained, weights
-
-from hf_detonation.callbacks import flexdemo_in
-from hf_detonation.parameters import local
+from resuming import OnEvents, disk, model_with_dropout, train, whole_state
+from training import assert_identical, assert_trained
 
 METHODS = {
     "demo": {"update": "adamw", "delay": 1},
     "local steps": {"method": "diloco", "sync_every": 3},
 }
-
-
-def whole_state(model, optimizer, chunk=64, dct=True):
-    """By kind, each parameter's state in its own shape, with the momentum as a gradient would be."""
-    optimizer = flexdemo_in(optimizer)
-    with optimizer.shared_weights():
-        found = {"shared weights": weights(model)}
-    found["own weights"] = weights(model)
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for number, state in sorted(optimizer.state_dict()["state"].items()):
-        parameter = parameters[number]
-        for kind in sorted(kind for kind, value in state.items() if torch.is_tensor(value)):
-            shape, mesh = local(parameter).shape, getattr(parameter, "device_mesh", None)
-            own = torch.tensor(momentum_in_space(state[kind], shape, chunk, dct)) if kind == "momentum" else state[kind]
-            parts = [own.view(shape)] * (mesh.size() if mesh else 1)
-            if mesh:
-                dist.all_gather_object(parts, own.view(shape), mesh.get_group())
-            found.setdefault(kind, {})[names[id(parameter)]] = torch.cat(parts)
-    return found
 
 
 def train_methods(root, resume):

@@ -6,10 +6,10 @@ import peft
 import pytest
 import torch
 import transformers
+from families import build, trainer_for
 from processes import run
 from resuming import disk, flip_a_bit
 from safetensors.torch import load_file
-from test_models import build, trainer_for
 from training import assert_identical, language_model, rows
 
 from hf_detonation import DetonationTrainer

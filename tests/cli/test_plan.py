@@ -10,11 +10,11 @@ from accelerate import Accelerator
 from processes import ROOT, rank, run
 from training import batch, language_model
 
-from hf_detonation import DetonationConfig, DetonationPlugin, FlexDeMo, costs
-from hf_detonation.cli import main
+from hf_detonation import DetonationConfig, DetonationPlugin, FlexDeMo
+from hf_detonation.cli import costs, main
 from hf_detonation.cli.plan import CANDIDATES
 from hf_detonation.cli.shapes import trainable_shapes
-from hf_detonation.settings import resolve
+from hf_detonation.config.settings import resolve
 
 SHORT_ROUNDS = [each | {"sync_every": 6} if resolve(each)["sync_every"] > 1 else each for each in CANDIDATES]
 

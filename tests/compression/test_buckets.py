@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import reference
 
-from hf_detonation import buckets, wire
+from hf_detonation.compression import buckets, wire
+from hf_detonation.config.settings import resolve
 from hf_detonation.replicators import build_replicator
-from hf_detonation.settings import resolve
 
 
 def plan_demo(shapes, chunk=64, topk=32, piece_entries=1 << 18):

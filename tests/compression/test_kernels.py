@@ -9,35 +9,19 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+from back_ends import KERNELS, compress
 from processes import rank, run
 
-from hf_detonation import FlexDeMo, wire
-from hf_detonation.buckets import Block, plan_blocks, plan_spans
-from hf_detonation.kernels import cpu
-from hf_detonation.kernels.contract import Shard
-from hf_detonation.kernels.portable import TorchKernel
-from hf_detonation.updates import RULES, Rates, Rule
-
-CPU = torch.device("cpu")
-KERNELS = {"cpu": cpu.CpuKernel, "torch": lambda: TorchKernel(CPU)}
+from hf_detonation import FlexDeMo
+from hf_detonation.compression.buckets import plan_spans
+from hf_detonation.compression.kernels import cpu
+from hf_detonation.compression.kernels.contract import Shard
+from hf_detonation.compression.update_rules import RULES, Rates, Rule
 
 
 @pytest.fixture(params=KERNELS)
 def kernel(request):
     return KERNELS[request.param]()
-
-
-SGD = Rule(), Rates(1.0, 1.0)
-
-
-def compress(kernel, shape, *, gradient=None, momentum=None, chunk=64, topk=32, bits=32, dct=True):
-    shard = Shard(torch.zeros(shape), gradient, torch.zeros(shape).view(-1), [], *SGD)
-    if momentum is not None:
-        shard.momentum.copy_(momentum.view(-1))
-    (bucket,) = plan_blocks({0: shape}, Block(chunk, chunk, topk, bits), topk, kernel.piece_entries)
-    payload = wire.new_payload(bucket.payload_bytes, CPU)
-    kernel.encode_blocks(bucket, {0: shard}, payload, dct, 1.0, 1.0)
-    return bucket, shard, payload
 
 
 def round_trip(kernel, gradient):
@@ -139,7 +123,7 @@ STEP = """
 import numpy, torch
 from hf_detonation import FlexDeMo
 from hf_detonation.guards import checksum
-from hf_detonation.kernels.cpu.compiled import load_steps
+from hf_detonation.compression.kernels.cpu.compiled import load_steps
 weight = torch.nn.Parameter(torch.zeros(200, 150))
 weight.grad = torch.from_numpy(numpy.random.default_rng(0).random((200, 150), dtype="float32") - 0.5)
 FlexDeMo([weight], lr=0.1, update="adamw").step()
@@ -169,7 +153,7 @@ def test_the_cpu_kernel_gives_the_same_bits_on_the_plainest_processor(tmp_path):
 def step_without_numba_on_rank_1():
     dist.init_process_group("gloo")
     if rank() == 1:
-        sys.modules["hf_detonation.kernels.cpu"] = None
+        sys.modules["hf_detonation.compression.kernels.cpu"] = None
     weight = torch.nn.Parameter(torch.zeros(70, 70))
     weight.grad = torch.randn(70, 70, generator=torch.Generator().manual_seed(rank()))
     optimizer = FlexDeMo([weight], lr=0.1)

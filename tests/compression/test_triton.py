@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from processes import attempt, rank, run
+from training import use_kernel_class
 from triton_cases import CASES, encoded, malformed_payloads_are_refused, plan, shard_of
 
-from hf_detonation import FlexDeMo, kernels, optimizer
-from hf_detonation.buckets import plan_spans
-from hf_detonation.kernels.portable import TorchKernel
+from hf_detonation import FlexDeMo
+from hf_detonation.compression import kernels
+from hf_detonation.compression.buckets import plan_spans
+from hf_detonation.compression.kernels.portable import TorchKernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -24,7 +26,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def load(device):
     """In a worker: the back end's package, and on the CPU the watch on its memory accesses."""
     watch = interpreter.interpret() if device == "cpu" else None
-    from hf_detonation.kernels import gpu
+    from hf_detonation.compression.kernels import gpu
 
     return gpu, watch
 
@@ -67,7 +69,7 @@ def train(device):
     dist.init_process_group("gloo")
     results = {}
     for kind in (gpu.TritonKernel, TorchKernel):
-        optimizer.choose_kernel = lambda device, world, kind=kind: kind(device)
+        use_kernel_class(kind)
         weights = [torch.nn.Parameter(torch.zeros(shape, device=device)) for shape in ((24, 64), (0, 3))]
         flexdemo, generator = FlexDeMo(weights, lr=0.1, topk=128, value_bits=1, update="sgd"), torch.Generator()
         for step in range(2):
@@ -134,7 +136,7 @@ def compile_all():
     compiled = {}
     for capability in (80, 90):
         interpreter.compile_for(capability)
-        from hf_detonation.kernels.gpu import TritonKernel
+        from hf_detonation.compression.kernels.gpu import TritonKernel
 
         def warm_up(step, programs, *arguments, capability=capability, **options):
             variant = step.warmup(*arguments, grid=(programs,), **options)
@@ -184,7 +186,7 @@ def step_a_large_model():
     gradients = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
 
     def step(kind, **settings):
-        optimizer.choose_kernel = lambda device, world: kind(device)
+        use_kernel_class(kind)
         weights = [torch.nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients]
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient

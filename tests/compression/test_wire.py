@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import reference
 import torch
-from test_kernels import CPU, KERNELS, SGD, compress
+from back_ends import CPU, KERNELS, SGD, compress
 
-from hf_detonation import wire
-from hf_detonation.buckets import plan_spans
-from hf_detonation.kernels.contract import Shard, Turn
-from hf_detonation.kernels.positions import RANDOM, SLICING, STRIDING
-from hf_detonation.settings import VALUE_BITS
+from hf_detonation.compression import wire
+from hf_detonation.compression.buckets import plan_spans
+from hf_detonation.compression.kernels.contract import Sampling, Shard
+from hf_detonation.compression.kernels.positions import RANDOM, SLICING, STRIDING
+from hf_detonation.config.settings import VALUE_BITS
 
 PAIRS = list(itertools.permutations(KERNELS))
 
@@ -66,13 +66,13 @@ def test_any_spans_come_back_as_they_were_rounded(writer, reader, bits):
     random, writer, reader = np.random.default_rng(bits), KERNELS[writer](), KERNELS[reader]()
     for _ in range(30):
         entries, rate = int(np.exp(random.uniform(0, 13))), min(1.0, np.exp(random.uniform(-5, 1)))
-        turn = Turn(int(random.choice([RANDOM, SLICING, STRIDING])), int(random.integers(1 << 40)))
+        sampling = Sampling(int(random.choice([RANDOM, SLICING, STRIDING])), int(random.integers(1 << 40)))
         gradient = torch.from_numpy(random.normal(size=entries)).float()
         shard = Shard(torch.zeros(entries), gradient, torch.zeros(entries), [], *SGD)
         (bucket,) = plan_spans({0: (entries,)}, rate, bits, seed=3)
         payload = wire.new_payload(bucket.payload_bytes, CPU)
-        writer.encode_spans(bucket, {0: shard}, payload, turn, 1.0, 1.0)
-        reader.apply_spans(bucket, {0: shard}, torch.stack([payload, payload]), turn, 2)
+        writer.encode_spans(bucket, {0: shard}, payload, sampling, 1.0, 1.0)
+        reader.apply_spans(bucket, {0: shard}, torch.stack([payload, payload]), sampling, 2)
         assert shard.weight.any() and torch.equal(gradient + shard.weight, shard.momentum)
         assert shard.momentum.norm() < gradient.norm()
 

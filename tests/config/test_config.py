@@ -3,10 +3,10 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_detonation import DetonationConfig, FlexDeMo
-from hf_detonation.config import optimizer_settings
+from hf_detonation.compression.update_rules import RULES
+from hf_detonation.config.detonation_config import optimizer_settings
+from hf_detonation.config.settings import REPLICATOR_SETTINGS, UPDATE_SETTINGS, resolve
 from hf_detonation.replicators import REPLICATORS, Replicator
-from hf_detonation.settings import REPLICATOR_SETTINGS, UPDATE_SETTINGS, resolve
-from hf_detonation.updates import RULES
 
 
 def test_the_defaults_are_the_measured_ones():

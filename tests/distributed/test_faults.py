@@ -16,9 +16,12 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from training import arguments, assert_identical, assert_trained, batch, weights
 from transformers import TrainingArguments
 
-from hf_detonation import DetonationConfig, FlexDeMo, drift, saving, wire
+from hf_detonation import DetonationConfig, FlexDeMo
+from hf_detonation.compression import wire
 from hf_detonation.data import parse_arguments
-from hf_detonation.parameters import local
+from hf_detonation.distributed.parameters import local
+from hf_detonation.fsdp import full_state_dict
+from hf_detonation.optimizer import drift
 
 # The settings, and the state that goes wrong; `None` is the weight.
 DRIFTS = {
@@ -192,7 +195,7 @@ def test_a_trainer_that_loses_its_peer_says_what_to_check(how):
 
 
 def save_on_rank_0(folder):
-    saving._MEETING_SECONDS = 2
+    full_state_dict._MEETING_SECONDS = 2
     trainer = new_trainer(folder, max_steps=1, save_strategy="no")
     trainer.train()
     result = attempt(trainer.save_model) if rank() == 0 else None

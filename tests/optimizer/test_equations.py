@@ -11,8 +11,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 from training import use_kernel
 
-from hf_detonation import FlexDeMo, buckets
-from hf_detonation.parameters import local
+from hf_detonation import FlexDeMo
+from hf_detonation.compression import buckets
+from hf_detonation.distributed.parameters import local
 
 SHAPES = [(256, 128), (131, 67), (1, 200), (200, 1), (150, 8), (7, 3, 5, 5), (1, 1, 70), (200,), (3,), (0, 5)]
 DEMO = {"chunk": 64, "topk": 32, "momentum_decay": 0.999, "subtract": 1.0}

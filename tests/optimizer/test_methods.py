@@ -12,8 +12,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 from training import use_kernel, whole
 
-from hf_detonation import FlexDeMo, buckets, muon
-from hf_detonation.settings import resolve
+from hf_detonation import FlexDeMo
+from hf_detonation.compression import buckets
+from hf_detonation.config.settings import resolve
+from hf_detonation.optimizer import muon
 
 # Two halves of about equal size, which are the two fragments. The last matrix is the head.
 SHAPES = [(131, 67), (200,), (2, 70), (70, 3, 5, 5), (3,), (67, 58)]

@@ -5,17 +5,18 @@ import pytest
 import reference
 import torch
 import transformers
-from test_models import build, with_lora
+from families import build, with_lora
 from torch import nn
 
-from hf_detonation import FlexDeMo, muon
-from hf_detonation.hidden import hidden_ids, matrices_of
+from hf_detonation import FlexDeMo
+from hf_detonation.optimizer import muon
+from hf_detonation.optimizer.muon_parameters import matrices_of, muon_parameter_ids
 
 BLOCKS = r"\.(layers?|h|block|albert_layers)\.\d+\."
 
 
 def hidden_names(model):
-    hidden = hidden_ids(model) & matrices_of(model).keys()
+    hidden = muon_parameter_ids(model) & matrices_of(model).keys()
     return {name for name, parameter in model.named_parameters() if id(parameter) in hidden}
 
 

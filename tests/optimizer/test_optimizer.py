@@ -14,7 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from training import assert_identical, assert_trained, batch, language_model, use_kernel, weights
 
-from hf_detonation import FlexDeMo, buckets, guards
+from hf_detonation import FlexDeMo
+from hf_detonation.compression import buckets
+from hf_detonation.distributed import agreement
 
 
 def train(model, optimizer, steps, start=0):
@@ -70,7 +72,7 @@ def step_with_nan_on_rank_1():
     dist.init_process_group("gloo")
     weight = nn.Parameter(torch.zeros(3))
     optimizer = FlexDeMo([weight], lr=0.1)
-    for _ in range(guards.MAX_DROPPED_IN_A_ROW):
+    for _ in range(agreement.MAX_DROPPED_IN_A_ROW):
         weight.grad = torch.full((3,), float("nan") if rank() else 1.0)
         optimizer.step()
 

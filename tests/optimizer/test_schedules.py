@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
 from hf_detonation.cli import main
-from hf_detonation.schedules import split_evenly
+from hf_detonation.optimizer.schedules import split_evenly
 
 LOCAL = {"sync_every": 5}
 METHODS = {
@@ -121,7 +121,7 @@ def loop(looks):
             lengths = {"max_new_tokens": 2, "min_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
             generated = torch.stack(model.generate(batch(1)["input_ids"], **lengths).logits)
             seen = {"logits": logits, "generated": generated}, accelerator.get_state_dict(model)
-    hidden = sum(slot.matrix is not None for slot in flexdemo.optimizer._schedule.slots)
+    hidden = sum(param.matrix is not None for param in flexdemo.optimizer._schedule.params)
     flexdemo.finish()
     return weights(model), seen, hidden
 
@@ -198,8 +198,8 @@ def train_with_overrides(overrides):
     trainer = new_trainer({"topk": 8, "overrides": overrides}, max_steps=3, weight_decay=0.1, adam_beta2=0.95, seed=7)
     trainer.train()
     names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
-    slots = trainer.optimizer.optimizer._schedule.slots
-    chosen = {names[id(slot.parameter)]: slot.settings | {"decay": slot.group["weight_decay"]} for slot in slots}
+    params = trainer.optimizer.optimizer._schedule.params
+    chosen = {names[id(param.tensor)]: param.settings | {"decay": param.group["weight_decay"]} for param in params}
     return weights(trainer.model), chosen
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from training import arguments, assert_identical, assert_trained, batch, language_model, rows, weights, whole
 
 from hf_detonation import DetonationPlugin, FlexDeMo
-from hf_detonation.parameters import own_replica
+from hf_detonation.distributed.parameters import own_replica
 
 
 def decay_groups(model):

@@ -1,4 +1,4 @@
-"""Imports point down, and the public surface is what the docs promise."""
+"""Imports point one way, and the public surface is what the docs promise."""
 
 import ast
 import sys

@@ -40,7 +40,7 @@ def test_the_readmes_two_lines_train_under_its_command_with_each_method_that_it_
     command = re.search(r"^accelerate (launch .*) your_script.py$", README.replace("\\\n", ""), re.MULTILINE)[1]
     command = command.replace("ADDRESS_OF_MACHINE_0", "127.0.0.1").replace("--num_processes 16", "--num_processes 2")
     start = [Path(sys.executable).with_name("accelerate"), *shlex.split(command), "--main_process_port", free_port()]
-    changes = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
+    changes = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     succeed(*([*start, "--machine_rank", node, script, tmp_path] for node in range(2)), env=os.environ | changes)
 
     runs = list(zip(*(torch.load(tmp_path / f"{node}.pt") for node in range(2)), strict=True))

@@ -16,9 +16,9 @@ from processes import ROOT, rank, run
 from torch import nn
 from training import assert_identical, assert_trained, batch, language_model, weights
 
-from hf_detonation import DetonationPlugin, FlexDeMo, Replicator, optimizer
-from hf_detonation.kernels.portable import TorchKernel
-from hf_detonation.settings import REPLICATOR_SETTINGS
+from hf_detonation import DetonationPlugin, FlexDeMo, Replicator
+from hf_detonation.compression.kernels.portable import TorchKernel
+from hf_detonation.config.settings import REPLICATOR_SETTINGS
 
 SHAPES = [(131, 67), (1, 200), (200, 1), (7, 3, 5, 5), (200,), (3,), (), (0, 5)]
 INDEX_FREE = ["random", "striding", "slicing"]
@@ -51,7 +51,7 @@ def settings_of(name):
 @pytest.fixture(params=["cpu", "torch"])
 def kernel(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr(optimizer, "choose_kernel", lambda device, world: TorchKernel(device))
+        monkeypatch.setattr("hf_detonation.optimizer.flexdemo.choose_kernel", lambda device, world: TorchKernel(device))
 
 
 def sent_in_a_step(flexdemo, gradients):
@@ -96,17 +96,17 @@ def test_zero_gradients_give_no_nan_and_no_movement(name, kernel, others):
     )
 
 
-def positions_sent(turns, shapes, **settings):
+def positions_sent(exchanges, shapes, **settings):
     flexdemo = FlexDeMo([nn.Parameter(torch.zeros(shape)) for shape in shapes], lr=1.0, update="sgd", **settings)
-    steps = [sent_in_a_step(flexdemo, [torch.ones(shape) for shape in shapes]) for _ in range(turns)]
+    steps = [sent_in_a_step(flexdemo, [torch.ones(shape) for shape in shapes]) for _ in range(exchanges)]
     return [torch.stack([(step[index] != 0).flatten() for step in steps]) for index in range(len(shapes))]
 
 
 @pytest.mark.parametrize("replicator", INDEX_FREE)
 @pytest.mark.parametrize("rate", [1, 0.9, 1 / 2, 0.3, 1 / 8, 0.07, 1 / 32, 1 / 64])
 def test_every_position_is_sent_in_its_turn(replicator, rate, kernel):
-    shapes, turns = [*SHAPES[:-1], (64, 64), (100,), (600, 500)], math.ceil(1 / rate)
-    for sent in positions_sent(turns, shapes, replicator=replicator, rate=rate):
+    shapes, exchanges = [*SHAPES[:-1], (64, 64), (100,), (600, 500)], math.ceil(1 / rate)
+    for sent in positions_sent(exchanges, shapes, replicator=replicator, rate=rate):
         assert sent.any(0).all()
         wanted = math.ceil(round(rate * sent.shape[1], 9))
         assert set(sent.sum(1).tolist()) <= {wanted, wanted + (sent.shape[1] > 1 << 18)}
@@ -203,10 +203,10 @@ def test_a_replicator_that_breaks_the_contract_is_told_how(size, value, message)
         def payload_bytes(self, shape):
             return size
 
-        def encode(self, momentum, turn):
+        def encode(self, momentum, exchange_index):
             return momentum
 
-        def merge(self, payloads, shape, turn):
+        def merge(self, payloads, shape, exchange_index):
             return torch.full(shape, value)
 
     with pytest.raises(ValueError, match=f"Broken.*{message}"):

@@ -19,12 +19,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # Workers fork from a server that has imported these, which takes a second instead of fifteen.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("hf_detonation.trainer", "hf_detonation.kernels.cpu", "scipy.fft", "pytest"),
+        *("hf_detonation.trainer", "hf_detonation.compression.kernels.cpu", "scipy.fft", "pytest"),
         *("hf_detonation.data", "datasets", "peft", "evaluate"),
         *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "gpt2")),
     ]

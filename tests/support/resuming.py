@@ -9,11 +9,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from processes import rank
+from reference import momentum_in_space
 from training import arguments, language_model, rows, weights
 from transformers import TrainerCallback
 
 from hf_detonation import DetonationConfig, DetonationTrainer
+from hf_detonation.distributed.parameters import local
+from hf_detonation.trainer.callbacks import flexdemo_in
 
 
 def node():
@@ -84,3 +88,23 @@ def flip_a_bit(path, place=0.5):
     data = bytearray(path.read_bytes())
     data[int(place * len(data))] ^= 1
     path.write_bytes(data)
+
+
+def whole_state(model, optimizer, chunk=64, dct=True):
+    """By kind, each parameter's state in its own shape, with the momentum as a gradient would be."""
+    optimizer = flexdemo_in(optimizer)
+    with optimizer.shared_weights():
+        found = {"shared weights": weights(model)}
+    found["own weights"] = weights(model)
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for number, state in sorted(optimizer.state_dict()["state"].items()):
+        parameter = parameters[number]
+        for kind in sorted(kind for kind, value in state.items() if torch.is_tensor(value)):
+            shape, mesh = local(parameter).shape, getattr(parameter, "device_mesh", None)
+            own = torch.tensor(momentum_in_space(state[kind], shape, chunk, dct)) if kind == "momentum" else state[kind]
+            parts = [own.view(shape)] * (mesh.size() if mesh else 1)
+            if mesh:
+                dist.all_gather_object(parts, own.view(shape), mesh.get_group())
+            found.setdefault(kind, {})[names[id(parameter)]] = torch.cat(parts)
+    return found

@@ -11,23 +11,23 @@ import numpy as np
 import reference
 from scipy.fft import dctn, idctn
 
-from hf_detonation.kernels import positions
+from hf_detonation.compression.kernels import positions
 
 # Against a record's largest value; fp32 carries 6e-8, and a few steps and transforms add to that.
 CLOSE = 1e-6
 
 
-def sampled(settings, entries, turn, number):
+def sampled(settings, entries, exchange_index, number):
     keep = math.ceil(round({"full": 1, "none": 0}.get(settings["replicator"], settings.get("rate")) * entries, 9))
     if keep in (0, entries):
         return np.arange(keep)
     if settings["replicator"] == "slicing":
-        return (turn * keep + np.arange(keep)) % entries
+        return (exchange_index * keep + np.arange(keep)) % entries
     if settings["replicator"] == "striding":
-        return (np.arange(keep) * entries // keep + turn % math.ceil(entries / keep)) % entries
+        return (np.arange(keep) * entries // keep + exchange_index % math.ceil(entries / keep)) % entries
     # Any hash would do, so this one is the package's; the contract tests check what it must achieve.
     key = zlib.crc32(f"{settings['seed']} {number} 0".encode())
-    phase = positions.phase_of(positions.RANDOM, entries, keep, key, turn)
+    phase = positions.phase_of(positions.RANDOM, entries, keep, key, exchange_index)
     return positions.position(positions.RANDOM, np.arange(keep), entries, *phase)
 
 
@@ -59,8 +59,8 @@ def send_blocks(settings, momenta, unsure):
     return direction.reshape(shape)
 
 
-def send_samples(settings, momenta, unsure, turn, number):
-    places, bits = sampled(settings, unsure.size, turn, number), settings.get("value_bits", 32)
+def send_samples(settings, momenta, unsure, exchange_index, number):
+    places, bits = sampled(settings, unsure.size, exchange_index, number), settings.get("value_bits", 32)
     direction, doubts = np.zeros(unsure.size), unsure.reshape(-1)
     for group in (places[start : start + 256] for start in range(0, len(places), 256)):
         for momentum in momenta:
@@ -112,7 +112,7 @@ class Simulation:
         rows = math.ceil(len(weight) / shard_size)
         self.shards = [slice(start, start + rows) for start in range(0, len(weight), rows)]
         self.unsure, self.unsure_signs = np.zeros((2, *weight.shape), dtype=bool)
-        self.pending, self.turn, self.steps, self.unsent = [], 0, 0, False
+        self.pending, self.exchange_index, self.steps, self.unsent = [], 0, 0, False
 
     def step(self, gradients, lr):
         """`None` stands for a gradient that is not finite."""
@@ -148,8 +148,8 @@ class Simulation:
             if "chunk" in self.settings:
                 direction[shard] = send_blocks(self.settings, *parts)
             else:
-                direction[shard] = send_samples(self.settings, *parts, self.turn, self.number)
-        self.turn += 1
+                direction[shard] = send_samples(self.settings, *parts, self.exchange_index, self.number)
+        self.exchange_index += 1
         self.pending.append((self.steps + self.settings["delay"], direction))
 
     def _update(self, replica, direction):

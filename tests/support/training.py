@@ -7,8 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
-from hf_detonation import optimizer
-from hf_detonation.kernels.portable import TorchKernel
+from hf_detonation.compression.kernels.portable import TorchKernel
+from hf_detonation.optimizer import flexdemo
 
 ENGLISH = "\n".join(topics[name] for name in sorted(topics))
 # Sizes that no chunk and no shard size divides.
@@ -86,4 +86,8 @@ def assert_trained(before, everyone):
 def use_kernel(name):
     """In a worker process: the back end is otherwise chosen automatically."""
     if name == "torch":
-        optimizer.choose_kernel = lambda device, world: TorchKernel(device)
+        use_kernel_class(TorchKernel)
+
+
+def use_kernel_class(kind):
+    flexdemo.choose_kernel = lambda device, world: kind(device)

@@ -10,11 +10,11 @@ import pytest
 import reference
 import torch
 
-from hf_detonation import wire
-from hf_detonation.buckets import Block, plan_blocks, plan_spans
-from hf_detonation.kernels.contract import Shard, Turn
-from hf_detonation.kernels.portable import TorchKernel
-from hf_detonation.updates import RULES, Rates, Rule
+from hf_detonation.compression import wire
+from hf_detonation.compression.buckets import Block, plan_blocks, plan_spans
+from hf_detonation.compression.kernels.contract import Sampling, Shard
+from hf_detonation.compression.kernels.portable import TorchKernel
+from hf_detonation.compression.update_rules import RULES, Rates, Rule
 
 RATES = Rates(0.25, 0.9, 0.8, 0.9, 1e-2, 3)
 ALL_RULES = [*RULES.values(), Rule(nesterov=True), Rule(signed=True, nesterov=True)]
@@ -167,7 +167,7 @@ def malformed_payloads_are_refused(kernel):
         kernel.check_applied()
 
     (spans,) = plan_spans({0: (6, 10)})
-    kernel.apply_spans(spans, shards, good.new_full((1, spans.payload_bytes), 0xFF), Turn(0, 0), 1)
+    kernel.apply_spans(spans, shards, good.new_full((1, spans.payload_bytes), 0xFF), Sampling(0, 0), 1)
     with pytest.raises(RuntimeError, match="not finite"):
         kernel.check_applied()
 

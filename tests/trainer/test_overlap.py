@@ -14,8 +14,8 @@ from training import arguments, assert_identical, assert_trained, language_model
 from transformers import Trainer
 
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
-from hf_detonation.kernels.cpu import CpuKernel
-from hf_detonation.link import Transfer
+from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.distributed.channel import Transfer
 
 
 def meet(name):

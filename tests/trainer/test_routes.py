@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from processes import ROOT, assert_all_refuse, attempt, free_port, launch, rank, run, succeed
+from processes import assert_all_refuse, attempt, free_port, launch, rank, run, succeed
 from resuming import disk, mask_at_random, model_with_dropout
 from torch.utils.data import DataLoader
 from training import arguments, assert_trained, batch, language_model, rows, weights
@@ -155,7 +155,7 @@ def test_a_stock_trainer_needs_no_import_but_the_optimizer(tmp_path):
     """In fresh interpreters: the other tests' workers have imported all of the package."""
     (tmp_path / "script.py").write_text(SCRIPT)
     flags = ["--num_processes", 2, "--parallelism_config_dp_shard_size", 1, "--main_process_port", free_port()]
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}/tests", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     succeed([*launch("emulated_nodes.yaml", *flags), tmp_path / "script.py", tmp_path], env=environment)
     metrics, everyone = zip(*(torch.load(tmp_path / f"{number}.pt") for number in range(2)), strict=True)
     assert_trained(weights(language_model()), everyone)

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from ..link import Channel
+from ...distributed.channel import Channel
 from .contract import Kernel
 from .portable import TorchKernel
 

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from ..buckets import Bucket, Piece, Span
-from ..updates import Rates, Rule
+from ..update_rules import Rates, Rule
 
 # An entry this large counts as not finite: the momentum sums many entries, and AdamW squares the sum in fp32.
 GRADIENT_LIMIT = 2.0**46
 
 
-class Turn(NamedTuple):
+class Sampling(NamedTuple):
     """Which positions of a span are sent."""
 
     pattern: int
     """One of those in `positions.py`."""
-    number: int
+    exchange_index: int
 
 
 @dataclass(slots=True)
@@ -72,13 +72,15 @@ class Kernel(ABC):
 
     @abstractmethod
     def encode_spans(
-        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, turn: Turn, decay: float, subtract: float
+        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
     ) -> None:
-        """Send the values at this turn's positions. A shard without momentum sends its gradient."""
+        """Send the values at the sampled positions. A shard without momentum sends its gradient."""
 
     @abstractmethod
-    def apply_spans(self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, turn: Turn, replicas: int) -> None:
-        """The direction is the sum of the rows over `replicas` at this turn's positions, and zero elsewhere."""
+    def apply_spans(
+        self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, sampling: Sampling, replicas: int
+    ) -> None:
+        """The direction is the sum of the rows over `replicas` at the sampled positions, and zero elsewhere."""
 
     @abstractmethod
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:

@@ -1,6 +1,6 @@
 """Where the index-free replicators sample a span. Both back ends run this very code, on integers or on tensors.
 
-Every pattern sends each position within `ceil(entries / keep)` turns.
+Every pattern sends each position within `ceil(entries / keep)` exchanges.
 """
 
 from typing import Any
@@ -9,11 +9,15 @@ SLICING, STRIDING, RANDOM = range(3)
 _LOW_31 = (1 << 31) - 1
 
 
-def phase_of(pattern: int, entries: int, keep: int, key: int, turn: int) -> tuple[int, int, int]:
-    """The numbers that `position` needs in one turn: the mean gap times 2^32, an offset, and a salt."""
+def phase_of(pattern: int, entries: int, keep: int, key: int, exchange_index: int) -> tuple[int, int, int]:
+    """The numbers that `position` needs in one exchange: the mean gap times 2^32, an offset, and a salt."""
     period = (entries + keep - 1) // keep
-    offset = turn % entries * keep % entries if pattern == SLICING else turn % period
-    return ((entries << 32) + keep - 1) // keep, offset, (key + turn // period % _LOW_31 * 0x3C6EF372) & _LOW_31
+    offset = exchange_index % entries * keep % entries if pattern == SLICING else exchange_index % period
+    return (
+        ((entries << 32) + keep - 1) // keep,
+        offset,
+        (key + exchange_index // period % _LOW_31 * 0x3C6EF372) & _LOW_31,
+    )
 
 
 def position(pattern: int, i: Any, entries: int, gap: int, offset: int, salt: int) -> Any:

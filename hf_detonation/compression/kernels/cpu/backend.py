@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...buckets import Bucket, Piece, Span, fold
-from ...updates import Rates, Rule
+from ...update_rules import Rates, Rule
 from ...wire import GROUP, malformed
-from ..contract import GRADIENT_LIMIT, Kernel, Shard, Shards, Turn, dct_basis
+from ..contract import GRADIENT_LIMIT, Kernel, Sampling, Shard, Shards, dct_basis
 from .blocks import OWN_ROWS
 from .butterfly import SIDE
 from .compiled import load_steps
@@ -66,12 +66,14 @@ class CpuKernel(Kernel):
             raise malformed()
 
     def encode_spans(
-        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, turn: Turn, decay: float, subtract: float
+        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
     ) -> None:
-        self._run(self._steps.encode_spans, bucket, shards, payload.data_ptr(), *turn, decay, subtract)
+        self._run(self._steps.encode_spans, bucket, shards, payload.data_ptr(), *sampling, decay, subtract)
 
-    def apply_spans(self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, turn: Turn, replicas: int) -> None:
-        if self._run(self._steps.apply_spans, bucket, shards, *_rows_of(payloads), *turn, replicas):
+    def apply_spans(
+        self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, sampling: Sampling, replicas: int
+    ) -> None:
+        if self._run(self._steps.apply_spans, bucket, shards, *_rows_of(payloads), *sampling, replicas):
             raise malformed()
 
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:

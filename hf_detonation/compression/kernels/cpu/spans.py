@@ -28,7 +28,14 @@ def largest_magnitude(runs: Array, scratch: Array) -> int:
 
 
 def encode_spans(
-    spans: Array, scratch: Array, shards: Array, payload: int, pattern: int, turn: int, decay: float, subtract: float
+    spans: Array,
+    scratch: Array,
+    shards: Array,
+    payload: int,
+    pattern: int,
+    exchange_index: int,
+    decay: float,
+    subtract: float,
 ) -> int:
     zeros, values = floats(scratch_row(scratch, 0)), floats(scratch_row(scratch, 1))
     codes, places = ints(scratch_row(scratch, 1) + 4 * GROUP), ints(scratch_row(scratch, 1) + 8 * GROUP)
@@ -38,7 +45,7 @@ def encode_spans(
         if shard.momentum:
             gradient, source = source, shifted(floats(shard.momentum), span.first)
             accumulate(source, decay, gradient, entries)
-        gap, offset, salt = _phase_of(pattern, entries, max(span.keep, 1), span.key, turn)
+        gap, offset, salt = _phase_of(pattern, entries, max(span.keep, 1), span.key, exchange_index)
         for first in range(0, span.keep, GROUP):
             count = min(GROUP, span.keep - first)
             if span.keep == entries:
@@ -62,7 +69,7 @@ def apply_spans(
     rows: int,
     gap: int,
     pattern: int,
-    turn: int,
+    exchange_index: int,
     divisor: int,
 ) -> int:
     """Payloads lie `gap` bytes apart. Returns 1, and stops, at a value that is not finite."""
@@ -72,7 +79,7 @@ def apply_spans(
         shard, entries, at, whole = shards[span.shard], span.entries, payloads + span.at, span.keep == span.entries
         if not whole:
             clear(direction, entries)
-        mean_gap, offset, salt = _phase_of(pattern, entries, max(span.keep, 1), span.key, turn)
+        mean_gap, offset, salt = _phase_of(pattern, entries, max(span.keep, 1), span.key, exchange_index)
         for first in range(0, span.keep, GROUP):
             count = min(GROUP, span.keep - first)
             after = read_values(at, sums, count, span.bits)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...buckets import Bucket, Piece, Span
-from ...updates import Rates, Rule
+from ...update_rules import Rates, Rule
 from ...wire import malformed
 from ..contract import Shards, dct_basis
 from ..portable import TorchKernel

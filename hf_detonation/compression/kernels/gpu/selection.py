@@ -77,8 +77,8 @@ def select(tile: tl.tensor, keep: tl.tensor, positions: tl.tensor) -> None:
         first_few = tied & ((tl.full((), 1, tl.uint32) << last) - 1)
         words = above | tl.where(room >= count_ones(tied), tied, tl.where(room > 0, first_few, 0))
     ones = count_ones(words)
-    slots = positions + (tl.cumsum(ones) - ones)
+    params = positions + (tl.cumsum(ones) - ones)
     for taken in range(tl.max(ones)):
         rest = words & (words - 1)
-        tl.store(slots + taken, 32 * tl.arange(0, LANES) + count_ones((words ^ rest) - 1), taken < ones)
+        tl.store(params + taken, 32 * tl.arange(0, LANES) + count_ones((words ^ rest) - 1), taken < ones)
         words = rest

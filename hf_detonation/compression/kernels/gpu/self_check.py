@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import wire
 from ...buckets import Block, plan_blocks, plan_spans
-from ...updates import RULES, Rates, Rule
+from ...update_rules import RULES, Rates, Rule
 from ..contract import Kernel, Shard
 from ..portable import TorchKernel
 from .backend import TritonKernel

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...buckets import Piece, fold
-from ...updates import Rates, Rule
+from ...update_rules import Rates, Rule
 from ..contract import Shard
 
 _PIECE_COLUMNS, _SHARD_COLUMNS = tl.constexpr(17), tl.constexpr(6)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import exact, wire
+from ... import determinism, wire
 from ...buckets import Block, Bucket, Piece, Span, fold
-from ...updates import update
-from ..contract import GRADIENT_LIMIT, Kernel, Shard, Shards, Turn, dct_basis
+from ...update_rules import update
+from ..contract import GRADIENT_LIMIT, Kernel, Sampling, Shard, Shards, dct_basis
 from ..positions import phase_of, position
 from .records import read_positions, read_values, write_positions, write_values
 from .sparse import inverse_along_rows, largest, merge
@@ -51,7 +51,7 @@ class TorchKernel(Kernel):
         self, bucket: Bucket[Piece], shards: Shards, payload: Tensor, dct: bool, decay: float, subtract: float
     ) -> None:
         scratch = self._scratch(bucket, 2)
-        with exact.full_precision(self.device):
+        with determinism.full_precision(self.device):
             for block, records, batches in self._by_size(bucket, payload):
                 positions = torch.empty((len(records), block.keep), dtype=torch.int64, device=self.device)
                 for batch in batches:
@@ -92,7 +92,7 @@ class TorchKernel(Kernel):
             for block, records, batches in self._by_size(bucket, payloads)
         ]
         _check([_well_formed(block, values, positions) for block, values, positions, _ in decoded])
-        with exact.full_precision(self.device), exact.threads(1):
+        with determinism.full_precision(self.device), determinism.threads(1):
             for block, values, positions, batches in decoded:
                 for batch in batches:
                     tiles, sent = batch.tiles_in(scratch), (values[:, batch.rows], positions[:, batch.rows])
@@ -110,7 +110,7 @@ class TorchKernel(Kernel):
                         update(weight, part.view(weight.shape), moments, shard.rule, shard.rates)
 
     def encode_spans(
-        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, turn: Turn, decay: float, subtract: float
+        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
     ) -> None:
         for span, start in bucket.placed:
             shard = shards[span.shard]
@@ -118,14 +118,16 @@ class TorchKernel(Kernel):
             if shard.momentum is not None:
                 source = _part_of(shard.momentum, span).mul_(decay).add_(source)
             if span.keep:
-                places = self._positions(span, turn)
+                places = self._positions(span, sampling)
                 values = source[places]
                 groups = list(_groups(payload, span, start))
                 sent = [write_values(raw, values[part].view(len(raw), -1), record) for raw, record, part in groups]
                 if shard.momentum is not None:
                     source[places] = values - subtract * torch.cat([part.flatten() for part in sent])
 
-    def apply_spans(self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, turn: Turn, replicas: int) -> None:
+    def apply_spans(
+        self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, sampling: Sampling, replicas: int
+    ) -> None:
         finite = []
         for span, start in bucket.placed:
             direction = torch.zeros(span.entries, dtype=torch.float32, device=self.device)
@@ -134,7 +136,7 @@ class TorchKernel(Kernel):
                 for payload in payloads:
                     for raw, record, part in _groups(payload, span, start):
                         sums[part] += read_values(raw, record).flatten()
-                direction[self._positions(span, turn)] = sums.div_(replicas)
+                direction[self._positions(span, sampling)] = sums.div_(replicas)
                 finite.append(sums.sum().isfinite())
             _update_span(shards[span.shard], span, direction)
         self._require(finite)
@@ -147,11 +149,11 @@ class TorchKernel(Kernel):
         """For conditions on which no index depends, so that a subclass may leave them to `check_applied`."""
         _check(conditions)
 
-    def _positions(self, span: Span, turn: Turn) -> Tensor | slice:
+    def _positions(self, span: Span, sampling: Sampling) -> Tensor | slice:
         if span.keep == span.entries:
             return slice(None)
-        phase = phase_of(turn.pattern, span.entries, span.keep, span.key, turn.number)
-        return position(turn.pattern, torch.arange(span.keep, device=self.device), span.entries, *phase)
+        phase = phase_of(sampling.pattern, span.entries, span.keep, span.key, sampling.exchange_index)
+        return position(sampling.pattern, torch.arange(span.keep, device=self.device), span.entries, *phase)
 
     def _by_size(self, bucket: Bucket[Piece], payloads: Tensor) -> Iterator[tuple[Block, Tensor, list[_Batch]]]:
         """For each size of block, its records as `(..., blocks, bytes)` and its batches."""

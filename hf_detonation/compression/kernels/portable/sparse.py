@@ -37,9 +37,9 @@ def merge(values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     sums, senders = values.new_zeros((2, *sent.shape))
     # One replica at a time: its positions are distinct, so no two additions race, and their order is fixed.
     for own_values, own_positions in zip(values, positions, strict=True):
-        slots = torch.searchsorted(sent, own_positions)
-        sums.scatter_add_(1, slots, own_values)
-        senders.scatter_add_(1, slots, (own_values != 0).float())
+        params = torch.searchsorted(sent, own_positions)
+        sums.scatter_add_(1, params, own_values)
+        senders.scatter_add_(1, params, (own_values != 0).float())
     return sums.div_(senders.clamp_(min=1)), sent
 
 

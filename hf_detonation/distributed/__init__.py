@@ -1,0 +1,1 @@
+"""Channels between processes, their layout in replicas, and checks that the processes agree."""

@@ -1,0 +1,62 @@
+"""Gradients that are suspect: equal on all replicas, or not finite."""
+
+import gc
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..distributed.agreement import checksum
+from ..distributed.channel import Channel
+from ..distributed.parameters import local
+
+MAX_DROPPED_IN_A_ROW = 100
+
+
+def check_gradients_differ(world: Channel, link: Channel, parameters: Sequence[Tensor]) -> None:
+    """Equal gradients on all replicas mean that the run gains nothing from us, or nothing from its other nodes."""
+    if link.size == 1:
+        return
+    sample = max((local(p.grad) for p in parameters if p.grad is not None), key=Tensor.numel, default=torch.zeros(0))
+    sums = link.gather_numbers([checksum(sample)])
+    equal = all(other == sums[0] for other in sums)
+    way_out = "Use DetonationTrainer, or prepare model and data with Accelerator(fsdp_plugin=DetonationPlugin())."
+    if world.anywhere(equal and _under_ddp(parameters)):
+        raise ValueError(f"DistributedDataParallel sends the whole gradient between the replicas. {way_out}")
+    if equal and sample.any() and sample.isfinite().all():
+        warnings.warn(
+            f"All replicas have the same gradient: they read the same data, or something has averaged it. {way_out}",
+            stacklevel=2,
+        )
+
+
+def _under_ddp(parameters: Sequence[Tensor]) -> bool:
+    """Nothing leads from a parameter to its wrapper, so this searches all objects."""
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    return not set(map(id, parameters)).isdisjoint(id(p) for wrapper in wrappers for p in wrapper.parameters())
+
+
+@dataclass
+class DroppedGradients:
+    """Counts the gradients that replicas dropped as not finite. Every process sees the same numbers."""
+
+    total: int = 0
+    steps_in_a_row: int = 0
+
+    def record(self, dropped: int, steps: int) -> None:
+        """`dropped` gradients, over all replicas, in the last `steps` steps."""
+        self.total += dropped
+        if dropped and not self.steps_in_a_row:
+            warnings.warn(
+                f"{dropped} of the replicas' gradients were not finite, and were left out ({self.total} so far).",
+                stacklevel=2,
+            )
+        self.steps_in_a_row = self.steps_in_a_row + steps if dropped >= steps else 0
+        if self.steps_in_a_row >= MAX_DROPPED_IN_A_ROW:
+            raise FloatingPointError(
+                f"A replica's gradient has not been finite for {self.steps_in_a_row} steps in a row. "
+                "Lower the learning rate, and check each node's data and hardware."
+            )
