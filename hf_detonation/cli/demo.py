@@ -34,8 +34,8 @@ def run(arguments: Namespace) -> None:
     runs = _train(arguments.steps)
     print(f"\n{_table(runs)}\n")
     print(
-        "Bytes are counted, per node. Step times on a link are computed, not measured:\n"
-        "the time on this machine, plus the bytes over the link's rate."
+        "Bytes are counted, per node. Dense AdamW sends fp32 gradients here, twice the bytes of 16-bit ones.\n"
+        "Step times on a link are computed, not measured: the time on this machine, plus the bytes over the rate."
     )
     _plot(runs, plot)
     print(f"Saved the plot as {plot.resolve()}")
@@ -66,7 +66,8 @@ def _table(runs: list[Run]) -> str:
             "Held-out loss at the start": f"{run['losses'][0][1]:.3f}",
             "Held-out loss at the end": f"{run['losses'][-1][1]:.3f}",
             "Bytes per step": f"{sent:,.0f}",
-            "Saving over dense": f"{run['saving_over_dense']:.0f}x",
+            # The log's saving is against fp32 gradients, which take twice the bytes.
+            "Saving over 16-bit gradients": f"{run['saving_over_dense'] / 2:.3g}x",
             "Replicas identical": "yes" if run["identical"] else "NO",
             "Step time here (measured)": f"{seconds:.2f} s",
         } | {f"At {rate} Mbit/s (computed)": f"{seconds + 8 * sent / (rate * 1e6):.2f} s" for rate in LINK_MEGABITS}
