@@ -3,7 +3,8 @@
     make benchmark-recipes
     make benchmark-recipes FLAGS="--only small_vit --method dense"
 
-Other flags go to the recipe. It fails if a run does, or if one does not improve its metric.
+Other flags go to the recipe. It fails if a run does, or if one does not improve its metric. The saving that it
+prints is the log's `saving_over_dense`, which is against fp32 gradients.
 """
 
 import argparse

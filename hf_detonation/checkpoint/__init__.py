@@ -1,4 +1,49 @@
-"""Checkpoints that each node writes to its own disk. docs/checkpoints.md describes the format."""
+"""Checkpoints that each node writes to its own disk.
+
+This is format 1. Every later release must open it, and `tests/fixtures/format-1` holds two samples. A newer format is
+refused by its number. Nothing in a checkpoint is a pickle, and loading never follows a name or a symbolic link out of
+its folder.
+
+The files:
+- `manifest.json` describes the checkpoint, and is the same on every node.
+- `replica-R-shard-S-ID.safetensors` holds one process's tensors.
+- `replica-R-shard-S-ID.json` holds its other values: the optimizer's progress, the scheduler, the loss scaler, the
+  random state, the place in the data, and the Trainer's state.
+- `config.json`, `trainer_state.json` and the like hold the model's configs, the tokenizer, an adapter, and the
+  Trainer's state for people to read.
+
+The keys of the manifest:
+- `format_version` is 1.
+- `id` is the time of the save in nanoseconds, raised if needed to be later than that of the checkpoints beside it.
+- `replicas` and `shard_size` give the layout.
+- `launches` lets a restarted command recognise its own checkpoints.
+- `tensors` gives, by name, the shape, whether it is sharded, whether it is trained, and all its names if it is tied.
+- `frozen` gives, by name, a fingerprint of each frozen weight that is left out. Resuming on other frozen weights is an
+  error, or a warning if less than half of them differ.
+- `optimizers` gives each optimizer's settings, and the names in its parameter groups.
+- `files` gives the size and SHA-256 of every process's two files, whichever node holds them.
+- `model_files` gives the same for the other files, with an entry per replica.
+- `sha256` is the checksum of the other keys, as `json.dumps(..., sort_keys=True)` writes them.
+
+The keys of the tensors:
+- `weights/NAME` is a parameter as all replicas share it, or this process's buffer.
+- `own-weights/NAME` is this replica's own copy, in the middle of a round of local steps.
+- `optimizer-I/KIND/NAME` is optimizer state. KIND is `momentum`, `exp_avg`, `exp_avg_sq`, `velocity`, `outer_velocity`
+  or `pending_N`, the direction of an exchange that is applied at step N.
+- `values/N` is a tensor that the JSON file refers to as `{"$type": "tensor", "value": "values/N"}`. `$type` also marks
+  tuples, sets and the like.
+
+A sharded tensor is cut along its first axis, as by `torch.chunk`; with a `shard_size` of 1, into one part. A momentum
+is flat. Under `demo` and `topk` it lists the shard's blocks, each row by row: the full ones, then the right edge, the
+bottom edge and the corner. Under `demo` a block holds its DCT coefficients.
+
+A save commits in three steps, so that an interrupted one never harms an earlier checkpoint:
+1. Each process writes its files in a folder `.unfinished-*`, flushes them, and moves them up. Their names hold the
+   `id`, so they replace nothing.
+2. When all have succeeded, they exchange sizes and checksums, and move the model's files into place.
+3. Each renames the manifest into place. Only then are an earlier save's shards removed, and old checkpoints rotated
+   out.
+"""
 
 from .choosing import Choice, choose
 from .files import Damaged

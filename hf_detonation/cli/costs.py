@@ -1,4 +1,16 @@
-"""What a method costs on a cluster, from the shapes of a model: counted bytes and memory, and a model of time."""
+"""What a method costs on a cluster, from the shapes of a model: counted bytes and memory, and a model of time.
+
+- Bytes are counted by the code that plans a real run's payloads.
+- Memory is a process's shard of the trainable weights, their gradients and the optimizer's state, and the payloads in
+  flight.
+- Compression is timed on one core or the GPU, against fused AdamW. Merging is timed for up to 32 replicas, and
+  extended in a straight line.
+- The link carries the bytes with Ethernet's and TCP's headers, and takes a round trip for each two buckets. An
+  all-reduce, or a gather of over 128 MB, goes round a ring, with round trips for every node.
+- Buckets travel while others are compressed, and a delayed exchange is free until it outlasts its delay.
+
+The model assumes that all nodes are equally fast, that each has the link's whole rate, and that TCP is up to speed.
+"""
 
 import math
 import time

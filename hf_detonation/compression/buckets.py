@@ -1,6 +1,8 @@
 """The static plan: shards are cut into parts, and parts are grouped into buckets.
 
-One bucket is one collective. One part is one unit of work for a kernel.
+One bucket is one collective. One part is one unit of work for a kernel. The plan follows from shapes alone, so every
+process issues the same collectives in the same order, whatever its data. A few buckets are in flight at a time, so
+that one travels while the next is compressed. They travel from host memory over gloo, on every kind of device.
 """
 
 import math

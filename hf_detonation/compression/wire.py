@@ -6,6 +6,9 @@ A payload is a sequence of records, zeros up to a multiple of 4 bytes, and a tra
 2. in fp32, some bits of the fingerprint of its shared state, or 0 in an exchange without one;
 3. the CRC-32 of all that comes before; in a payload that the link adds up, the square of the second word instead.
 
+The fingerprint has 24 bits in a gathered payload, and 8 in one that the link adds up. A receiver checks the CRC-32
+first, and the kernels also check each position before they index with it.
+
 A record has these parts, each padded to whole bytes. Fields are packed from the lowest bit up, little-endian.
 1. Below 16 bits, a bf16 scale.
 2. The values. At 32 and 16 bits, fp32 and bf16. At 8 and 4 bits, the multiple of the scale plus `levels(bits)`.

@@ -9,7 +9,7 @@ output_dir: runs/small_olmo2
 per_device_train_batch_size: 2
 per_device_eval_batch_size: 2
 num_train_epochs: 1
-learning_rate: 8.0e-3  # twice an AdamW rate, as the README advises for pretraining
+learning_rate: 8.0e-3  # twice an AdamW rate, as docs/results.md advises for pretraining
 lr_scheduler_type: cosine
 warmup_steps: 10
 weight_decay: 0.1

@@ -14,7 +14,12 @@ from training import assert_trained, batch, language_model, weights
 from hf_detonation import DetonationConfig
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", ROOT / "notebooks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "notebooks/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("benchmarks/**/README.md")),
+]
 CONFIG = r"DetonationConfig\([^()]*=[^()]*\)"
 SCRIPT = """
 import sys, torch

@@ -1,4 +1,12 @@
-"""The back ends, and the choice among them."""
+"""The back ends, and the choice among them.
+
+All back ends follow `contract.py`, and write the same bytes of `wire.py`. A sign update turns the smallest difference
+into a whole step, so every replica must compute the same bits. Payloads are therefore merged in the order of the
+replicas, transforms ignore autocast and TF32, and all processes use the same back end.
+
+The momentum of `demo` is kept as DCT coefficients. A step then needs one forward transform and a sparse inverse, where
+DeMo's own code has three dense transforms.
+"""
 
 import warnings
 

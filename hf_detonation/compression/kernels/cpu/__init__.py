@@ -1,4 +1,12 @@
-"""The fused CPU back end. Numba brings its own LLVM, so users need no compiler."""
+"""The fused CPU back end. Numba brings its own LLVM, so users need no compiler.
+
+`lanes.py` and `rows.py` give Numba explicit vectors. With them, `butterfly.py` writes the 64-point DCT as straight-line
+code, for 16 transforms at once with AVX-512 and 8 without. `selection.py` finds the largest coefficients by counting
+against thresholds, and `blocks.py` visits each block once.
+
+The order of the arithmetic is fixed, so every processor and every number of threads gives the same bits. A block's
+momentum is cleared once all of it is below 2^-100, because subnormal numbers are slow.
+"""
 
 from .backend import CpuKernel
 

@@ -1,4 +1,4 @@
-"""The rules of `updates.py`, fused."""
+"""The rules of `update_rules.py`, fused."""
 
 from typing import Any
 

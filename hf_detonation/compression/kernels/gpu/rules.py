@@ -1,4 +1,4 @@
-"""The rules of `updates.py`, with the same operations in the same order."""
+"""The rules of `update_rules.py`, with the same operations in the same order."""
 
 import triton
 import triton.language as tl
