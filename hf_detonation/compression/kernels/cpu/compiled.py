@@ -12,6 +12,7 @@ from filelock import FileLock
 from numba import float32, int64
 
 from ... import wire
+from .. import positions
 from . import blocks, spans, tables
 
 
@@ -31,7 +32,7 @@ def load_steps() -> SimpleNamespace:
 
 def _compile(function: Callable[..., int], *argument_types: Any) -> Any:
     # Numba names its cache files after the function, and notices changes to that function's own file only.
-    paths = [Path(wire.__file__), *sorted(Path(__file__).parent.parent.rglob("*.py"))]
+    paths = [Path(wire.__file__), Path(positions.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:16]}"
     step = numba.njit(function, cache=True, nogil=True, error_model="numpy")
