@@ -1,17 +1,26 @@
 import os
+import runpy
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
+
+SUPPORT = Path(__file__).parent / "support"
+# These keep one core busy for long. Started last, they would leave the other cores idle.
+FIRST = ("test_triton.py", "test_kernels.py", "test_notebooks.py", "test_options.py", "test_demo.py")
 
 # Two cores run up to six processes, and forked workers must not inherit a thread pool.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
+# Inductor would start a pool of interpreters, and one more to try each instruction set that the processor reports.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # For the scripts that tests launch.
-os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (Path(__file__).parent / "support", Path(__file__).parents[1])))
-with suppress(AttributeError, OSError):  # fewer switches between them, where Linux allows it
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (SUPPORT / "startup", SUPPORT, SUPPORT.parents[1])))
+runpy.run_path(str(SUPPORT / "startup/sitecustomize.py"))
+# gloo's polling threads spin on a lock. If waking up let them preempt its holder, they would spin for a time slice.
+with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
@@ -19,7 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--replicator", help="module:name of a Replicator class or instance, for the contract tests")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    import torch  # not at the top, since xdist's controller has no use for it
+
+    items.sort(key=lambda item: item.path.name not in FIRST)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))

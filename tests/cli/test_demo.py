@@ -4,12 +4,15 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from processes import ROOT, succeed
 
 from hf_detonation.cli import main
+from hf_detonation.compression.kernels.cpu.compiled import load_steps
 
+STARTUP = ROOT / "tests/support/startup"
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
 
 
@@ -28,14 +31,23 @@ def source(tmp_path):
     return folder
 
 
+def lend_compiled_kernels(site):
+    """The sources are the same, so the code would be. test_kernels.py tests a start with an empty cache."""
+    cache = Path(load_steps().descend.stats.cache_path)
+    target = site / "hf_detonation/compression/kernels/cpu/__pycache__"
+    shutil.copytree(cache, target, ignore=shutil.ignore_patterns("*.pyc"))
+
+
 def test_the_demo_runs_from_a_wheel(tmp_path, source):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     succeed([sys.executable, "-m", "build", "--outdir", tmp_path, source])
     succeed([*PIP_INSTALL, site, *tmp_path.glob("*.whl")])
     assert files_of(site / "hf_detonation") == files_of(ROOT / "hf_detonation")
     elsewhere.mkdir()
+    lend_compiled_kernels(site)
     command = [site / "bin" / "hf-detonation", "demo", "--steps", 24]
-    (output,) = succeed(command, cwd=elsewhere, env=os.environ | {"PYTHONPATH": str(site)})
+    environment = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{STARTUP}", "NUMBA_DEBUG_CACHE": "1"}
+    (output,) = succeed(command, cwd=elsewhere, env=environment)
 
     def row(name):
         return re.search(rf"^{name}\s+(\S+)\s+(\S+)$", output.replace(",", ""), re.MULTILINE).groups()
@@ -47,7 +59,8 @@ def test_the_demo_runs_from_a_wheel(tmp_path, source):
     assert row("Replicas identical") == ("yes", "yes")
     assert "At 100 Mbit/s (computed)" in output
     assert (elsewhere / "demo.png").read_bytes().startswith(b"\x89PNG")
-    assert list(site.rglob("*.nbc")), "the workers did not run the installed copy"
+    used = re.findall(r"data (?:loaded from|saved to) '(.*?)'", output)
+    assert used and all(Path(path).is_relative_to(site) for path in used), "the workers did not run the installed copy"
 
 
 def test_a_git_url_installs_the_same_package(tmp_path, source):

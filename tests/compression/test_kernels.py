@@ -122,8 +122,8 @@ def test_replicas_with_other_thread_counts_get_the_same_bits(kernel, rule):
 STEP = """
 import numpy, torch
 from hf_detonation import FlexDeMo
-from hf_detonation.guards import checksum
 from hf_detonation.compression.kernels.cpu.compiled import load_steps
+from hf_detonation.distributed.agreement import checksum
 weight = torch.nn.Parameter(torch.zeros(200, 150))
 weight.grad = torch.from_numpy(numpy.random.default_rng(0).random((200, 150), dtype="float32") - 0.5)
 FlexDeMo([weight], lr=0.1, update="adamw").step()

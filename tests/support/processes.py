@@ -1,15 +1,14 @@
 """Runs a function on real processes, with the environment that torchrun would give them."""
 
 import faulthandler
-import gc
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
@@ -20,15 +19,10 @@ import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parents[2]
-# Workers fork from a server that has imported these, which takes a second instead of fifteen.
+# Workers fork from a server that has run preload.py, and so start in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *("hf_detonation.trainer", "hf_detonation.compression.kernels.cpu", "scipy.fft", "pytest"),
-        *("hf_detonation.data", "datasets", "peft", "evaluate"),
-        *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "gpt2")),
-    ]
-)
+_CONTEXT.set_forkserver_preload(["preload"])
+_CHANCE = random.SystemRandom()  # tests seed the global generator
 
 
 @dataclass
@@ -72,23 +66,11 @@ def run(function, *args, nodes=1, per_node=1, may_fail=False, cuda=False, timeou
 
 def _work(function, args, environment, path, timeout):
     faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
-    gc.freeze()  # or every collection would walk, and so copy, all that the server has imported
     os.environ.update({name: str(value) for name, value in environment.items()})
     os.chdir(path.parent)
     torch.set_num_threads(1)
-    threading.Thread(target=_calm_gloo, daemon=True).start()
     torch.save(attempt(function, *args), path)
     sys.stdout.flush()
-
-
-def _calm_gloo():
-    """gloo's polling threads spin on a lock. With more processes than cores they would starve its holder."""
-    while True:
-        for task in Path("/proc/self/task").glob("*"):
-            with suppress(OSError):
-                if (task / "comm").read_text().startswith("gloo_tcp_loop"):
-                    os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
-        time.sleep(0.25)
 
 
 def attempt(function, *args, **kwargs):
@@ -166,5 +148,7 @@ def launch(config, *flags):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """From below the range that the kernel hands out, where another test's socket could take it before its use."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", _CHANCE.randrange(20_000, 29_000))) as server:
+            return server.getsockname()[1]
