@@ -16,14 +16,14 @@ from hf_detonation.compression import wire
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.distributed.channel import Channel
 from hf_detonation.optimizer import drift
-from hf_detonation.trainer.preemption import Termination
+from hf_detonation.trainer.preemption import Preemption
 
 STEPS, TOKENS = 2 * drift.STEPS_PER_CHECK, 512
 GUARDS = {
     "Is the gradient finite": [(CpuKernel, "all_finite")],
     "Payload checksums": [(wire, "close"), (wire, "read_gathered")],
     "Fingerprint of the weights": [(drift, "fingerprint")],
-    "Agreeing on NaN and SIGTERM": [(Channel, "anywhere"), (Termination, "ask"), (Termination, "hear")],
+    "Agreeing on NaN and SIGTERM": [(Channel, "anywhere"), (Preemption, "start_poll"), (Preemption, "finish_polls")],
 }
 
 

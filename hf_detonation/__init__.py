@@ -1,7 +1,11 @@
 """Train one Hugging Face model on several machines over an ordinary network."""
 
+import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ._upstream.classes import wrap_constructor
 
 if TYPE_CHECKING:
     from .config import DetonationConfig
@@ -42,3 +46,16 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _construct_trainer(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    if f"{__name__}.optimizer" in sys.modules:  # or nothing of ours can be among the arguments
+        from .trainer.plain_trainer import construct
+
+        construct(original, trainer, *args, **kwargs)
+    else:
+        original(trainer, *args, **kwargs)
+
+
+# Here, since a script that hands FlexDeMo to transformers' own Trainer imports no layer above the optimizer.
+wrap_constructor("transformers.trainer", "Trainer", _construct_trainer)

@@ -1,1 +1,1 @@
-"""Every patch of another library, and every use of its private names."""
+"""Every patch of another library, and every use of its private names. README.md here lists them."""

@@ -1,7 +1,8 @@
-"""Changing an attribute of another library's object for the length of one call into it."""
+"""Changing an attribute of one object of another library: for the length of a call, or for good."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 
@@ -13,3 +14,14 @@ def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def replace_method(owner: Any, name: str, method: Callable[..., Any]) -> None:
+    """On this object alone. Fails if the library no longer has the method, where an assignment would do nothing."""
+    getattr(owner, name)
+    vars(owner)[name] = method
+
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """On this object alone. `wrapper` gets the original method, and then the call's arguments."""
+    replace_method(owner, name, partial(wrapper, getattr(owner, name)))

@@ -85,7 +85,7 @@ def train(name: str, method: str, lr: float, steps: int, folder: Path) -> Run:
     )
     trainer.remove_callback(PrinterCallback)
     metrics = trainer.train().metrics
-    sums = trainer._plugin._topology.world.gather_numbers([checksum(local(p)) for p in model.parameters()])
+    sums = trainer._topology.world.gather_numbers([checksum(local(p)) for p in model.parameters()])
     return {
         "name": name,
         "losses": progress.losses,

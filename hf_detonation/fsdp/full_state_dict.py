@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._upstream import _compat
+from .._upstream import model_internals
 from ..distributed.channel import Channel
 from ..distributed.parameters import owners_of, reshard
 
@@ -68,7 +68,7 @@ def writing_from(model: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
 
     hold({name: nn.Parameter(state[name]) for name in shards})
     try:
-        with _compat.saving_on_this_rank(model):
+        with model_internals.saving_on_this_rank(model):
             yield
     finally:
         hold(shards)

@@ -9,6 +9,8 @@ from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from .._upstream.patching import replace_method
+
 _HALF = (torch.bfloat16, torch.float16)
 
 
@@ -50,4 +52,5 @@ def autocast_root(model: nn.Module, dtype: torch.dtype | None, device: torch.dev
     model.register_forward_pre_hook(cast_inputs, with_kwargs=True)
     function = getattr(model.forward, "__func__", None)
     forward = convert_outputs_to_fp32(torch.autocast(device.type, dtype)(function or model.forward))
-    model.forward = MethodType(forward, model) if function else forward  # Trainer reads its signature
+    # As a method, since Trainer reads its signature.
+    replace_method(model, "forward", MethodType(forward, model) if function else forward)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._upstream import _compat
+from .._upstream import model_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_packed
@@ -37,7 +37,7 @@ def keep_packed_whole(
             parameter = there if isinstance(there, nn.Parameter) else nn.Parameter(there, False)
         for module, own_name in places:
             module.register_parameter(own_name, parameter)
-            _compat.keep_trainable_layout(module)
+            model_internals.keep_trainable_layout(module)
         moved.add(parameter)
     agreement.agree(world, sums)
     return moved

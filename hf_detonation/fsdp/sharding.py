@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from .._upstream import _compat
+from .._upstream import torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_packed, local, owners_of
@@ -71,9 +71,8 @@ def shard_model(
             offload_policy=offload,
             ignored_params=set(model.parameters()) if whole else {*scalars, *packed},
         )
-        # FSDP renames the class, and Trainer goes by that name: it would stop shifting labels under label smoothing.
-        type(layer).__name__ = class_name
-        _compat.reduce_unused_gradients(layer)
+        torch_internals.restore_class_name(layer, class_name)
+        torch_internals.reduce_unused_gradients(layer)
     tensors = (*model.parameters(), *model.buffers())
     agreement.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
 
@@ -160,7 +159,7 @@ def _average_after_backward(
 ) -> None:
     """Do for the scalars what FSDP does for the rest. Averaging a sum twice does no harm, so accumulation works."""
     trainable = [scalar for scalar in scalars if scalar.requires_grad]
-    outputs = [tensor for tensor in _compat.tensors_in(output) if tensor.requires_grad]
+    outputs = [tensor for tensor in torch_internals.tensors_in(output) if tensor.requires_grad]
 
     def average() -> None:
         own = torch.stack([torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in trainable])
@@ -168,4 +167,6 @@ def _average_after_backward(
             scalar.grad = mean.clone()
 
     if trainable and outputs:
-        torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: _compat.after_backward(average), mode="any")
+        torch.autograd.graph.register_multi_grad_hook(
+            outputs, lambda _: torch_internals.after_backward(average), mode="any"
+        )

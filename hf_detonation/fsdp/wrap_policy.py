@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .._upstream.patching import wrap_method
+
 
 def modules_to_wrap(model: nn.Module, is_block: Callable[[nn.Module], bool], lists_only: bool) -> list[nn.Module]:
     """The outermost blocks that are safe to gather on their own. Everything else stays with the root.
@@ -45,15 +47,14 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 def checkpoint_activations(layer: nn.Module) -> None:
     """Inside FSDP's hooks, so that recomputing needs no gather of its own."""
-    forward = layer.forward
 
     def without_cache(value: Any) -> Any:  # recomputing would append to a key-value cache a second time
         return None if hasattr(value, "get_seq_length") else value
 
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    def checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         kwargs = {key: without_cache(value) for key, value in kwargs.items()}
         return checkpoint(forward, *map(without_cache, args), use_reentrant=False, **kwargs)
 
-    layer.forward = checkpointed
+    wrap_method(layer, "forward", checkpointed)

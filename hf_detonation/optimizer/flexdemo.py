@@ -1,12 +1,10 @@
 """The FlexDeMo optimizer."""
 
-import sys
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -70,8 +68,6 @@ class FlexDeMo(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **adam})
         self.state = _State(dict)
         weakref.finalize(self, _warn_if_unfinished, self._progress)
-        if "transformers" in sys.modules:  # the next line may hand this optimizer to a stock Trainer
-            import_module("hf_detonation.trainer")
 
     def add_param_group(self, param_group: Group) -> None:
         own = {name: value for name, value in param_group.items() if looks_like_setting(name)}

@@ -1,54 +1,71 @@
-"""Where a Trainer stands in its data, and how to get back there with the same batches and the same random numbers."""
+"""Where a run stands in its data, and how to get back there with the same batches and the same random numbers.
+
+The Trainer and a plain loop both read through an `EpochReader`, and both save its `DataPosition`.
+"""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+import torch
 from accelerate import skip_first_batches
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ..checkpoint.random_state import RandomState, get_random_state, has_moved, set_random_state
+from ..distributed.topology import Topology
+from .streams import Stream
 
 
 @dataclass
-class DataOrder:
-    """A loader draws its order as an epoch starts, and works one batch ahead. Both may use the global generators."""
+class DataPosition:
+    """A loader draws its order as an epoch starts, and works ahead. Both may use the global generators.
+
+    The fields' names are part of the checkpoint format.
+    """
 
     epoch: int = 0
     batches: int = 0
-    """Of this epoch, already trained on."""
+    """Of this epoch, already fetched."""
     epoch_random: RandomState | None = None
     shuffler: Tensor | None = None
     """The state of the loader's own generator when the epoch started."""
     fetch_start: int = 0
     fetch_random: RandomState | None = None
-    """With `fetch_start`, how things stood before the last step's batches were fetched."""
+    """With `fetch_start`, how things stood before the last fetch."""
     ahead_random: RandomState | None = None
-    """Of a stream, which is read a step ahead: how things stood before the next step's batches were fetched."""
+    """Of a stream, which is read one fetch ahead: how things stood before that."""
     ended: bool = False
     """Whether a process's stream has."""
 
     @classmethod
-    def starting(cls, epoch: int, loader: Any) -> "DataOrder":
-        generator = getattr(loader, "synchronized_generator", None)
-        return cls(epoch, 0, get_random_state(), None if generator is None else generator.get_state())
+    def starting(cls, epoch: int, loader: Any) -> "DataPosition":
+        shuffler = shuffler_of(loader)
+        return cls(epoch, 0, get_random_state(), None if shuffler is None else shuffler.get_state())
 
-    def fetched(self, batches: int, random_before: RandomState) -> None:
-        if batches:
-            self.fetch_start, self.fetch_random, self.batches = self.batches, random_before, self.batches + batches
+    def move_to(self, batches: int) -> None:
+        self.batches, self.fetch_start, self.ended = batches, batches, False
 
-    def rescale(self, rows_before: int, rows_now: int, accumulation: int) -> None:
-        """For another number of rows per batch over all processes. Rounds down, so that no row is left out."""
-        self.batches = self.batches * rows_before // rows_now // accumulation * accumulation
-        self.fetch_start, self.ended = self.batches, False
-
-    def replay(self, loader: Any, accumulation: int) -> Iterator[Any]:
-        """The rest of the epoch. Leaves the global generators in any state."""
+    def rewind(self, loader: Any) -> None:
+        """Set the generators as they were when the epoch started."""
         assert self.epoch_random is not None
-        skipped = 0 if _workers_draw(loader) else max(self.fetch_start - 1, 0)
+        set_random_state(self.epoch_random)
+        if self.shuffler is not None and (shuffler := shuffler_of(loader)) is not None:
+            shuffler.set_state(self.shuffler)
+
+    def replay(
+        self, loader: Any, count: int, read: Callable[[Any], Iterator[Any]] = iter
+    ) -> tuple[list[Any], Iterator[Any]]:
+        """The batches of the last fetch, and the rest of the epoch. Leaves the global generators as they are.
+
+        A fetch takes `count` batches, from the iterator that `read` makes of a loader.
+        """
+        assert self.epoch_random is not None
+        now = get_random_state()
+        again = isinstance(getattr(loader, "dataset", None), IterableDataset) or _workers_draw(loader)
+        skipped = 0 if again else max(self.fetch_start - 1, 0)
         sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         for each in (loader, sampler):
             if each is not None and hasattr(each, "set_epoch"):
@@ -56,23 +73,58 @@ class DataOrder:
         if getattr(loader, "persistent_workers", False) and (self.epoch or skipped):
             # Starting the workers draws a seed, which the saved run drew long ago.
             iter(getattr(loader, "base_dataloader", loader))
-        set_random_state(self.epoch_random)
-        if self.shuffler is not None and getattr(loader, "synchronized_generator", None) is not None:
-            loader.synchronized_generator.set_state(self.shuffler)
-        batches = iter(skip_first_batches(loader, skipped) if skipped else loader)
-        deque(islice(batches, self.fetch_start - skipped), maxlen=0)
+        self.rewind(loader)
+        rest = read(skip_first_batches(loader, skipped) if skipped else loader)
+        deque(islice(rest, self.fetch_start - skipped), maxlen=0)
         set_random_state(self.fetch_random or self.epoch_random)
-        deque(islice(batches, self.batches - self.fetch_start), maxlen=0)
-        if self.ahead_random is None:
-            return batches
-        set_random_state(self.ahead_random)
-        return chain(list(islice(batches, accumulation)), batches)
+        last = list(islice(rest, self.batches - self.fetch_start))
+        if self.ahead_random is not None:
+            set_random_state(self.ahead_random)
+            rest = chain(list(islice(rest, count)), rest)
+        set_random_state(now)
+        return last, rest
+
+
+class EpochReader:
+    """Fetches batches, and keeps `position` up to date. Of a stream, every process must fetch equally often."""
+
+    def __init__(self, batches: Iterator[Any], position: DataPosition, topology: Topology, is_stream: bool) -> None:
+        self._batches, self._position, self._topology, self._is_stream = batches, position, topology, is_stream
+        self._stream: Stream | None = None
+
+    def fetch(self, count: int) -> Iterator[Any]:
+        """Of a stream, up to `count` batches. Otherwise as many as the caller takes, each read only then."""
+        position = self._position
+        if not self._is_stream:
+            position.ahead_random = None
+            return self._counted(get_random_state())
+        random_before = position.ahead_random or get_random_state()
+        stream = self._stream = self._stream or Stream(self._batches, count, self._topology, position.ended)
+        batches = stream.take()
+        position.ended, position.ahead_random = stream.ended, None if stream.ended else get_random_state()
+        stream.read_ahead()
+        if batches:
+            position.fetch_start, position.fetch_random = position.batches, random_before
+            position.batches += len(batches)
+        return iter(batches)
+
+    def _counted(self, random_before: RandomState) -> Iterator[Any]:
+        position, start = self._position, self._position.batches
+        for batch in self._batches:
+            position.fetch_start, position.fetch_random = start, random_before
+            position.batches += 1
+            yield batch
+
+
+def shuffler_of(loader: Any) -> torch.Generator | None:
+    """The generator with which Accelerate gives all processes the same order."""
+    return getattr(loader, "synchronized_generator", None)
 
 
 def _workers_draw(loader: Any) -> bool:
     """Whether worker processes draw random numbers, to mask or augment. They must then make every batch again."""
-    if not getattr(loader, "num_workers", 0) or isinstance(loader.dataset, IterableDataset):
-        return False  # a stream is read again in any case
+    if not getattr(loader, "num_workers", 0):
+        return False
     before = get_random_state()
     loader.collate_fn([loader.dataset[0]])
     return has_moved(before)

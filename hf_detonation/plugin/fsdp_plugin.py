@@ -3,16 +3,16 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
 from typing import Any
 
-from accelerate import Accelerator
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
-from .._upstream import _compat
+from .._upstream import accelerate_internals, model_internals, torch_internals
+from .._upstream.classes import wrap_constructor
+from .._upstream.versions import warn_if_untested
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_number, check_whole
 from ..distributed.parameters import reshard
@@ -42,23 +42,25 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
     timeout_seconds: float = field(default=DEFAULT_TIMEOUT_SECONDS, kw_only=True)
 
     def __post_init__(self) -> None:
+        warn_if_untested()
         check_number("timeout_seconds", self.timeout_seconds, positive=True)
         if self.shard_size is not None:
             check_whole("shard_size", self.shard_size, 1)
-        if _compat.accelerator_state() and not isinstance(_active_plugin(), DetonationPlugin):
+        if accelerate_internals.accelerator_state() and not isinstance(_active_plugin(), DetonationPlugin):
             let_peers_connect(self.timeout_seconds)
             raise ValueError(
                 "An Accelerator exists already, and a second one would ignore this plugin in silence. "
                 "Pass fsdp_plugin=DetonationPlugin() to the first Accelerator of the script."
             )
-        _compat.forget_accelerator()
+        accelerate_internals.forget_accelerator()
         self._device = join_processes(self.timeout_seconds)
         world = connect_world(self.timeout_seconds)  # before the refusals below; see `let_peers_connect`
         self._read_fsdp_settings()
         launched = _launched_shard_size()
         self._topology, self._mesh = lay_out(world, self.shard_size or launched, self._device, self.timeout_seconds)
         self.shard_size = self._topology.replica.size
-        self._models, self._own_loop = ShardedModels(self._topology, self._mesh), True
+        self._models = ShardedModels(self._topology, self._mesh)
+        self._own_loop = True  # a Trainer turns this off: it keeps its loaders in step itself
 
     def _read_fsdp_settings(self) -> None:
         if self.fsdp_version not in (None, 2):  # type: ignore[has-type]
@@ -79,7 +81,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
 
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
         """Shard `model`, unless it is sharded already. Accelerate then leaves it alone."""
-        model = _compat.uncompiled(model)
+        model = torch_internals.uncompiled(model)
         if not isinstance(model, FSDPModule):
             self._shard(model)
         reshard(model)
@@ -130,7 +132,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 "DetonationPlugin does not support a function as auto_wrap_policy; "
                 "name the blocks' classes in transformer_cls_names_to_wrap."
             )
-        names = _compat.block_class_names(model)
+        names = model_internals.block_class_names(model)
         return lambda module: type(module).__name__ in names, True
 
 
@@ -146,15 +148,11 @@ def _launched_shard_size() -> int | None:
 
 
 def _active_plugin() -> Any:
-    return _compat.accelerator_state().get("fsdp_plugin")
+    return accelerate_internals.accelerator_state().get("fsdp_plugin")
 
 
-_stock_init = Accelerator.__init__
-
-
-@wraps(_stock_init)
-def _init(accelerator: Any, *args: Any, **kwargs: Any) -> None:
-    _stock_init(accelerator, *args, **kwargs)
+def _construct_accelerator(original: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(accelerator, *args, **kwargs)
     if isinstance(active := _active_plugin(), DetonationPlugin):
         active._serve(accelerator)
     elif any(isinstance(each, DetonationPlugin) for each in (*args, *kwargs.values())):
@@ -165,4 +163,4 @@ def _init(accelerator: Any, *args: Any, **kwargs: Any) -> None:
         )
 
 
-Accelerator.__init__ = _init
+wrap_constructor("accelerate.accelerator", "Accelerator", _construct_accelerator)

@@ -9,7 +9,7 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._upstream import _compat
+from .._upstream import accelerate_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel, waiting_for
 from ..distributed.topology import Topology
@@ -62,7 +62,7 @@ def join_processes(timeout_seconds: float) -> torch.device:
         check_launch()
     _check_inherited_group()
     with waiting_for("the other processes"):
-        if _compat.existing_device() is None:
+        if accelerate_internals.existing_device() is None:
             PartialState(cpu=on_cpu(), timeout=timeout)
         device = PartialState().device
         if device.type not in ("cpu", "cuda"):
@@ -82,7 +82,7 @@ def join_processes(timeout_seconds: float) -> torch.device:
     elif device.index is None:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    _compat.enable_fsdp(device, local_rank)
+    accelerate_internals.enable_fsdp(device, local_rank)
     return device
 
 

@@ -1,98 +1,143 @@
-"""Where the data loaders of a plain loop stand, so that a resumed loop gets the same batches and random numbers."""
+"""The data loaders of a plain loop: their streams end together, and a checkpoint holds where they stand.
 
+We read beneath Accelerate's own look-ahead of one batch, so that it still knows the last batch of an epoch.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from torch.utils.data import IterableDataset
 
+from .._upstream.patching import replace_method
 from ..checkpoint.random_state import get_random_state, set_random_state
+from ..distributed.topology import Topology
+from .data_position import DataPosition, EpochReader, shuffler_of
+from .streams import Stream
 
 
-class LoopLoaders:
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-        self._epoch_shufflers: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+class Loaders:
+    """Without `own_loop` a Trainer reads the loaders, and they are left as they are."""
 
-    def follow(self, loader: Any) -> Any:
-        """Remember the generator that shuffles `loader` as it is at the start of each epoch."""
-        if not hasattr(loader, "synchronized_generator") or "begin" in vars(loader):
-            return loader
-        sampler, begin = loader.get_sampler(), loader.begin
-        # Accelerate does this too, but only for several processes. Its seedable sampler needs no state.
-        if _shuffler(loader) is None and hasattr(sampler, "generator") and not hasattr(sampler, "initial_seed"):
-            sampler.generator = sampler.generator or torch.Generator().manual_seed(_draw_seed())
-            loader.synchronized_generator = sampler.generator
+    def __init__(self, accelerator: Any, topology: Topology, own_loop: bool) -> None:
+        self._accelerator, self._topology, self._own_loop = accelerator, topology, own_loop
 
-        def remember_and_begin() -> None:
-            if (shuffler := _shuffler(loader)) is not None:
-                self._epoch_shufflers[loader] = shuffler.get_state()
-            begin()
-
-        loader.begin = remember_and_begin
+    def prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loader = original(*args, **kwargs)
+        if self._topology.link.size > 1 and isinstance(loader, DataLoaderDispatcher):
+            warnings.warn(
+                "With dispatch_batches=True, rank 0 sends every batch across the link. Leave it out, and each node "
+                "reads its own rows.",
+                stacklevel=2,
+            )
+        if isinstance(loader, DataLoaderShard):
+            _give_shuffler(loader)
+        if self._own_loop and hasattr(loader, "base_dataloader") and _tracker_of(loader) is None:
+            _Tracker(loader, self._topology).follow(loader, skipped=0)
         return loader
+
+    def skip_first_batches(self, original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+        rest = original(dataloader, num_batches)
+        if tracker := _tracker_of(dataloader):
+            tracker.follow(rest, num_batches)
+        return rest
 
     def state_of(self, loader: Any) -> dict[str, Any]:
         """`skip_first_batches` makes a new loader, so the one that is being read is known by its data set."""
         reading = self._accelerator.gradient_state.active_dataloader
         reading = reading if reading is not None and reading.dataset is loader.dataset else None
-        amid_epoch = reading is not None and not reading.end_of_dataloader
-        now = None if (shuffler := _shuffler(loader)) is None else shuffler.get_state()
+        tracker = _tracker_of(loader)
+        amid_epoch = tracker is not None and reading is not None and not reading.end_of_dataloader
+        position = tracker and (tracker.position if amid_epoch else tracker.restored)
         return {
             "iteration": getattr(loader, "iteration", 0) if reading is None else reading.iteration + (not amid_epoch),
-            "amid_epoch": amid_epoch,
-            "shuffler": self._epoch_shufflers.get(loader, now) if amid_epoch else now,
+            "amid_epoch": position is not None,
+            "shuffler": (position or DataPosition.starting(0, loader)).shuffler,
+            "position": position and vars(position),
             "stateful": loader.state_dict() if getattr(loader, "use_stateful_dataloader", False) else None,
         }
 
     def restore(self, loader: Any, state: dict[str, Any]) -> None:
         loader.iteration = state["iteration"]
-        if state["shuffler"] is not None and (shuffler := _shuffler(loader)) is not None:
+        if state["shuffler"] is not None and (shuffler := shuffler_of(loader)) is not None:
             shuffler.set_state(state["shuffler"])
-            self._epoch_shufflers[loader] = state["shuffler"]
         if state["stateful"] is not None:
             loader.load_state_dict(state["stateful"])
+        if tracker := _tracker_of(loader):
+            # A checkpoint may hold no more of the position than the epoch and its order.
+            position = state.get("position") or vars(DataPosition.starting(loader.iteration, loader))
+            tracker.restored = DataPosition(**position) if state["amid_epoch"] else None
 
 
-def spare_generators_if_empty(rest: Any) -> Any:
-    """A loop that was saved at an epoch's last batch may enter that epoch again, which the saved run never did."""
-    if not hasattr(rest, "synchronized_generator"):
-        return rest
-    begin, end, shuffler = rest.begin, rest.end, _shuffler(rest) or torch.Generator()
-    before: list[Any] = []
+class _Tracker:
+    """Follows the passes over one prepared loader, and over what `skip_first_batches` makes of it."""
 
-    def remember_and_begin() -> None:
-        before[:] = get_random_state(), shuffler.get_state()
-        begin()
+    def __init__(self, prepared: Any, topology: Topology) -> None:
+        self._prepared, self._topology = prepared, topology
+        self.position: DataPosition | None = None
+        """Of the latest pass."""
+        self.restored: DataPosition | None = None
+        """Where the next pass takes up."""
 
-    def restore_and_end() -> None:
-        if not rest.end_of_dataloader:  # it never had a last batch
-            set_random_state(before[0])
-            shuffler.set_state(before[1])
-        end()
+    def follow(self, loader: Any, skipped: int) -> None:
+        loader.detonation_tracker = self
+        replace_method(loader.base_dataloader, "__iter__", partial(self._iterate, loader, skipped))
 
-    rest.begin, rest.end = remember_and_begin, restore_and_end
-    return rest
+    def _iterate(self, loader: Any, skipped: int) -> Iterator[Any]:
+        restored, self.restored = self.restored, None
+        self.position = DataPosition.starting(loader.iteration, loader)
+        if isinstance(loader, DataLoaderShard) and not loader.use_stateful_dataloader:
+            return self._read(loader, skipped, restored)
+        # These keep their own place, which reading ahead would spoil.
+        before, batches = get_random_state(), _beneath(loader)
+        if restored is not None:
+            set_random_state(before)  # the saved run drew that seed long ago
+        if isinstance(loader, DataLoaderShard) and isinstance(loader.dataset, IterableDataset):
+            return (batch for (batch,) in iter(Stream(batches, 1, self._topology).take, []))
+        return batches
+
+    def _read(self, loader: Any, skipped: int, restored: DataPosition | None) -> Iterator[Any]:
+        assert self.position is not None
+        start = self.position
+        ready: list[Any] = []
+        if restored is None:
+            start.move_to(skipped - loader.skip_batches)  # Accelerate reads and drops a stream's first batches
+            position, rest = start, _beneath(loader)
+        else:
+            position = self.position = replace(restored, epoch=loader.iteration)
+            if (position.fetch_start, position.batches) != (skipped, skipped + 1):  # the script goes on elsewhere
+                position.move_to(skipped)
+                position.ahead_random = None
+            ready, rest = position.replay(self._prepared, 1, _beneath)
+            ready = [None] * loader.skip_batches + ready
+        yield from ready
+        reader = EpochReader(rest, position, self._topology, isinstance(loader.dataset, IterableDataset))
+        while batch := list(islice(reader.fetch(1), 1)):
+            yield batch[0]
+        if skipped and position.batches <= skipped:  # a saved run never entered its finished epoch a second time
+            start.rewind(loader)
 
 
-def undo_a_loaders_draw(model: torch.nn.Module) -> None:
-    """Entering an epoch draws a seed from torch's generator, which the saved run had drawn long before."""
-    restored = torch.get_rng_state()
-    _draw_seed()
-    after_draw = torch.get_rng_state()
-    torch.set_rng_state(restored)
-
-    @torch.compiler.disable
-    def undo(*unused: Any) -> None:
-        hook.remove()
-        if torch.equal(torch.get_rng_state(), after_draw):
-            torch.set_rng_state(restored)
-
-    hook = model.register_forward_pre_hook(undo)
+def _tracker_of(loader: Any) -> _Tracker | None:
+    return getattr(loader, "detonation_tracker", None)
 
 
-def _shuffler(loader: Any) -> torch.Generator | None:
-    return getattr(loader, "synchronized_generator", None)
+def _beneath(loader: Any) -> Iterator[Any]:
+    """`iter` passes by the `__iter__` that we gave the object, which only Accelerate calls by name."""
+    return iter(loader.base_dataloader)
+
+
+def _give_shuffler(loader: Any) -> None:
+    """Accelerate does this too, but only for several processes. Its seedable sampler needs no state."""
+    sampler = loader.get_sampler()
+    if shuffler_of(loader) is None and hasattr(sampler, "generator") and not hasattr(sampler, "initial_seed"):
+        sampler.generator = sampler.generator or torch.Generator().manual_seed(_draw_seed())
+        loader.synchronized_generator = sampler.generator
 
 
 def _draw_seed() -> int:

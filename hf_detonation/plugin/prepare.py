@@ -1,4 +1,4 @@
-"""`Accelerator.prepare` under our plugin. The stock one wants a model and its optimizer in the same call."""
+"""`Accelerator.prepare` under our plugin. The original wants a model and its optimizer in the same call."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .._upstream import _compat
+from .._upstream import accelerate_internals, torch_internals
+from .._upstream.patching import replace_method, wrap_method
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..optimizer import FlexDeMo
+from .loaders import Loaders
 from .save_state import LoopState
 from .sharded_models import ShardedModels
-from .streams import end_together, warn_if_dispatched
 
 
 class Preparing:
@@ -41,14 +42,19 @@ class Preparing:
             # Accelerate scales no loss on CPU, where it also stays in fp32. FSDP does not.
             options = {} if accelerator.scaler_handler is None else accelerator.scaler_handler.to_kwargs()
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type, **options), True
-        accelerator.prepare = partial(self._prepare, accelerator.prepare)
-        accelerator.prepare_optimizer = partial(self._prepare_optimizer, accelerator.prepare_optimizer)
-        for name in ("prepare_data_loader", "skip_first_batches"):
-            setattr(accelerator, name, partial(self._make_loader, getattr(accelerator, name)))
-        accelerator.get_state_dict = partial(self._models.state_dict, accelerator.is_local_main_process)
-        LoopState(accelerator, self._topology, self._models.optimizers, self._models.shared_weights).install()
+        loaders = Loaders(accelerator, self._topology, self._own_loop)
+        state = LoopState(accelerator, self._topology, self._models, loaders)
+        wrap_method(accelerator, "prepare", self._prepare)
+        wrap_method(accelerator, "prepare_optimizer", self._prepare_optimizer)
+        wrap_method(accelerator, "prepare_data_loader", loaders.prepare)
+        wrap_method(accelerator, "skip_first_batches", loaders.skip_first_batches)
+        replace_method(accelerator, "save_state", state.save)
+        replace_method(accelerator, "load_state", state.load)
+        replace_method(
+            accelerator, "get_state_dict", partial(self._models.state_dict, accelerator.is_local_main_process)
+        )
 
-    def _prepare(self, stock: Any, *objects: Any, device_placement: list[Any] | None = None) -> Any:
+    def _prepare(self, original: Any, *objects: Any, device_placement: list[Any] | None = None) -> Any:
         accelerator, results = self._accelerator, list(objects)
         placements = device_placement or [None] * len(objects)
         # A scheduler looks for its optimizer among the prepared ones.
@@ -59,7 +65,7 @@ class Preparing:
             elif isinstance(each, torch.optim.Optimizer):
                 results[index] = accelerator.prepare_optimizer(each, placements[index])
             else:
-                results[index] = stock(each, device_placement=[placements[index]])
+                results[index] = original(each, device_placement=[placements[index]])
         lengths = [length_hint(each, -1) for each in results if isinstance(each, DataLoader)]
         if lengths and self._own_loop:
             agreement.agree(self._topology.world, {"the batches in each data loader": lengths})
@@ -70,24 +76,19 @@ class Preparing:
         if self._accelerator.verify_device_map(model):
             raise ValueError("The model is spread over devices by its device_map. Load it without one.")
         self._shard(model)
-        for wrapper in _compat.prepared(self._accelerator).optimizers:
+        for wrapper in accelerate_internals.prepared(self._accelerator).optimizers:
             self._models.rebind(wrapper.optimizer)
-        return _compat.register_sharded(self._accelerator, model)
+        return accelerate_internals.register_sharded(self._accelerator, model)
 
-    def _prepare_optimizer(self, stock: Any, optimizer: Any, device_placement: bool | None = None) -> Any:
-        wrapper = stock(optimizer, device_placement)
-        _compat.mark_wrapper(wrapper)
+    def _prepare_optimizer(self, original: Any, optimizer: Any, device_placement: bool | None = None) -> Any:
+        wrapper = original(optimizer, device_placement)
+        accelerate_internals.mark_wrapper(wrapper)
         self._models.rebind(wrapper.optimizer)
         if isinstance(wrapper.optimizer, FlexDeMo):  # the wrapper passes on only the methods that it knows
             for name in ("finish", "shared_weights", "metrics"):
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))
         if self._accelerator.scaler is not None:
-            _compat.agree_on_overflow(self._accelerator.scaler, wrapper.optimizer, self._topology.world.anywhere)
+            torch_internals.agree_on_overflow(
+                self._accelerator.scaler, wrapper.optimizer, self._topology.world.anywhere
+            )
         return wrapper
-
-    def _make_loader(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        loader = stock(*args, **kwargs)
-        warn_if_dispatched(loader, self._topology.link)
-        if self._own_loop:
-            end_together(loader, self._topology)
-        return loader

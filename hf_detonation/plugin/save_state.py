@@ -1,45 +1,27 @@
-"""`accelerator.save_state` and `load_state` for a plain loop, in place of the stock ones, which mix up the replicas."""
+"""`accelerator.save_state` and `load_state` for a plain loop, in place of the originals, which mix up the replicas."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import checkpoint
-from .._upstream import _compat
+from .._upstream import accelerate_internals, torch_internals
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..fsdp.full_state_dict import meet_to_save
 from ..fsdp.model_files import ModelFiles
 from ..optimizer import FlexDeMo
-from .loop_loaders import LoopLoaders, spare_generators_if_empty, undo_a_loaders_draw
+from .loaders import Loaders
+from .sharded_models import ShardedModels
 
 _PREFIX = "checkpoint_"
 
 
 class LoopState:
-    """`stepping` holds every optimizer that trains a sharded model, prepared or not."""
-
-    def __init__(
-        self,
-        accelerator: Any,
-        topology: Topology,
-        stepping: Collection[FlexDeMo],
-        shared_weights: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._accelerator, self._topology, self._stepping = accelerator, topology, stepping
-        self._shared_weights = shared_weights
-        self._loaders = LoopLoaders(accelerator)
-
-    def install(self) -> None:
-        accelerator, loaders = self._accelerator, self._loaders
-        prepare, skip = accelerator.prepare_data_loader, accelerator.skip_first_batches
-        accelerator.save_state, accelerator.load_state = self.save, self.load
-        accelerator.prepare_data_loader = lambda *args, **kwargs: loaders.follow(prepare(*args, **kwargs))
-        accelerator.skip_first_batches = lambda *args, **kwargs: spare_generators_if_empty(skip(*args, **kwargs))
+    def __init__(self, accelerator: Any, topology: Topology, models: ShardedModels, loaders: Loaders) -> None:
+        self._accelerator, self._topology, self._models, self._loaders = accelerator, topology, models, loaders
 
     def save(self, output_dir: Any = None, safe_serialization: bool = True, **unused: Any) -> Path:
         """Every process must call this, between two optimizer steps."""
@@ -48,7 +30,7 @@ class LoopState:
         if project.automatic_checkpoint_naming:
             folder /= f"{_PREFIX}{project.iteration}"
         meet_to_save(self._topology.replica)
-        prepared = _compat.prepared(accelerator)
+        prepared = accelerate_internals.prepared(accelerator)
         models, optimizers = self._models_and_optimizers()
         if not accelerator.sync_gradients:
             raise ValueError("save_state amid an accumulation would lose its gradients; call it after a whole step.")
@@ -59,7 +41,7 @@ class LoopState:
             "step": accelerator.step,
             "iteration": project.iteration,
         }
-        with self._shared_weights():
+        with self._models.shared_weights():
             model_files = [ModelFiles(model, self._topology.replica) for model in models]
         if prepared.save_hooks:
             folder.mkdir(parents=True, exist_ok=True)
@@ -75,7 +57,7 @@ class LoopState:
 
     def load(self, input_dir: Any = None, load_kwargs: Any = None, **unused: Any) -> None:
         """`input_dir` is a checkpoint, or a folder of them. Every process must call this."""
-        accelerator, prepared = self._accelerator, _compat.prepared(self._accelerator)
+        accelerator, prepared = self._accelerator, accelerate_internals.prepared(self._accelerator)
         path = self._root(None) if input_dir is None else Path(input_dir).expanduser()
         if (choice := checkpoint.choose(self._topology, path)) is None:
             raise ValueError(f"No node has a finished checkpoint of hf_detonation at {path}; check the path.")
@@ -101,8 +83,6 @@ class LoopState:
             self._loaders.restore(loader, state)
         accelerator.step, accelerator.project_configuration.iteration = values["step"], values["iteration"] + 1
         set_random_state(values["random"], accelerator.device)
-        if any(state["amid_epoch"] for state in values["loaders"]):
-            undo_a_loaders_draw(prepared.models[0])
 
     def _root(self, given: Any) -> Path:
         project = self._accelerator.project_configuration
@@ -113,18 +93,18 @@ class LoopState:
         return Path(given).expanduser()
 
     def _models_and_optimizers(self) -> tuple[list[torch.nn.Module], list[FlexDeMo]]:
-        prepared = _compat.prepared(self._accelerator)
+        prepared = accelerate_internals.prepared(self._accelerator)
         optimizers = list(dict.fromkeys(wrapper.optimizer for wrapper in prepared.optimizers))
-        if not prepared.models or any(each not in optimizers for each in self._stepping):
+        if not prepared.models or any(each not in optimizers for each in self._models.optimizers):
             raise ValueError(
                 "The accelerator does not know this run's model or optimizer, so its state would be lost. "
                 "Pass both through accelerator.prepare."
             )
         for other in (each for each in optimizers if not isinstance(each, FlexDeMo)):
             raise ValueError(f"{type(other).__name__}'s state cannot be saved; use FlexDeMo. method='dense' is AdamW.")
-        return list(dict.fromkeys(map(_compat.uncompiled, prepared.models))), optimizers
+        return list(dict.fromkeys(map(torch_internals.uncompiled, prepared.models))), optimizers
 
     def _objects(self) -> dict[str, list[Any]]:
-        prepared, scaler = _compat.prepared(self._accelerator), self._accelerator.scaler
+        prepared, scaler = accelerate_internals.prepared(self._accelerator), self._accelerator.scaler
         scalers = [] if scaler is None else [scaler]
         return {"schedulers": prepared.schedulers, "registered objects": prepared.objects, "scalers": scalers}

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._upstream import _compat
+from .._upstream import torch_internals
+from .._upstream.patching import wrap_method
 from ..distributed.topology import Topology
 from ..fsdp.full_state_dict import full_state_dict, save_full_model
 from ..optimizer import FlexDeMo
@@ -25,8 +25,7 @@ class ShardedModels:
         self._replaced = WeakIdKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[FlexDeMo] = weakref.WeakSet()
-        guard = register_optimizer_step_pre_hook(partial(_check_before_step, weakref.ref(self)))
-        weakref.finalize(self, guard.remove)
+        torch_internals.before_every_step(self.check)  # for the optimizers that never go through `prepare`
 
     @contextmanager
     def sharding(self, model: nn.Module) -> Iterator[None]:
@@ -36,7 +35,7 @@ class ShardedModels:
             if (parameter := reference()) is not None and parameter is not model.get_parameter(name):
                 self._replaced[parameter] = weakref.ref(model), name
         if hasattr(model, "save_pretrained"):
-            vars(model)["save_pretrained"] = partial(self._save_pretrained, model, model.save_pretrained)
+            wrap_method(model, "save_pretrained", partial(self._save_pretrained, model))
         self._models.add(model)
 
     def rebind(self, optimizer: torch.optim.Optimizer) -> None:
@@ -87,24 +86,18 @@ class ShardedModels:
     def state_dict(self, keep: bool, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
         """For each machine's first process, where Accelerate's `get_state_dict` serves rank 0 alone."""
         with self.shared_weights():
-            return full_state_dict(_compat.uncompiled(model), keep)
+            return full_state_dict(torch_internals.uncompiled(model), keep)
 
-    def _save_pretrained(self, model: nn.Module, stock: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        """The stock method fails on shards. As there, rank 0 writes."""
+    def _save_pretrained(self, model: nn.Module, original: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        """The original method fails on shards. As there, rank 0 writes."""
         if kwargs.get("state_dict") is not None:
-            stock(save_directory, *args, **kwargs)
+            original(save_directory, *args, **kwargs)
             return
 
         def write(state: dict[str, Tensor]) -> None:
-            stock(save_directory, *args, **kwargs | {"state_dict": state})
+            original(save_directory, *args, **kwargs | {"state_dict": state})
 
         with self.shared_weights():
             save_full_model(
                 model, self._topology.replica, save_directory, None if self._topology.world.index else write
             )
-
-
-def _check_before_step(reference: "weakref.ref[ShardedModels]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Catches the optimizers that never went through `prepare`."""
-    if (models := reference()) is not None:
-        models.check(optimizer)

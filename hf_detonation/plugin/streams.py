@@ -5,11 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
-from ..distributed.channel import Channel
 from ..distributed.topology import Topology
 
 
@@ -43,28 +40,3 @@ class Stream:
             )
         self.ended = min(counts) < self._count
         return own[: min(counts)]
-
-
-def end_together(loader: Any, topology: Topology) -> None:
-    """Beneath Accelerate's own look-ahead, so that it still knows the last batch, and steps the optimizer there."""
-    if not isinstance(loader, DataLoaderShard) or not isinstance(loader.dataset, IterableDataset):
-        return
-    base = loader.base_dataloader
-
-    def iterate() -> Iterator[Any]:
-        stream = Stream(iter(base), 1, topology)
-        while batch := stream.take():
-            if not loader.use_stateful_dataloader:  # whose saved place would be a batch too far on
-                stream.read_ahead()
-            yield batch[0]
-
-    base.__iter__ = iterate
-
-
-def warn_if_dispatched(loader: Any, link: Channel) -> None:
-    if link.size > 1 and isinstance(loader, DataLoaderDispatcher):
-        warnings.warn(
-            "With dispatch_batches=True, rank 0 sends every batch across the link. Leave it out, and each node "
-            "reads its own rows.",
-            stacklevel=2,
-        )

@@ -1,6 +1,5 @@
 """The callbacks that our Trainers add."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,7 +8,6 @@ from transformers import TrainerCallback
 
 from ..distributed.parameters import local, reshard
 from ..optimizer import FlexDeMo
-from .preemption import Termination
 
 
 def flexdemo_in(optimizer: Any) -> FlexDeMo | None:
@@ -45,26 +43,6 @@ class FinishAndLog(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
         if flexdemo := flexdemo_in(optimizer):
             flexdemo.finish()
-
-
-class FollowRun(TrainerCallback):
-    def __init__(self, termination: Termination, begin: Callable[[], None], end_epoch: Callable[[], None]) -> None:
-        self._termination, self._begin, self._end_epoch = termination, begin, end_epoch
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._begin()
-
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self._termination.ask()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
-        """The answer has come beside a blocking exchange; otherwise it gets a step to travel behind."""
-        flexdemo = flexdemo_in(optimizer)
-        blocking = flexdemo is None or (flexdemo._settings["sync_every"], flexdemo._settings["delay"]) == (1, 0)
-        self._termination.hear(leave=0 if blocking or state.global_step >= state.max_steps else 1)
-
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._end_epoch()
 
 
 class KeepBestModel(TrainerCallback):

@@ -1,4 +1,4 @@
-"""Lets a stock `Trainer` train with us. Importing this wraps its constructor.
+"""Lets transformers' own `Trainer`, or any subclass, train with us.
 
 A Trainer touches its optimizer only once it has wrapped the model for a dense all-reduce, and under FSDP it refuses
 one outright. So one that is handed a `FlexDeMo` or a `DetonationCallback` takes on our methods as it is built.
@@ -6,11 +6,10 @@ Any other is left as it is.
 """
 
 import inspect
-from functools import cache, wraps
+from collections.abc import Callable
 from typing import Any
 
-from transformers import Trainer
-
+from .._upstream.classes import change_class
 from ..config import DetonationConfig
 from ..optimizer import FlexDeMo
 from .callbacks import FinishAndLog
@@ -18,7 +17,7 @@ from .sharded_trainer import ShardedTrainer
 
 
 class DetonationCallback(FinishAndLog):
-    """Among the `callbacks` of a stock `Trainer`, makes it train, log and resume as `DetonationTrainer` does.
+    """Among the `callbacks` of a plain `Trainer`, makes it train, log and resume as `DetonationTrainer` does.
 
     Args:
         detonation: The settings. Beside `optimizers=`, only `shard_size` and `timeout_seconds` may be given.
@@ -40,23 +39,9 @@ class DetonationCallback(FinishAndLog):
             )
 
 
-@cache
-def _with_our_methods(kind: type) -> type:
-    bases = (ShardedTrainer,) if kind is Trainer else (kind, ShardedTrainer)
-    return type(kind.__name__, bases, {"__module__": kind.__module__})
-
-
-def _is(value: Any, kind: type) -> bool:
-    """Trainer takes classes as well as instances."""
-    return issubclass(value if isinstance(value, type) else type(value), kind)
-
-
-_stock_init = Trainer.__init__
-
-
-@wraps(_stock_init)
-def _init(trainer: Any, *args: Any, **kwargs: Any) -> None:
-    given = inspect.signature(_stock_init).bind(trainer, *args, **kwargs).arguments
+def construct(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """In place of `Trainer.__init__`."""
+    given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
     callbacks = [each for each in given.get("callbacks") or () if _is(each, DetonationCallback)]
     optimizers = [(given.get(name) or [None])[0] for name in ("optimizers", "optimizer_cls_and_kwargs")]
     for config in filter(None, (getattr(each, "detonation", None) for each in callbacks)):
@@ -64,10 +49,12 @@ def _init(trainer: Any, *args: Any, **kwargs: Any) -> None:
             raise ValueError("Settings were given twice, one set of them in a DetonationCallback; keep one.")
         trainer._detonation = config
     if not isinstance(trainer, ShardedTrainer) and (callbacks or any(_is(each, FlexDeMo) for each in optimizers)):
-        trainer.__class__ = _with_our_methods(trainer.__class__)
+        change_class(trainer, ShardedTrainer)
         ShardedTrainer.__init__(trainer, *args, **kwargs)  # which comes back here
     else:
-        _stock_init(trainer, *args, **kwargs)
+        original(trainer, *args, **kwargs)
 
 
-Trainer.__init__ = _init
+def _is(value: Any, kind: type) -> bool:
+    """Trainer takes classes as well as instances."""
+    return issubclass(value if isinstance(value, type) else type(value), kind)

@@ -15,11 +15,11 @@ from ..distributed.topology import Topology
 EXIT_CODE = 128 + signal.SIGTERM
 
 
-class Termination:
+class Preemption:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._signalled = self.agreed = False
-        self._asked: list[Transfer] = []
+        self._polls: list[Transfer] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -41,15 +41,15 @@ class Termination:
         finally:
             signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
-    def ask(self) -> None:
-        """Once per step, on every process. It waits only for this node."""
+    def start_poll(self) -> None:
+        """Has any process got the signal? Once per step, on every process. It waits only for this replica."""
         here = self._topology.replica.anywhere(self._signalled)
-        self._asked.append(self._topology.link.start_gather(torch.tensor([here], dtype=torch.uint8, device="cpu")))
+        self._polls.append(self._topology.link.start_gather(torch.tensor([here], dtype=torch.uint8, device="cpu")))
 
-    def hear(self, leave: int) -> None:
-        """Wait for the answers to all questions but the last `leave`."""
-        while len(self._asked) > leave:
-            self.agreed |= bool(self._asked.pop(0).wait().any())
+    def finish_polls(self, leave: int) -> None:
+        """Wait for the answers to all polls but the last `leave`."""
+        while len(self._polls) > leave:
+            self.agreed |= bool(self._polls.pop(0).wait().any())
 
 
 def shelter_worker(own_start: Callable[[int], None] | None, worker: int) -> None:

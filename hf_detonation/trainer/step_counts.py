@@ -1,52 +1,58 @@
-"""The part of our Trainers that keeps Trainer's own small gathers from costing round trips in every step."""
+"""Keeps Trainer's own small gathers, of labels, inputs, losses and operations, from costing round trips."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 
-from .._upstream import _compat
+from .._upstream import torch_internals, trainer_internals
 from .._upstream.patching import changed
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from .callbacks import flexdemo_in
+from .token_count_probe import watch_token_count
 
 
-def is_stock(trainer: Trainer, *methods: str) -> bool:
-    """Whether no subclass of the user's overrides any of them."""
-    modules = (getattr(type(trainer), name).__module__ for name in methods)
-    return all(module.partition(".")[0] in ("transformers", "hf_detonation") for module in modules)
-
-
-class CountingTrainer(Trainer):
+class StepCounts:
     """Trainer waits for the count of all processes' labels before the forward pass, to divide the loss by it.
 
-    Here a node divides by what that count would be if all nodes had its own. The true count travels meanwhile, and
-    corrects the gradient and the loss after the backward pass.
+    Here a replica divides by what that count would be if all replicas had its own. The true count travels meanwhile,
+    and corrects the gradient and the loss after the backward pass.
     """
 
-    _topology: Topology
-    current_flos: float
-    _weight: Callable[[], float] | None = None
-    _inputs_seen: Callable[[], Tensor] | None = None
-    _all_flos: float | None = None
+    def __init__(self, trainer: Trainer, topology: Topology) -> None:
+        self._trainer, self._topology = trainer, topology
+        self._probed = False
+        self._weight: Callable[[], float] | None = None
+        """Waits for the true count of this step's labels, and gives the assumed count over it."""
+        self._unweighted_loss: Tensor | float = 0.0
+        """Of this step's earlier micro-batches."""
+        self._inputs_seen: Callable[[], Tensor] | None = None
+        self._all_flos: float | None = None
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+    def count(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[list[Any], Any]:
+        """A step's batches, and the count of labels to divide its loss by."""
+        trainer, args = self._trainer, self._trainer.args
         self._weight, self._unweighted_loss = None, 0.0
-        ours = self.args.average_tokens_across_devices and is_stock(self, "_get_num_items_in_batch")
-        with changed(self.args, "average_tokens_across_devices", self.args.average_tokens_across_devices and not ours):
-            batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)
+        ours = args.average_tokens_across_devices and not trainer_internals.counts_labels_itself(trainer)
+        with changed(args, "average_tokens_across_devices", args.average_tokens_across_devices and not ours):
+            batches, labels = get_batch_samples()
         if ours and labels is not None:
             labels = torch.full_like(labels, self._count_labels(int(labels)))
-        if batches and self.args.include_num_input_tokens_seen != "no" and is_stock(self, "_track_num_input_tokens"):
-            self._inputs_seen = self._topology.start_gather([self._count_inputs(batches)])
+        if (
+            batches
+            and args.include_num_input_tokens_seen != "no"
+            and not trainer_internals.counts_inputs_itself(trainer)
+        ):
+            self._inputs_seen = self._topology.start_gather([trainer_internals.count_inputs(trainer, batches)])
         return batches, labels
 
     def _count_labels(self, own: int) -> int:
-        topology, flexdemo = self._topology, flexdemo_in(self.optimizer)
+        topology, flexdemo = self._topology, flexdemo_in(self._trainer.optimizer)
         # Under local steps a replica's gradient is its own affair, and needs no weight among the others.
         alone = topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
         if alone:
@@ -60,47 +66,58 @@ class CountingTrainer(Trainer):
 
     def _divides_whole_loss(self) -> bool:
         """A loss of the user's may do anything with the count, and that of a router of experts does not use it."""
-        config = getattr(self.model, "config", None)
+        trainer = self._trainer
+        if trainer_internals.is_overridden(trainer, "compute_loss", "training_step", "get_batch_samples"):
+            return False
+        config = getattr(trainer.model, "config", None)
         configs = config, getattr(config, "text_config", None)
-        stock = is_stock(self, "compute_loss", "training_step", "get_batch_samples") and not self.compute_loss_func
-        return stock and not any(getattr(each, "output_router_logits", False) for each in configs)
+        return not (trainer.compute_loss_func or any(getattr(each, "output_router_logits", False) for each in configs))
 
-    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(model, *args, **kwargs)
-        if self._weight is None or not self.model_accepts_loss_kwargs:  # the forward pass may just have shown that
+    def probe(self, model: nn.Module) -> None:
+        """Before a forward pass. The first that gets a count shows whether the model uses it."""
+        trainer = self._trainer
+        if trainer.model_accepts_loss_kwargs and not self._probed:
+            self._probed = True
+            watch_token_count(
+                torch_internals.uncompiled(model), lambda: setattr(trainer, "model_accepts_loss_kwargs", False)
+            )
+
+    def reweigh(self, model: nn.Module, loss: Tensor) -> Tensor:
+        """After a micro-batch's backward pass. The step's last one corrects the gradient, and the losses of all."""
+        last = self._trainer.accelerator.sync_gradients
+        if self._weight is None or not self._trainer.model_accepts_loss_kwargs:  # the probe may just have shown that
             return loss
         earlier = self._unweighted_loss
-        self._unweighted_loss = 0.0 if self.accelerator.sync_gradients else earlier + loss.nan_to_num(0, 0, 0)
-        if not self.accelerator.sync_gradients or (weight := self._weight()) == 1:
+        self._unweighted_loss = 0.0 if last else earlier + loss.nan_to_num(0, 0, 0)
+        if not last or (weight := self._weight()) == 1:
             return loss
         for gradient in (parameter.grad for parameter in model.parameters() if parameter.grad is not None):
             local(gradient).mul_(weight)
         return loss * weight + earlier * (weight - 1)
 
-    def _count_inputs(self, batches: list[Any]) -> int:
-        with changed(self.accelerator, "gather", torch.clone), changed(self.state, "num_input_tokens_seen", 0):
-            for inputs in batches:
-                super()._track_num_input_tokens(inputs)
-            return self.state.num_input_tokens_seen
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
+    def track_inputs(self, inputs: Any, original: Callable[[Any], None]) -> None:
         if self._inputs_seen is None:
-            super()._track_num_input_tokens(inputs)
-        elif self.accelerator.sync_gradients:
-            self.state.num_input_tokens_seen += int(self._inputs_seen().sum())
+            original(inputs)
+        elif self._trainer.accelerator.sync_gradients:
+            self._trainer.state.num_input_tokens_seen += int(self._inputs_seen().sum())
             self._inputs_seen = None
 
-    def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """A log costs one round trip, for the loss and the operations together."""
-        if not (self.control.should_log and self.state.global_step > self._globalstep_last_logged):
-            return super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
-        losses, flos = self._topology.start_gather([tr_loss.item(), self.current_flos])().T
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """Around Trainer's log, if one is due. It costs one round trip, for the loss and the operations together."""
+        trainer = self._trainer
+        own = trainer_internals.losses_of(trainer) if trainer.control.should_log else None
+        if own is None or trainer.state.global_step <= own.last_logged_step:
+            yield
+            return
+        losses, flos = self._topology.start_gather([own.unlogged_sum, trainer.current_flos])().T
         self._all_flos = flos.sum().item()
-        with _compat.losses_gathered(losses.float()):
-            return super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+        with trainer_internals.losses_gathered(losses.float()):
+            yield
 
     def store_flos(self) -> None:
+        trainer = self._trainer
         if self._all_flos is None:
-            self._all_flos = self._topology.start_gather([self.current_flos])().sum().item()
-        self.state.total_flos += self._all_flos
-        self.current_flos, self._all_flos = 0, None
+            self._all_flos = self._topology.start_gather([trainer.current_flos])().sum().item()
+        trainer.state.total_flos += self._all_flos
+        trainer.current_flos, self._all_flos = 0, None

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer
 
+from .._upstream.classes import insert_base
 from ..config import DetonationConfig
 from .sharded_trainer import ShardedTrainer
 
@@ -21,7 +22,7 @@ class DetonationTrainerMixin:
         if issubclass(cls, Trainer) and not issubclass(cls, ShardedTrainer):
             if cls.__mro__.index(DetonationTrainerMixin) > cls.__mro__.index(Trainer):
                 raise TypeError(f"Name the mixin first: class {cls.__name__}(DetonationTrainerMixin, ...).")
-            cls.__bases__ = (*(base for base in cls.__bases__ if base is not Trainer), ShardedTrainer)
+            insert_base(cls, ShardedTrainer)
 
     def __init__(self, *args: Any, detonation: DetonationConfig | None = None, **kwargs: Any) -> None:
         if not isinstance(self, Trainer):

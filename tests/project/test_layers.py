@@ -1,58 +1,74 @@
-"""Imports point one way, and the public surface is what the docs promise."""
+"""Imports point one way, the tests mirror the package, and the public surface is what the docs promise."""
 
 import ast
 import sys
+from graphlib import TopologicalSorter
+from importlib import import_module
 
+import pytest
 from processes import ROOT, succeed
 
 import hf_detonation
 
-# From the bottom up. A module may import only from earlier lines.
-CORE = [
-    ["checks", "wire", "link", "updates", "parameters", "exact", "patching"],
-    ["settings", "buckets", "topology", "guards", "muon", "shared_weights"],
-    ["config", "drift", "kernels", "hidden", "progress"],
-    ["replicators"],
-    ["exchange", "slots"],
-    ["stepper"],
-    ["schedules"],
-    ["meter", "costs"],
-    ["optimizer"],
-    ["checkpoint", "random_state", "restarts", "termination"],
-]
-ABOVE = [
-    ["_compat", "units", "precision", "callbacks", "groups", "token_count", "data_order", "exporting"],
-    ["streams", "quantised", "block_order", "step_counts"],
-    ["launch", "sharding", "saving", "refusals"],
-    ["model_files", "loop_loaders", "bindings"],
-    ["loop_state", "resumable", "evaluating"],
-    ["preparing"],
-    ["plugin"],
-    ["sharded_trainer"],
-    ["trainer", "stock"],
-    ["data"],
-    ["cli", "__init__"],
-]
-LEVELS = {name: level for level, names in enumerate(CORE + ABOVE) for name in names}
-HUGGING_FACE = {"accelerate", "transformers", "datasets", "peft", "evaluate", "huggingface_hub"}
+# A folder imports only from those before it. The core imports no Hugging Face library.
+CORE = ["config", "distributed", "compression", "replicators", "membership", "optimizer", "checkpoint"]
+FOLDERS = [*CORE, "_upstream", "fsdp", "plugin", "trainer", "data", "cli"]
+HUGGING_FACE = {"accelerate", "transformers", "datasets", "peft", "evaluate", "huggingface_hub", "trl"}
+PACKAGE = ROOT / "hf_detonation"
+MODULES = {path.relative_to(ROOT).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
-def imports_in(parts, source):
-    for node in ast.walk(ast.parse(source)):
+def imports_in(parts):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(MODULES[parts].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = list(parts[: -node.level]) if node.level else []
-            yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+            base = parts[: -node.level] if node.level else ()
+            yield from ((*base, *filter(None, (node.module or "").split(".")), alias.name) for alias in node.names)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("import_module", "__import__"):
+            name = getattr(node.args[0], "value", None)
+            assert parts[1:] == ("__init__",) or (isinstance(name, str) and name[0] != "."), f"{parts} hides an import"
+            yield tuple(str(name).split("."))
 
 
-def test_imports_point_down_and_the_core_needs_no_hugging_face_library():
-    for path in (ROOT / "hf_detonation").rglob("*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        for imported in imports_in(parts, path.read_text()):
-            if imported[0] == "hf_detonation" and imported[1] != parts[1]:
-                assert LEVELS[imported[1]] < LEVELS[parts[1]], f"{path} imports {imported}"
-            assert imported[0] not in HUGGING_FACE or LEVELS[parts[1]] >= len(CORE), f"{path} imports {imported}"
+def module_of(imported):
+    options = (imported, (*imported, "__init__"), imported[:-1], (*imported[:-1], "__init__"))
+    return next(each for each in options if each in MODULES)
+
+
+def test_imports_point_one_way_and_the_core_needs_no_hugging_face_library():
+    assert {parts[1] for parts in MODULES} == {*FOLDERS, "stock", "__init__"}
+    for parts in (parts for parts in MODULES if parts[1] in FOLDERS):
+        for imported in imports_in(parts):
+            if imported[0] == "hf_detonation":
+                assert imported[1] in FOLDERS[: FOLDERS.index(parts[1]) + 1], f"{parts} imports {imported}"
+            assert imported[0] not in HUGGING_FACE or parts[1] not in CORE, f"{parts} imports {imported}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {own: {module_of(each) for each in imports_in(own) if each[0] == "hf_detonation"} for own in MODULES}
+    assert set(TopologicalSorter(needs).static_order()) == set(MODULES)
+
+
+def test_the_tests_mirror_the_folders():
+    assert [folder for folder in FOLDERS if not any((ROOT / "tests" / folder).glob("test_*.py"))] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("config", ["DetonationConfig"]),
+        ("optimizer", ["FlexDeMo"]),
+        ("plugin", ["DetonationPlugin"]),
+        ("trainer", ["DetonationTrainer", "DetonationSeq2SeqTrainer", "DetonationTrainerMixin"]),
+        ("stock", ["DetonationCallback"]),
+        ("replicators", ["Replicator"]),
+    ],
+)
+def test_the_public_classes_import_from_their_released_paths(module, names):
+    for name in names:
+        assert getattr(import_module(f"hf_detonation.{module}"), name) is getattr(hf_detonation, name)
 
 
 def test_names_load_only_what_they_need():

@@ -1,0 +1,38 @@
+"""Changes to other libraries' classes, and to the class of their objects. Importing this imports none of them."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+
+def wrap_constructor(module_name: str, class_name: str, wrapper: Callable[..., None]) -> None:
+    """Now, or as soon as the module is imported. `wrapper` gets the original, the new object and the arguments."""
+
+    def install(module: Any) -> None:
+        kind = getattr(module, class_name)
+        original = kind.__init__
+
+        @wraps(original)
+        def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            wrapper(original, self, *args, **kwargs)
+
+        kind.__init__ = construct
+
+    register_post_import_hook(install, module_name)
+
+
+def insert_base(kind: type, ours: type) -> None:
+    """Put `ours` right before its own ancestors in the method order of `kind`, so that overrides wrap our methods."""
+    kind.__bases__ = (*(base for base in kind.__bases__ if not issubclass(ours, base)), ours)
+
+
+def change_class(instance: Any, ours: type) -> None:
+    """As `insert_base`, for one object. Its class keeps its name."""
+    instance.__class__ = _with_base(instance.__class__, ours)
+
+
+@cache
+def _with_base(kind: type, ours: type) -> type:
+    return type(kind.__name__, (ours,) if issubclass(ours, kind) else (kind, ours), {"__module__": kind.__module__})

@@ -1,0 +1,30 @@
+"""The private names of transformers' models and of bitsandbytes' layers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+def block_class_names(model: nn.Module) -> set[str]:
+    """The classes that the transformers models within `model` say must be kept whole."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+@contextmanager
+def saving_on_this_rank(model: nn.Module) -> Iterator[None]:
+    """`save_pretrained` writes nothing except on global rank 0, even under `save_on_each_node`."""
+    savers = [module for module in model.modules() if hasattr(type(module), "should_save_on_this_rank")]
+    for module in savers:
+        vars(module)["should_save_on_this_rank"] = bool
+    try:
+        yield
+    finally:
+        for module in savers:
+            del vars(module)["should_save_on_this_rank"]
+
+
+def keep_trainable_layout(module: nn.Module) -> None:
+    """On some CPUs an evaluation repacks bitsandbytes' 4-bit weights for inference, and training goes on with those."""
+    if hasattr(module, "support_avx512bf16_for_cpu"):
+        vars(module)["support_avx512bf16_for_cpu"] = False

@@ -1,0 +1,76 @@
+"""torch's private names: FSDP's state, the GradScaler, autograd's engine and the hook on all optimizers."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..distributed.parameters import local
+
+
+def reduce_unused_gradients(layer: Any) -> None:
+    """Make FSDP reduce zeros for parameters without a gradient; otherwise a node's processes send different sizes.
+
+    torch has a switch for this from 2.13 on, which fails under accumulation with a `reduce_dtype`.
+    """
+
+    def fill_first(group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
+        for param in group.fsdp_params:
+            gathered = getattr(param, "_unsharded_param", None)
+            if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        post_backward(*unused)
+
+    state = layer._get_fsdp_state()
+    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+        group.post_backward = partial(fill_first, group, group.post_backward)
+
+
+def agree_on_overflow(scaler: Any, optimizer: torch.optim.Optimizer, anywhere: Callable[[bool], bool]) -> None:
+    """Make every process's GradScaler see any one's overflow, so that all skip, and keep the same scale.
+
+    The original method also fails on a mix of sharded and whole gradients.
+    """
+
+    def unscale(optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        gradients = [local(p.grad) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        found = torch.zeros((), device=gradients[0].device if gradients else "cpu")
+        if gradients := [gradient for gradient in gradients if gradient.numel()]:
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, inv_scale.to(found.device))
+        return {found_inf.device: torch.full_like(found_inf, anywhere(bool(found)))}
+
+    scaler._unscale_grads_ = unscale
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, run `callback` when the pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def before_every_step(method: Callable[[torch.optim.Optimizer], None]) -> None:
+    """Call a bound `method` before any optimizer in this process takes a step, as long as its object lives."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
+        if (alive := reference()) is not None:
+            alive(optimizer)
+
+    weakref.finalize(method.__self__, register_optimizer_step_pre_hook(hook).remove)  # type: ignore[attr-defined]
+
+
+def restore_class_name(layer: nn.Module, name: str) -> None:
+    """FSDP renames the class, and Trainer goes by that name: it would stop shifting labels under label smoothing."""
+    type(layer).__name__ = name

@@ -1,0 +1,106 @@
+"""Every private method of `Trainer` that we override. Each hands over to one of four objects from `trainer/`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from transformers import Trainer
+
+from .patching import changed
+
+
+class Setup(Protocol):
+    def add_plugin(self, accelerator_args: dict[str, Any]) -> dict[str, Any]: ...
+    def check_optimizer(self) -> None: ...
+
+
+class Evaluation(Protocol):
+    def with_length(self, dataset: Any) -> Any: ...
+    def share_buffers(self) -> None: ...
+
+
+class StepCounts(Protocol):
+    def track_inputs(self, inputs: Any, original: Callable[[Any], None]) -> None: ...
+    def logging(self) -> AbstractContextManager[None]: ...
+
+
+class TrainingRun(Protocol):
+    def first_position(self) -> tuple[int, int]: ...
+    def restore(self) -> None: ...
+    def reading(self, epoch: int) -> AbstractContextManager[None]: ...
+    def save(self) -> None: ...
+    def exit_if_preempted(self) -> None: ...
+    def finish(self) -> None: ...
+    def load_best_model(self) -> None: ...
+
+
+class TrainerOverrides(Trainer):
+    """In the order in which a run meets them."""
+
+    _accelerator_setup: Setup
+    _evaluation: Evaluation
+    _step_counts: StepCounts
+    _training_run: TrainingRun
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        return self._accelerator_setup.add_plugin(super()._build_accelerator_args(**kwargs))
+
+    def _validate_args(self) -> None:
+        # Trainer refuses `optimizers` under FSDP because sharding replaces parameters. The plugin rebinds them.
+        with changed(self, "is_fsdp_enabled", False):
+            super()._validate_args()
+        self._accelerator_setup.check_optimizer()
+
+    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        dataset = dataset if is_training else self._evaluation.with_length(dataset)
+        return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        super()._init_training_state(*args, **kwargs)
+        return self._training_run.first_position()
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The weights come with the optimizer."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """By now the model is sharded, and the optimizer and the scheduler exist."""
+        self._training_run.restore()
+
+    def _load_rng_state(self, *args: Any, **kwargs: Any) -> None:
+        """The generators are restored as the epoch is entered."""
+
+    def _run_epoch(self, *args: Any, epoch: int, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step of a finished run
+            self.control.should_training_stop = True
+            return
+        with self._training_run.reading(epoch):
+            super()._run_epoch(*args, epoch=epoch, **kwargs)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        self._step_counts.track_inputs(inputs, super()._track_num_input_tokens)
+
+    def _mixed_mesh_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.unscale_gradients()  # which Trainer forgets for a model with scalar parameters
+        return super()._mixed_mesh_grad_norm(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        with self._step_counts.logging():
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._training_run.exit_if_preempted()
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.save_only_model:
+            super()._save_checkpoint(model, trial)
+        else:
+            self._training_run.save()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._training_run.finish()
+        self._evaluation.share_buffers()
+        # With a limit of 1, Trainer would now delete the last checkpoint, on the first node alone.
+        with changed(self.args, "save_total_limit", self.args.save_total_limit if self.args.save_only_model else None):
+            return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if not self.args.save_only_model:  # else `KeepBestModel` does it, on the nodes that have no copy on disk too
+            self._training_run.load_best_model()

@@ -1,0 +1,125 @@
+"""One call of `Trainer.train`: it resumes, reads batches, saves checkpoints, and stops on SIGTERM."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from .._upstream import trainer_internals
+from .._upstream.patching import changed
+from ..checkpoint.random_state import set_random_state
+from ..distributed.channel import waiting_for
+from ..distributed.topology import Topology
+from ..plugin.data_position import DataPosition
+from .batches import Batches
+from .callbacks import flexdemo_in
+from .checkpointing import Checkpointing
+from .preemption import EXIT_CODE, Preemption
+from .restarts import Launch
+from .resuming import Resumption, choose_checkpoint
+
+
+class TrainingRun(TrainerCallback):
+    """Its methods stand in the order in which Trainer reaches them."""
+
+    _batches: Batches
+    """Set by `plan`, once Trainer has built its loader."""
+
+    def __init__(self, trainer: Trainer, topology: Topology) -> None:
+        self._trainer, self._topology, self._launch = trainer, topology, Launch(trainer.args.output_dir)
+        self._checkpointing = Checkpointing(trainer, topology, self._launch)
+        self._preemption = Preemption(topology)
+        self._resumption: Resumption | None = None
+        """Until the saved epoch is entered again."""
+
+    @contextmanager
+    def running(self, resume_from_checkpoint: Any) -> Iterator[str | None]:
+        """Gives the folder that Trainer is to resume from."""
+        args, handler = self._trainer.args, self._trainer.callback_handler
+        asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        handler.callbacks.append(self)
+        try:
+            with self._preemption.watching(), waiting_for("the other processes", other_work=True):
+                if choice := choose_checkpoint(args, self._topology, self._launch, asked):
+                    self._resumption = Resumption(self._trainer, self._topology, choice)
+                    self._checkpointing.passed_over = set(choice.passed_over)
+                with self._resumption.state_folder() if self._resumption else nullcontext() as folder:
+                    yield folder
+        finally:
+            self._resumption = None
+            handler.callbacks.remove(self)
+
+    def plan(self, loader: Any, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
+        """The epochs and the steps at which the run ends."""
+        resumption = self._resumption
+        self._batches = Batches(loader, self._topology, resumption.position if resumption else DataPosition())
+        return resumption.plan(loader, epochs, steps_per_epoch, max_steps) if resumption else (epochs, max_steps)
+
+    def first_position(self) -> tuple[int, int]:
+        return self._batches.position.epoch, self._batches.position.batches
+
+    def restore(self) -> None:
+        if self._resumption:
+            self._resumption.restore()
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._resumption:
+            self._resumption.begin()
+
+    @contextmanager
+    def reading(self, epoch: int) -> Iterator[None]:
+        trainer = self._trainer
+        if self._resumption:
+            self._batches.resume_epoch(trainer.args.gradient_accumulation_steps)
+            set_random_state(self._resumption.random_state, trainer.args.device)
+            self._resumption = None
+        else:
+            self._batches.start_epoch(epoch)
+        # Above any subclass's method, which may wrap the iterator that it gets.
+        with changed(trainer, "get_batch_samples", partial(self._batches.fetch, trainer.get_batch_samples)):
+            yield
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._preemption.start_poll()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
+        """The answer has come beside a blocking exchange; otherwise it gets a step to travel behind."""
+        flexdemo = flexdemo_in(optimizer)
+        blocking = flexdemo is None or (flexdemo._settings["sync_every"], flexdemo._settings["delay"]) == (1, 0)
+        self._preemption.finish_polls(leave=0 if blocking or state.global_step >= state.max_steps else 1)
+
+    def save(self) -> None:
+        self._checkpointing.note_if_best()
+        self._checkpointing.save(self._batches.position)
+
+    def exit_if_preempted(self) -> None:
+        if not self._preemption.agreed:
+            return
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if self._checkpointing.saved_step != step:
+            self._checkpointing.save(self._batches.position)
+            trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        warnings.warn(f"A node got SIGTERM, so all have saved step {step}, and exit.", stacklevel=2)
+        raise SystemExit(EXIT_CODE)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Trainer also ends the epoch when it stops in the middle of one."""
+        if self._batches.used_up or not self._trainer.control.should_training_stop:
+            self._batches.start_epoch(self._batches.position.epoch + 1)
+
+    def finish(self) -> None:
+        self._preemption.start_poll()
+        self._preemption.finish_polls(leave=0)
+        self.exit_if_preempted()
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if earlier := trainer_internals.first_step(trainer):
+            # The sum covers the whole run, and Trainer divides it by the steps of this call.
+            losses = trainer_internals.losses_of(trainer)
+            share = (losses.logged_sum + losses.unlogged_sum) / step * max(step - earlier, 0.001)
+            trainer_internals.set_losses(trainer, losses._replace(logged_sum=share, unlogged_sum=0.0))
+
+    def load_best_model(self) -> None:
+        self._checkpointing.load_best()

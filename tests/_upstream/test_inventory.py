@@ -1,0 +1,201 @@
+"""`_upstream/README.md` lists all that we do to other libraries, and each row still fits the library."""
+
+import ast
+import inspect
+import re
+from importlib import import_module
+
+import pytest
+import transformers
+from accelerate import Accelerator
+from processes import ROOT, run
+from torch.utils.data import DataLoader
+from training import arguments, language_model, rows
+
+from hf_detonation import DetonationPlugin, DetonationTrainer, FlexDeMo
+
+PACKAGE = ROOT / "hf_detonation"
+README = (PACKAGE / "_upstream/README.md").read_text()
+
+
+def listed(section=""):
+    text = README.partition(f"## {section}")[2].partition("\n## ")[0] if section else README
+    return [name for cell in re.findall(r"^\| (`.*?) \|", text, re.MULTILINE) for name in re.findall("`(.*?)`", cell)]
+
+
+def attributes(section=""):
+    return {name.partition(".")[2] for name in listed(section)}
+
+
+TRAINER, ACCELERATOR = "transformers:Trainer", "accelerate:Accelerator"
+MODEL, FSDP = "transformers:PreTrainedModel", "torch.distributed.fsdp._fully_shard"
+# For each row, the upstream code that uses the name as we assume, and words that stand in that code.
+PINS = {
+    "Trainer.__init__": (f"{TRAINER}.__init__", "callbacks:", "optimizers:", "optimizer_cls_and_kwargs:"),
+    "Accelerator.__init__": (f"{ACCELERATOR}.__init__", "fsdp_plugin=fsdp_plugin"),
+    "optim.register_optimizer_step_pre_hook": (
+        "torch.optim:Optimizer.profile_hook_step",
+        "_global_optimizer_pre_hooks",
+    ),
+    "PartialState._shared_state": ("accelerate:PartialState.__init__", "self.__dict__ = self._shared_state"),
+    "AcceleratorState._shared_state": ("accelerate.state:AcceleratorState.__init__", "= self._shared_state"),
+    "AcceleratorState._reset_state": ("accelerate.state:AcceleratorState._reset_state", "_shared_state.clear()"),
+    "trainer.nested_gather": (f"{TRAINER}._maybe_log_save_evaluate", "nested_gather(tr_loss"),
+    "Trainer.__class__": (f"{TRAINER}.__init__", "self.create_accelerator_and_postprocess()"),
+    "Trainer.__bases__": ("transformers:Seq2SeqTrainer.__init__", "super().__init__("),
+    "FSDPModule.__name__": (f"{TRAINER}.compute_loss", "._get_name()"),
+    "Trainer._build_accelerator_args": (TRAINER, "args = self._build_accelerator_args(", "Accelerator(**args)"),
+    "Trainer._validate_args": (f"{TRAINER}._validate_args", "self.is_fsdp_enabled"),
+    "Trainer._get_dataloader": (f"{TRAINER}.get_train_dataloader", "self._get_dataloader(", "is_training=True"),
+    "Trainer._init_training_state": (TRAINER, "steps_trained_in_current_epoch = self._init_training_state("),
+    "Trainer._load_from_checkpoint": (f"{TRAINER}._prepare_for_training", "self._load_from_checkpoint("),
+    "Trainer._load_optimizer_and_scheduler": (f"{TRAINER}._prepare_for_training", "_load_optimizer_and_scheduler("),
+    "Trainer._load_rng_state": (f"{TRAINER}._run_epoch", "self._load_rng_state("),
+    "Trainer._run_epoch": (f"{TRAINER}._inner_training_loop", "self._run_epoch(", "epoch=epoch"),
+    "Trainer._track_num_input_tokens": (f"{TRAINER}._run_epoch", "self._track_num_input_tokens(inputs)"),
+    "Trainer._mixed_mesh_grad_norm": (f"{TRAINER}._clip_grad_norm", "self._mixed_mesh_grad_norm("),
+    "Trainer._maybe_log_save_evaluate": (f"{TRAINER}._run_epoch", "self._maybe_log_save_evaluate(", "self._tr_loss,"),
+    "Trainer._save_checkpoint": (f"{TRAINER}._maybe_log_save_evaluate", "self._save_checkpoint(model, trial)"),
+    "Trainer._load_best_model": (f"{TRAINER}._finalize_training", "self._load_best_model()"),
+    "Trainer._finalize_training": (f"{TRAINER}._inner_training_loop", "return self._finalize_training("),
+    "Accelerator.prepare": (f"{ACCELERATOR}.prepare", "(self, *args, device_placement=None)"),
+    "Accelerator.prepare_optimizer": (f"{ACCELERATOR}.prepare_optimizer", "self._optimizers.append(optimizer)"),
+    "Accelerator.prepare_data_loader": (f"{ACCELERATOR}._prepare_one", "self.prepare_data_loader("),
+    "Accelerator.skip_first_batches": (f"{ACCELERATOR}.skip_first_batches", "(self, dataloader, num_batches"),
+    "DataLoader.__iter__": ("accelerate.data_loader:DataLoaderShard.__iter__", "self.base_dataloader.__iter__()"),
+    "Accelerator.save_state": (f"{ACCELERATOR}.save_state", "(self, output_dir", "safe_serialization"),
+    "Accelerator.load_state": (f"{ACCELERATOR}.load_state", "(self, input_dir", "load_kwargs"),
+    "Accelerator.get_state_dict": (f"{ACCELERATOR}.save_model", "self.get_state_dict(model)"),
+    "PreTrainedModel.save_pretrained": (f"{MODEL}.save_pretrained", "save_directory:", "state_dict:"),
+    "PreTrainedModel.forward": ("torch.nn:Module._call_impl", "self.forward"),
+    "PreTrainedModel.generate": ("transformers:Seq2SeqTrainer.prediction_step", ".generate("),
+    "PreTrainedModel.should_save_on_this_rank": (f"{MODEL}.save_pretrained", "self.should_save_on_this_rank("),
+    "Trainer.get_batch_samples": (f"{TRAINER}._run_epoch", "self.get_batch_samples(epoch_iterator, num_batches,"),
+    "Trainer.prediction_step": (f"{TRAINER}.evaluation_loop", "self.prediction_step(model, inputs, prediction_loss"),
+    "Accelerator.gather": (f"{TRAINER}._track_num_input_tokens", "self.accelerator.gather("),
+    "GradScaler._unscale_grads_": ("torch.amp:GradScaler.unscale_", "self._unscale_grads_("),
+    "FSDPParamGroup.post_backward": (f"{FSDP}._fsdp_param_group:RegisterPostBackwardFunction", ".post_backward()"),
+    "Linear4bit.support_avx512bf16_for_cpu": ("bitsandbytes.nn:Linear4bit.forward", "support_avx512bf16_for_cpu"),
+    **{
+        f"Accelerator.{name}": (f"{ACCELERATOR}.__init__", f"self.{name} = ")
+        for name in (
+            *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects"),
+            *("_save_model_state_pre_hook", "_load_model_state_pre_hook"),
+        )
+    },
+    "Accelerator._prepare_fsdp2": (f"{ACCELERATOR}._prepare_fsdp2", "(self, *args)"),
+    "Accelerator._is_accelerate_prepared": (f"{ACCELERATOR}.prepare_optimizer", '"_is_accelerate_prepared"'),
+    **{
+        f"Trainer.{name}": (f"{TRAINER}._inner_training_loop", f"self.{name} = ")
+        for name in ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")
+    },
+    "Trainer._initial_global_step": (f"{TRAINER}._finalize_training", "global_step - self._initial_global_step"),
+    "Trainer._train_batch_size": (f"{TRAINER}.__init__", "self._train_batch_size = "),
+    "Trainer._get_output_dir": (f"{TRAINER}._save_checkpoint", "self._get_output_dir(trial=trial)"),
+    "Trainer._save": (f"{TRAINER}._save", "(self, output_dir: str | None = None, state_dict: dict | None = None)"),
+    "Trainer._push_from_checkpoint": (f"{TRAINER}._save_checkpoint", "self._push_from_checkpoint(output_dir)"),
+    "Trainer._get_num_items_in_batch": (f"{TRAINER}.get_batch_samples", "self._get_num_items_in_batch("),
+    "TrainingArguments._n_gpu": ("transformers:TrainingArguments.n_gpu.fget", "return self._n_gpu"),
+    "PreTrainedModel._no_split_modules": ("transformers:LlamaPreTrainedModel", '_no_split_modules = ["LlamaDecoder'),
+    "FSDPModule._get_fsdp_state": ("torch.distributed.fsdp:FSDPModule.reshard", "self._get_fsdp_state()"),
+    "FSDPState._fsdp_param_groups": (f"{FSDP}._fsdp_state:FSDPState", "self._fsdp_param_group"),
+    "FSDPState._fsdp_param_group": (f"{FSDP}._fsdp_state:FSDPState", "_fsdp_param_group"),
+    "FSDPParam._unsharded_param": (f"{FSDP}._fsdp_param:FSDPParam", "self._unsharded_param = "),
+    "torch._amp_foreach_non_finite_check_and_unscale_": ("torch.amp:GradScaler._unscale_grads_", "torch._amp_foreach_"),
+    "Variable._execution_engine": (f"{FSDP}._fsdp_state:FSDPState", "Variable._execution_engine.queue_callback("),
+    "utils._pytree": ("torch.utils._pytree:tree_leaves", "def tree_leaves("),
+    "OptimizedModule._orig_mod": ("torch._dynamo.eval_frame:OptimizedModule.__init__", "self._orig_mod = mod"),
+    "GradScaler._step_supports_amp_scaling": ("torch.amp:GradScaler.step", "_step_supports_amp_scaling", "found_inf"),
+}
+
+
+def test_every_row_has_a_pin():
+    assert sorted(listed()) == sorted(PINS)
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_upstream_still_uses_the_name_as_we_assume(name):
+    (module, _, path), *words = PINS[name][0].partition(":"), *PINS[name][1:]
+    code = import_module(module)
+    for part in path.split("."):
+        code = getattr(code, part)
+    source = " ".join(inspect.getsource(code).split()).replace("( ", "(")
+    assert [word for word in words if word not in source] == []
+
+
+def test_the_trainer_overrides_only_what_exists_and_its_private_methods_in_one_place():
+    ours = [kind for kind in DetonationTrainer.__mro__ if kind.__module__.startswith("hf_detonation")]
+    methods = {(kind.__name__, name) for kind in ours for name, value in vars(kind).items() if callable(value)}
+    assert all(hasattr(transformers.Trainer, name) for _, name in methods)
+    private = {(kind, name) for kind, name in methods if is_private(name)}
+    assert private == {("TrainerOverrides", name) for name in attributes("Private methods of Trainer")}
+
+
+def is_private(name):
+    return isinstance(name, str) and re.fullmatch(r"_[a-z][a-z0-9_]*", name) and name not in ("_replace", "_asdict", "_exit")
+
+
+def nodes_of(paths):
+    return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def names_in(node):
+    """The attributes that it names, by a dot, by an import or as text."""
+    if isinstance(node, ast.Attribute):
+        return [node.attr]
+    if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+        dotted = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
+        return [part for each in dotted for part in each.split(".")]
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "setattr", "hasattr"):
+        return [getattr(node.args[1], "value", None)]
+    return []
+
+
+def test_private_names_of_other_libraries_are_listed_and_used_in_one_folder():
+    everything = nodes_of(PACKAGE.rglob("*.py"))
+    inside = [(path, node) for path, node in everything if "_upstream" in path.parts]
+    outside = [(path, node) for path, node in everything if "_upstream" not in path.parts]
+    own = {node.name for _, node in outside if isinstance(node, ast.FunctionDef)}
+    stored = [node for _, node in outside if isinstance(getattr(node, "ctx", None), ast.Store)]
+    own |= {node.id for node in stored if isinstance(node, ast.Name)}
+    own |= {node.attr for node in stored if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"}
+
+    def foreign(nodes):
+        return {
+            (path.name, name) for path, node in nodes for name in names_in(node) if is_private(name) and name not in own
+        }
+
+    assert foreign(outside) == set()
+    assert {name for _, name in foreign(inside)} - attributes() == set()
+    assert [node.attr for node in stored if getattr(node, "attr", "") in ("__class__", "__bases__", "__init__")] == []
+    assert not [path for path, node in outside if "register_optimizer_step_pre_hook" in names_in(node)]
+
+
+def replaced_methods():
+    """By name, the methods that objects of other libraries hold in place of their class's, amid both ways to train."""
+    found = set()
+
+    def look(*owners):
+        for owner in owners:
+            found.update(name for name in vars(owner) if inspect.isroutine(getattr(type(owner), name, None)))
+
+    plugin = DetonationPlugin(activation_checkpointing=True)
+    accelerator, model = Accelerator(fsdp_plugin=plugin, mixed_precision="fp16"), language_model()
+    optimizer = FlexDeMo(model, lr=0.1, method="diloco")
+    loader = accelerator.prepare(model, optimizer, DataLoader(rows(4)))[-1]
+    optimizer.step(), optimizer.finish()
+    look(accelerator, accelerator.scaler, loader, loader.base_dataloader, *model.modules())
+
+    class Look(transformers.TrainerCallback):
+        def on_prediction_step(self, *args, **kwargs):
+            look(trainer, trainer.accelerator, trainer.model)
+
+    args = arguments(max_steps=1, eval_strategy="steps", eval_steps=1)
+    trainer = DetonationTrainer(language_model(), args, train_dataset=rows(4), eval_dataset=rows(2), callbacks=[Look()])
+    trainer.train()
+    return found
+
+
+def test_every_method_that_we_replace_on_an_object_is_listed():
+    (found,) = run(replaced_methods)
+    assert {"prepare", "__iter__", "generate", "prediction_step"} <= found <= attributes("Methods that we replace")
