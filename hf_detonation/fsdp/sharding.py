@@ -128,7 +128,7 @@ def _configuration(model: nn.Module) -> dict[str, Any]:
 
 
 def _from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
-    """The node's other processes may have other seeds or, under low-RAM loading, no weights at all."""
+    """The node's other processes may have other seeds or, under low-RAM loading, weights that nothing initialised."""
     dtype = torch.float32 if tensor.requires_grad else tensor.dtype
     if replica.index == 0 and not tensor.is_meta:
         value = tensor.detach().to(dtype).contiguous()
