@@ -1,12 +1,12 @@
 """What the recipes share: their arguments, users' data, models, metrics and the report."""
 
-from .arguments import parse_arguments
+from .argument_parser import parse_arguments
 from .chat import ChatArguments, load_chats
-from .columns import Column
 from .metrics import ClassMetrics, GenerationMetrics, MetricArguments, TokenMetrics
 from .models import ImageModelArguments, ModelArguments, load_image_processor, load_model, load_tokenizer
-from .options import DataArguments
-from .report import run_recipe, train_and_report
+from .readers.columns import Column
+from .readers.data_arguments import DataArguments
+from .recipe_run import run_recipe, train_and_report
 from .rows import has_columns, load_rows
 from .text import TextArguments, load_blocks
 from .tokens import encode_rows

@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..config.validation import check_whole
-from .columns import Column
-from .options import DataArguments
+from .readers.columns import Column
+from .readers.data_arguments import DataArguments
 from .rows import has_columns, load_rows
 from .tokens import IGNORED, encode_rows
 

@@ -9,23 +9,23 @@ from functools import cached_property
 from itertools import accumulate, count, islice
 from typing import Any
 
-from .columns import Columns
+from .first_pass import FirstPass, digest
 from .holdout import Choice
-from .parts import Skipped, Source
-from .survey import Survey, digest
+from .readers.base import Skipped, Source
+from .readers.columns import Columns
 
 BUFFER_ROWS = 10_000
 _BUFFER_CHARACTERS = 100_000_000
 _PASSAGE_CHARACTERS = 16_000
-_OPEN_PARTS = 4
+_OPEN_READERS = 4
 Rows = Iterator[dict[str, Any]]
 
 
 @dataclass
-class Selection:
+class ChosenRows:
     source: Source
     columns: Columns
-    survey: Survey
+    found: FirstPass
     choice: Choice
     classes: dict[str, list[str]]
 
@@ -37,7 +37,7 @@ class Selection:
             return datasets.Dataset.from_generator(
                 self._counted_rows,
                 self._features(),
-                fingerprint=digest(self.survey.identity, self.choice, self.classes),
+                fingerprint=digest(self.found.identity, self.choice, self.classes),
                 writer_batch_size=min(1000, self.buffer_rows // 10 + 1),
             )
         except datasets.exceptions.DatasetGenerationError as error:
@@ -49,7 +49,7 @@ class Selection:
         """Accelerate gives each process one shard if there are enough. Otherwise all would tokenise every row."""
         import datasets
 
-        if self._ends_with_survey and self.choice.count < processes:
+        if self._ends_with_first_pass and self.choice.count < processes:
             raise ValueError(
                 f"{self.source.name} has {self.choice.count} row(s) to train on, fewer than the {processes} processes. "
                 "Use more data, or leave out --streaming."
@@ -60,16 +60,16 @@ class Selection:
 
     @property
     def buffer_rows(self) -> int:
-        size = _PASSAGE_CHARACTERS if self.source.parts[0].continuous else self.survey.characters // self.survey.rows
+        size = _PASSAGE_CHARACTERS if self.source.readers[0].continuous else self.found.characters // self.found.rows
         return max(10, min(BUFFER_ROWS, _BUFFER_CHARACTERS // (size + 1)))
 
     @property
-    def _ends_with_survey(self) -> bool:
-        return self.survey.whole or self.choice.kept is not None
+    def _ends_with_first_pass(self) -> bool:
+        return self.found.whole or self.choice.kept is not None
 
     @cached_property
     def _starts(self) -> list[int]:
-        return list(accumulate(self.survey.counts, initial=0))
+        return list(accumulate(self.found.counts, initial=0))
 
     def _features(self) -> Any:
         import datasets
@@ -83,40 +83,40 @@ class Selection:
         return datasets.Features(features)
 
     def _counted_rows(self) -> Rows:
-        for index in range(len(self.survey.counts)):
-            yield from self._part_rows(index, _PASSAGE_CHARACTERS, beyond_survey=False)
+        for index in range(len(self.found.counts)):
+            yield from self._reader_rows(index, _PASSAGE_CHARACTERS, read_on=False)
 
     def _shard_rows(self, shards: list[int], processes: int, seed: int) -> Rows:
-        ends = self._ends_with_survey
-        indices = list(range(len(self.survey.counts if ends else self.source.parts)))
+        ends = self._ends_with_first_pass
+        indices = list(range(len(self.found.counts if ends else self.source.readers)))
         random.Random(seed).shuffle(indices)
-        # The shortest stream ends the epoch, so whole parts are dealt out only where that comes out about even.
-        by_part = not ends and (len(indices) % processes == 0 or len(indices) >= 8 * processes)
-        characters = self.survey.characters * self.choice.count // self.survey.rows
+        # The shortest stream ends the epoch, so whole readers are dealt out only where that comes out about even.
+        by_reader = not ends and (len(indices) % processes == 0 or len(indices) >= 8 * processes)
+        characters = self.found.characters * self.choice.count // self.found.rows
         passage = min(_PASSAGE_CHARACTERS, characters // (8 * processes))
         for shard in shards:
-            own = indices[shard::processes] if by_part else indices
-            rows = _in_turn(self._part_rows(index, passage, beyond_survey=not ends) for index in own)
-            yield from rows if by_part else _dealt(rows, shard, processes)
+            own = indices[shard::processes] if by_reader else indices
+            rows = _in_turn(self._reader_rows(index, passage, read_on=not ends) for index in own)
+            yield from rows if by_reader else _dealt(rows, shard, processes)
 
-    def _part_rows(self, index: int, passage: int, beyond_survey: bool) -> Rows:
-        part, counts, skipped = self.source.parts[index], self.survey.counts, Skipped()
+    def _reader_rows(self, index: int, passage: int, read_on: bool) -> Rows:
+        reader, counts, skipped = self.source.readers[index], self.found.counts, Skipped()
         numbers = {key: {name: number for number, name in enumerate(names)} for key, names in self.classes.items()}
-        found = islice(part.rows(self.columns, skipped), None if beyond_survey else counts[index])
-        # Past the survey, positions only need to lie beyond it.
+        rows = islice(reader.rows(self.columns, skipped), None if read_on else counts[index])
+        # Past the first pass, positions only need to lie beyond it.
         chosen = (
             row
-            for position, (_, row) in zip(count(self._starts[min(index, len(counts))]), found)
+            for position, (_, row) in zip(count(self._starts[min(index, len(counts))]), rows)
             if position in self.choice
         )
         document = next((key for key, column in self.columns.items() if column.kind == "document"), None)
         if document is None:
             yield from (row | {key: numbers[key][row[key]] for key in numbers} for row in chosen)
-        elif part.continuous:
+        elif reader.continuous:
             yield from _passages((row[document] for row in chosen), document, passage)
         else:
             yield from (row | {"continues": False} for row in chosen)
-        if beyond_survey and (report := skipped.report(part.name)):
+        if read_on and (report := skipped.report(reader.name)):
             warnings.warn(report, stacklevel=2)
 
 
@@ -133,13 +133,13 @@ def _passages(lines: Iterator[str], key: str, characters: int) -> Rows:
         yield {key: "".join(held), "continues": False}
 
 
-def _in_turn(parts: Iterator[Rows]) -> Rows:
-    """Mixes a few parts at a time, since each may hold one topic or class."""
-    reading = deque(islice(parts, _OPEN_PARTS))
+def _in_turn(readers: Iterator[Rows]) -> Rows:
+    """Mixes a few readers at a time, since each may hold one topic or class."""
+    reading = deque(islice(readers, _OPEN_READERS))
     while reading:
         if (row := next(reading[0], None)) is None:
             reading.popleft()
-            reading.extend(islice(parts, 1))
+            reading.extend(islice(readers, 1))
         else:
             yield row
             reading.rotate(-1)

@@ -9,19 +9,19 @@ from typing import Any
 
 from filelock import FileLock
 
-from .columns import Columns
-from .images import check_image
 from .labels import MAX_CLASSES
-from .parts import Skipped, Source
+from .readers.base import Skipped, Source
+from .readers.columns import Columns
+from .readers.images import check_image
 
 STREAM_CHARACTERS = 32_000_000
 """How much of a stream is read before training."""
 
 
 @dataclass
-class Survey:
+class FirstPass:
     counts: list[int] = field(default_factory=list)
-    """The rows of each part that was reached."""
+    """The rows of each reader that was reached."""
     whole: bool = True
     characters: int = 0
     checksum: str = ""
@@ -45,14 +45,14 @@ def digest(*facts: Any) -> str:
 @cache
 def _code() -> str:
     """Another version of the readers may give other rows."""
-    return digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
-def survey(source: Source, columns: Columns, least_rows: int | None) -> Survey:
+def first_pass(source: Source, columns: Columns, least_rows: int | None) -> FirstPass:
     """With `least_rows`, it ends once it has that many rows and `STREAM_CHARACTERS`."""
     import datasets
 
-    stamps = [part.stamp(columns) for part in source.parts]
+    stamps = [reader.stamp(columns) for reader in source.readers]
     identity = digest(_code(), source.name, stamps, dict(columns), least_rows, least_rows and STREAM_CHARACTERS)
     if None in stamps:
         return _read(source, columns, least_rows, identity)
@@ -60,19 +60,19 @@ def survey(source: Source, columns: Columns, least_rows: int | None) -> Survey:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         try:
-            return Survey(**json.loads(path.read_bytes()))
+            return FirstPass(**json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError):  # or cut short, by a process that was killed
             result = _read(source, columns, least_rows, identity)
             path.write_text(json.dumps(asdict(result)))
             return result
 
 
-def _read(source: Source, columns: Columns, least_rows: int | None, identity: str) -> Survey:
-    result = Survey(labels={key: {} for key, column in columns.items() if column.kind == "label"})
+def _read(source: Source, columns: Columns, least_rows: int | None, identity: str) -> FirstPass:
+    result = FirstPass(labels={key: {} for key, column in columns.items() if column.kind == "label"})
     skipped, checksum, rows, run, last = Skipped(), hashlib.sha256(), 0, 0, None
-    for part in source.parts:
+    for reader in source.readers:
         result.counts.append(0)
-        for place, row in part.rows(columns, skipped):
+        for place, row in reader.rows(columns, skipped):
             if least_rows is not None and rows >= least_rows and result.characters >= STREAM_CHARACTERS:
                 result.whole = False
                 break

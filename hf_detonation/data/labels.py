@@ -1,25 +1,15 @@
 """Class names, and their numbers, which depend on the names alone."""
 
 import re
-import reprlib
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from ..distributed.channel import Channel
-from .columns import plain
+from .readers.columns import plain
 
 MAX_CLASSES = 100_000
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
-
-
-def label_of(cell: Any) -> str:
-    if isinstance(cell, float) and cell.is_integer():  # pandas makes floats of a column that has gaps
-        cell = int(cell)
-    if not isinstance(cell, str | int) or len(str(cell)) > 1000:
-        raise ValueError(f"holds {reprlib.repr(cell)}, not the name or number of one class")
-    return unicodedata.normalize("NFC", str(cell).strip())  # macOS takes the accents in folder names apart
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
 from ..membership.launcher import connect_world
-from .columns import Columns, MissingColumn
+from .chosen_rows import ChosenRows
+from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample
 from .labels import agree_on_classes, check_known, in_order, look_alikes
-from .options import DataArguments
-from .parts import Skipped, Source
-from .selection import Selection
-from .sources import find_sources
-from .survey import Survey, digest, survey
+from .readers.base import Skipped, Source
+from .readers.columns import Columns, MissingColumn
+from .readers.data_arguments import DataArguments
+from .readers.sources import find_sources
 
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,]0*[1-9][0-9]*")
 _SHARED = ("streaming", "validation_fraction", "max_train_samples", "max_eval_samples")
@@ -41,9 +41,9 @@ def load_rows(
             agree_on_classes(world, train.classes[key])
     facts = {name: getattr(arguments, name) for name in _SHARED} | {"seed": seed if arguments.streaming else None}
     for name, each in (("training", train), ("validation", held_out)):
-        facts[f"the number of {name} rows"] = each.survey.rows
-        facts[f"the checksum of the {name} rows"] = each.survey.checksum
-    facts["the number of training files"] = len(train.source.parts) if arguments.streaming else None
+        facts[f"the number of {name} rows"] = each.found.rows
+        facts[f"the checksum of the {name} rows"] = each.found.checksum
+    facts["the number of training files"] = len(train.source.readers) if arguments.streaming else None
     agree(world, facts | {"the order of the classes": digest(train.classes)})
     with together(world):
         _check(train, held_out)
@@ -58,7 +58,7 @@ def has_columns(arguments: DataArguments, columns: Columns, *, timeout_seconds: 
     with together(_world(timeout_seconds)):
         source, _ = find_sources(arguments, columns)
         try:
-            next((row for part in source.parts for row in part.rows(columns, Skipped())), None)
+            next((row for reader in source.readers for row in reader.rows(columns, Skipped())), None)
         except MissingColumn:
             return False
         return True
@@ -68,35 +68,35 @@ def _world(timeout_seconds: float) -> Channel:
     return connect_world(timeout_seconds, "data") if dist.is_initialized() else Channel(None, "the other processes")
 
 
-def _select(arguments: DataArguments, columns: Columns) -> tuple[Selection, Selection]:
+def _select(arguments: DataArguments, columns: Columns) -> tuple[ChosenRows, ChosenRows]:
     source, validation = find_sources(arguments, columns)
     labels = {key: column for key, column in columns.items() if column.kind == "label"}
-    declared = {key: source.parts[0].classes(column.name) for key, column in labels.items()}
+    declared = {key: source.readers[0].classes(column.name) for key, column in labels.items()}
     # Labels may be sorted, so only a stream's last row completes its classes, and a fair sample of them.
     whole = not arguments.streaming or (
         labels and (validation is None or not all(declared.values()) or arguments.max_train_samples)
     )
     enough = math.ceil((arguments.max_train_samples or 1) / (1 - arguments.validation_fraction)) + 1
-    found = survey(source, columns, None if whole else enough)
+    found = first_pass(source, columns, None if whole else enough)
     classes = {key: declared[key] or in_order(found.labels[key]) for key in labels}
 
-    def select(source: Source, found: Survey, held_out: int, inside: bool, most: int | None) -> Selection:
-        continuous = source.parts[0].continuous
+    def select(source: Source, found: FirstPass, held_out: int, inside: bool, most: int | None) -> ChosenRows:
+        continuous = source.readers[0].continuous
         choice = Choice.of(Sample(found.rows, held_out, continuous), inside, most, continuous)
-        return Selection(source, columns, found, choice, classes)
+        return ChosenRows(source, columns, found, choice, classes)
 
     count = 0 if validation else max(1, round(found.rows * arguments.validation_fraction))
     train = select(source, found, count, False, arguments.max_train_samples)
     if validation is None:
         return train, select(source, found, count, True, arguments.max_eval_samples)
     least = (arguments.max_eval_samples or 1) if arguments.streaming and not labels else None
-    return train, select(validation, survey(validation, columns, least), 0, False, arguments.max_eval_samples)
+    return train, select(validation, first_pass(validation, columns, least), 0, False, arguments.max_eval_samples)
 
 
-def _check(train: Selection, held_out: Selection) -> None:
+def _check(train: ChosenRows, held_out: ChosenRows) -> None:
     if not train.choice.count:
         raise ValueError(
-            f"{train.source.name} has {train.survey.rows} row(s), too few to hold some out; "
+            f"{train.source.name} has {train.found.rows} row(s), too few to hold some out; "
             "use more data, lower --validation_fraction, or give a --validation_file."
         )
     for key, classes in train.classes.items():
@@ -105,26 +105,26 @@ def _check(train: Selection, held_out: Selection) -> None:
                 f"{train.source.name} has only the class {classes[0]!r}, and at least two are needed; "
                 f"see {train.columns[key].flag}, or for images, give the folder that holds the class folders."
             )
-        check_known(train.survey.labels[key], classes)
-        check_known(held_out.survey.labels[key], classes)
+        check_known(train.found.labels[key], classes)
+        check_known(held_out.found.labels[key], classes)
 
 
-def _notes(arguments: DataArguments, train: Selection, held_out: Selection) -> list[str]:
-    notes = [note for each in (train, held_out) for note in (*each.source.notes, each.survey.skipped)]
-    notes += map(look_alikes, train.survey.labels.values())
-    for key, places in train.survey.labels.items():
+def _notes(arguments: DataArguments, train: ChosenRows, held_out: ChosenRows) -> list[str]:
+    notes = [note for each in (train, held_out) for note in (*each.source.notes, each.found.skipped)]
+    notes += map(look_alikes, train.found.labels.values())
+    for key, places in train.found.labels.items():
         if score := next((name for name in places if _FRACTION.fullmatch(name)), None):
             notes.append(
                 f"{places[score]}: the label {score!r} looks like a score, but is taken as one of {len(places)} "
                 f"unrelated classes; see {train.columns[key].flag}."
             )
-    if arguments.streaming and train.survey.longest_run > train.buffer_rows:
+    if arguments.streaming and train.found.longest_run > train.buffer_rows:
         notes.append(
-            f"{train.source.name} has {train.survey.longest_run} rows on end with one label, and a stream mixes only "
+            f"{train.source.name} has {train.found.longest_run} rows on end with one label, and a stream mixes only "
             f"{train.buffer_rows} at a time. Shuffle the rows once, or leave out --streaming."
         )
-    if held_out.source is not train.source and not held_out.survey.whole and not arguments.max_eval_samples:
+    if held_out.source is not train.source and not held_out.found.whole and not arguments.max_eval_samples:
         notes.append(
-            f"Only the first {held_out.survey.rows} rows of {held_out.source.name} are used; see --max_eval_samples."
+            f"Only the first {held_out.found.rows} rows of {held_out.source.name} are used; see --max_eval_samples."
         )
     return list(dict.fromkeys(filter(None, notes)))

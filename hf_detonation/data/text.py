@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.validation import check_whole
-from .columns import Column
-from .options import DataArguments
+from .readers.columns import Column
+from .readers.data_arguments import DataArguments
 from .rows import load_rows
 from .tokens import IGNORED
 

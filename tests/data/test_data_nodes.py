@@ -13,7 +13,7 @@ from training import arguments, assert_trained, language_model, weights
 from transformers import default_data_collator
 
 from hf_detonation import DetonationTrainer
-from hf_detonation.data import survey
+from hf_detonation.data import first_pass
 
 ROWS = [("text", "label"), *((f"row {index}", "abc"[index // 40]) for index in range(120))]
 
@@ -79,7 +79,7 @@ def test_nodes_get_the_same_rows_or_all_stop_with_the_cause():
 
 def _train_on_streams():
     enter_own_disk()
-    survey.STREAM_CHARACTERS = 240
+    first_pass.STREAM_CHARACTERS = 240
     texts = [f"{index:03}" for index in range(120)]
     write({"one.jsonl": json_lines({"text": text} for text in texts), "plain.txt": "\n".join(texts[:50]) + "\n"})
     write({f"many/{start}.jsonl": json_lines({"text": text} for text in texts[start::6]) for start in range(6)})

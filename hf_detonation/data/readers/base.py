@@ -1,4 +1,4 @@
-"""The parts of a source: a file, a folder of images, or a shard of a data set. All give rows in the same way."""
+"""What all readers share. A reader gives the rows of a file, a folder of images, or a shard of a data set."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .cells import convert
+from .cell_values import convert
 from .columns import TWICE, Columns, MissingColumn, find, lacking, names_in, outermost
 
 Records = Iterator[tuple[str, Any]]
@@ -27,7 +27,7 @@ class Skipped:
         return f"Skipped {self.counts.total()} row(s) of {source}: {reasons}." if reasons else None
 
 
-class Part:
+class Reader:
     name: str
     folder: Path | None = None
     continuous = False
@@ -41,7 +41,7 @@ class Part:
         raise NotImplementedError
 
     def classes(self, name: str) -> list[str] | None:
-        """The names that the part itself gives to the numbers in a column."""
+        """The names that the data itself gives to the numbers in a column."""
         return None
 
     def rows(self, columns: Columns, skipped: Skipped) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -89,7 +89,7 @@ class Part:
 @dataclass
 class Source:
     name: str
-    parts: Sequence[Part]
+    readers: Sequence[Reader]
     notes: list[str] = field(default_factory=list)
     is_split: bool = False
     """Whether it was chosen as the training split, from among others."""
@@ -118,7 +118,7 @@ def holding(source: str, names: Sequence[str], columns: Columns) -> list[str]:
     return outermost(names, columns)
 
 
-class Split(Part):
+class Split(Reader):
     """A `datasets.Dataset`, or one shard of an `IterableDataset`."""
 
     def __init__(self, name: str, dataset: Any, shard: int | None = None) -> None:

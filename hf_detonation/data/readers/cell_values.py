@@ -2,12 +2,12 @@
 
 import json
 import reprlib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from .columns import ABSENT, Column, find
 from .images import image_of
-from .labels import label_of
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # as in ShareGPT files
 
@@ -20,12 +20,20 @@ def convert(cell: Any, column: Column, folder: Path | None) -> Any:
         return None
     match column.kind:
         case "label":
-            return label_of(cell)
+            return _label_of(cell)
         case "image":
             return image_of(cell, folder)
         case "messages":
             return _messages_of(cell, column.role)
     return _text_of(cell)
+
+
+def _label_of(cell: Any) -> str:
+    if isinstance(cell, float) and cell.is_integer():  # pandas makes floats of a column that has gaps
+        cell = int(cell)
+    if not isinstance(cell, str | int) or len(str(cell)) > 1000:
+        raise ValueError(f"holds {reprlib.repr(cell)}, not the name or number of one class")
+    return unicodedata.normalize("NFC", str(cell).strip())  # macOS takes the accents in folder names apart
 
 
 def _text_of(cell: Any) -> str:

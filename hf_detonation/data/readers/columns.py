@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
-from ..config.validation import either
+from ...config.validation import either
 
 ABSENT = object()
 TWICE = object()

@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..config.validation import either
+from ...config.validation import either
 from .columns import TWICE, Columns, MissingColumn, by_name, find, lacking, plain, same
+from .data_arguments import DataArguments
 from .decoding import MAX_CHARACTERS, TOO_LONG, lines_of
-from .options import DataArguments
 
 _HEAD_LINES = 100
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")

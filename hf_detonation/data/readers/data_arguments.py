@@ -4,7 +4,7 @@ import io
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.validation import check_whole
+from ...config.validation import check_whole
 
 
 def _option(default: Any, meaning: str) -> Any:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..config.validation import either
+from ...config.validation import either
+from .base import Source, Sources
 from .columns import Columns
-from .files import FORMATS, ending_of, file_part, unpacked
-from .options import DataArguments
-from .parts import Source, Sources
+from .data_arguments import DataArguments
+from .formats import FORMATS, ending_of, file_reader, unpacked
 
 VALIDATION = ("validation", "valid", "val", "dev")
 _TEXT = (".txt", ".text", ".md", ".rst")
@@ -99,7 +99,7 @@ def source_of(name: str, files: list[Path], arguments: DataArguments, columns: C
         stem = unpacked(path).with_suffix("") if ending_of(path) in FORMATS else unpacked(path)
         if (twin := seen.setdefault(stem, path)) != path:
             raise ValueError(f"{twin} and {path} may hold the same rows in two forms; rename one, or {way_out}.")
-    source = Source(name, [file_part(path, arguments, columns) for path in files])
+    source = Source(name, [file_reader(path, arguments, columns) for path in files])
     if training and len(files) > 1:
         splits = splits_named(files, Path(os.path.commonpath(files)), arguments)
         if named := [*splits["validation"], *splits["other"]]:

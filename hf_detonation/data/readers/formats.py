@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .base import Reader, Records, holding, stamp_of
 from .columns import Column, Columns, MissingColumn, find, same
+from .csv_files import table_records
+from .data_arguments import DataArguments
 from .decoding import lines_of, open_bytes
 from .images import image_path
 from .json_files import json_records
-from .options import DataArguments
-from .parts import Part, Records, holding, stamp_of
-from .tables import table_records
 
 # Up to 200 characters, ending before a space if there is one.
 _PIECE = re.compile(r".{1,200}\Z|.{1,200}(?= )|.{200}", re.DOTALL)
@@ -20,7 +20,7 @@ _UNREAD = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".rtf", ".pdf", ".a
 _PACKED = (".zip", ".tar", ".tgz", ".zst", ".zstd", ".bz2", ".xz", ".7z", ".rar", ".lz4")
 
 
-class File(Part):
+class File(Reader):
     def __init__(self, path: Path, arguments: DataArguments) -> None:
         self.path, self.arguments, self.name, self.folder = path, arguments, str(path), path.parent
 
@@ -156,7 +156,7 @@ def ending_of(path: Path) -> str:
     return unpacked(path).suffix.lower()
 
 
-def file_part(path: Path, arguments: DataArguments, columns: Columns) -> File:
+def file_reader(path: Path, arguments: DataArguments, columns: Columns) -> File:
     """Files with any other ending are plain text."""
     if (ending := ending_of(path)) in _UNREAD:
         raise ValueError(f"{path}: {ending} files are not read; save it as plain text, CSV, JSON Lines or Parquet.")

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .base import Reader, Records, Source, Sources, stamp_of
 from .columns import Columns, MissingColumn, find
-from .files import FORMATS, File, ending_of, file_part
+from .data_arguments import DataArguments
 from .folders import check_unsplit, splits_named
+from .formats import FORMATS, File, ending_of, file_reader
 from .images import is_image
-from .options import DataArguments
-from .parts import Part, Records, Source, Sources, stamp_of
 
 
-class ImageFolder(Part):
+class ImageFolder(Reader):
     """The folder that an image lies under names its class."""
 
     def __init__(self, root: Path, files: Sequence[Path], shuffled: bool) -> None:
@@ -47,7 +47,7 @@ class ImageFolder(Part):
             yield str(path), record if None not in record.values() else "outside the class folders"
 
 
-class Metadata(Part):
+class Metadata(Reader):
     """A table beside images, which names them in its column `file_name`."""
 
     def __init__(self, table: File) -> None:
@@ -72,13 +72,13 @@ def image_sources(
     tables = {path.parent: path for path in files if path.stem.lower() == "metadata" and ending_of(path) in FORMATS}
 
     def source(roots: list[Path]) -> Source:
-        parts = [
-            Metadata(file_part(tables[root], arguments, columns))
+        readers = [
+            Metadata(file_reader(tables[root], arguments, columns))
             if root in tables
             else ImageFolder(root, [path for path in files if path.is_relative_to(root)], arguments.streaming)
             for root in roots
         ]
-        return Source(" and ".join(map(str, roots)), parts, is_split=roots != [folder])
+        return Source(" and ".join(map(str, roots)), readers, is_split=roots != [folder])
 
     if folder in tables:
         return source([folder]), None

@@ -5,7 +5,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..config.validation import either
+from ...config.validation import either
 from .columns import Columns, MissingColumn, by_name, find, lacking, names_in, outermost
 from .decoding import open_text
 from .json_scanner import Scanner

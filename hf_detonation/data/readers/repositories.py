@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..config.validation import either
+from ...config.validation import either
+from .base import Source, Sources, Split
+from .data_arguments import DataArguments
 from .folders import VALIDATION
-from .options import DataArguments
-from .parts import Source, Sources, Split
 
 _MAX_COLUMNS = 1000
 

@@ -1,14 +1,14 @@
-"""Finds the training and validation parts that the arguments name."""
+"""Finds the training and validation data that the arguments name."""
 
 import re
 from pathlib import Path
 
+from .base import Sources
 from .columns import Columns
+from .data_arguments import DataArguments
 from .folders import data_files, files_named, source_of
 from .image_folders import image_sources
 from .images import is_image
-from .options import DataArguments
-from .parts import Sources
 from .repositories import has_card, is_saved, repository_sources
 
 

@@ -9,7 +9,8 @@ import pandas
 import pytest
 from reading import DOCUMENT, LABELLED, TEXT, json_lines, load, own_folder, read, save, table, values  # noqa: F401
 
-from hf_detonation.data import Column, DataArguments, decoding, has_columns, json_scanner, selection, tables
+from hf_detonation.data import Column, DataArguments, chosen_rows, has_columns
+from hf_detonation.data.readers import csv_files, decoding, json_scanner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
@@ -238,7 +239,7 @@ def test_chats_in_their_usual_forms():
     [("a.txt", "a\n", "x"), ("a.csv", 'text\n"', "x\n"), ("a.jsonl", '{"text": "a"}\n{"text": "', "x")],
 )
 def test_a_record_past_the_limit_is_refused_before_its_end(monkeypatch, name, start, filler):
-    for module in (decoding, tables, json_scanner):
+    for module in (decoding, csv_files, json_scanner):
         monkeypatch.setattr(module, "MAX_CHARACTERS", 200_000)
     with pytest.raises(ValueError, match=r"line 2.* longer than the limit"):
         read(save(name, (start + filler * 600_000).encode() + b"\xff"), TEXT)  # the last byte would be another fault
@@ -250,7 +251,7 @@ def test_a_long_cell_is_read():
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.txt"])
 def test_memory_does_not_grow_with_the_file(name, monkeypatch):
-    monkeypatch.setattr(selection, "_BUFFER_CHARACTERS", 1_000_000)
+    monkeypatch.setattr(chosen_rows, "_BUFFER_CHARACTERS", 1_000_000)
 
     def peak(rows):
         texts = ["word " * 20_000] * rows

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from reading import IMAGES, TEXT, json_lines, load, own_folder, read, save, table, values  # noqa: F401
 
-from hf_detonation.data import selection, survey
+from hf_detonation.data import chosen_rows, first_pass
 from hf_detonation.data.holdout import Sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped", "ignore:Left out")
@@ -29,7 +29,7 @@ def test_a_sample_has_its_size_and_knows_its_positions():
 
 @pytest.mark.parametrize("labels", [sorted("abcd" * 100), "abcd" * 100], ids=["sorted", "in turn"])
 def test_the_same_fair_sample_is_held_out_with_and_without_streaming(labels, monkeypatch):
-    monkeypatch.setattr(survey, "STREAM_CHARACTERS", 100)
+    monkeypatch.setattr(first_pass, "STREAM_CHARACTERS", 100)
     everything = read(labelled("a.csv", labels))
     train, held_out = map(values, load("a.csv", validation_fraction=0.1))
     assert sorted(train + held_out) == sorted(everything) and len(held_out) == 40
@@ -54,7 +54,7 @@ def test_a_stream_is_shuffled_by_its_seed_and_epoch():
 
 
 def test_only_the_start_of_a_long_stream_is_read_ahead(monkeypatch):
-    monkeypatch.setattr(survey, "STREAM_CHARACTERS", 400)
+    monkeypatch.setattr(first_pass, "STREAM_CHARACTERS", 400)
     lines = json_lines({"text": f"{index:04}"} for index in range(1000))
     stream, held_out = load(save("a.jsonl", lines + '{"text": ""}'), TEXT, streaming=True)
     with pytest.warns(UserWarning, match="Skipped 1 row.*line 1001"):
@@ -68,7 +68,7 @@ def test_only_the_start_of_a_long_stream_is_read_ahead(monkeypatch):
 
 
 def test_a_stream_that_its_buffer_cannot_mix_is_pointed_out(monkeypatch):
-    monkeypatch.setattr(selection, "BUFFER_ROWS", 10)
+    monkeypatch.setattr(chosen_rows, "BUFFER_ROWS", 10)
     with pytest.warns(UserWarning, match="30 rows on end with one label"):
         load(labelled("a.csv", sorted("ab" * 30)), streaming=True)
 
