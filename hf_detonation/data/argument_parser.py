@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
+from transformers.hf_argparser import string_to_bool
 
 from ..config.settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
 from ..config.validation import suggest
@@ -57,6 +58,7 @@ def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tu
     found, flags = finder.parse_known_args(sys.argv[1:] if argv is None else argv)
     known = [field.name for dataclass in dataclasses for field in fields(dataclass) if field.init]
     parser = HfArgumentParser(dataclasses, parents=[finder], allow_abbrev=False, exit_on_error=False)
+    parser.register("type", string_to_bool, _boolean)
     files = [_read(path, known) for path in found.config or ()]
     while files:  # a file that names no method adds to that of the files before it
         method = next((file["method"] for file in reversed(files) if file.get("method")), "demo")
@@ -70,13 +72,20 @@ def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tu
         raise ValueError(f"There is no argument {flag!r}; {suggest(name, known)}")
     if getattr(values, "streaming", False) and getattr(values, "max_steps", 1) <= 0:
         raise ValueError("A stream has no length to count epochs by; give --max_steps beside --streaming.")
+    if getattr(values, "timeout_seconds", None):  # it beats `ddp_timeout`, which the recipes load their data with
+        values.ddp_timeout = values.timeout_seconds
     return tuple(_build(dataclass, vars(values)) for dataclass in dataclasses)
+
+
+def _boolean(text: str) -> bool:
+    """With the two words that YAML has besides those of transformers."""
+    return string_to_bool({"on": "true", "off": "false"}.get(text.lower(), text))
 
 
 def _build(dataclass: type, values: dict[str, Any]) -> Any:
     if issubclass(dataclass, TrainingArguments) and (values["use_cpu"] or on_cpu()):
         values["use_cpu"] = True
-        meet_on_cpu(values.get("timeout_seconds") or values["ddp_timeout"])
+        meet_on_cpu(values["ddp_timeout"])
     try:
         return dataclass(**{field.name: values[field.name] for field in fields(dataclass) if field.init})
     except ValueError as error:  # as our own, so that a recipe shows the message alone

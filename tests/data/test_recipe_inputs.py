@@ -81,7 +81,7 @@ def test_a_data_sets_own_validation_split_is_used(tmp_path):
         ("short.txt", b"few\nwords", "fewer than block_size=16 tokens"),
         ("one.txt", b"x" * 20, "too few to hold some out"),
         ("other.jsonl", b'{"body": "abc"}', "no column 'text'; set --text_column to body"),
-        ("numbers.jsonl", b'{"text": 7}', "not text"),
+        ("boolean.jsonl", b'{"text": true}', "not text"),
         ("broken.jsonl", b'{"text": "a"}\n{"text": ', "broken.jsonl cannot be read"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
@@ -110,6 +110,18 @@ def test_flags_beat_yaml_as_people_type_it(tmp_path, encoding):
     assert config == DetonationConfig(topk=4, chunk=32, update="adamw", betas=[0.8, 0.9])
     assert (args.learning_rate, args.save_strategy, args.run_name, args.disable_tqdm) == (1e-3, "no", "007", True)
     assert (args.report_to, args.lr_scheduler_kwargs) == ([], {"min_lr": 1e-5})
+
+
+def test_on_and_off_are_booleans_only_where_one_is_wanted(tmp_path):
+    _, args = parse(tmp_path, "disable_tqdm: on\nremove_unused_columns: OFF\nrun_name: off")
+    assert (args.disable_tqdm, args.remove_unused_columns, args.run_name) == (True, False, "off")
+    with pytest.raises(ValueError, match=r"--disable_tqdm.*got onn"):
+        parse(tmp_path, "disable_tqdm: onn")
+
+
+def test_timeout_seconds_beats_the_timeout_that_the_recipes_load_data_with(tmp_path):
+    assert parse(tmp_path, "ddp_timeout: 60")[1].ddp_timeout == 60
+    assert parse(tmp_path, "timeout_seconds: 7", "--ddp_timeout=60")[1].ddp_timeout == 7
 
 
 @pytest.mark.parametrize(
