@@ -52,3 +52,18 @@ def values(rows):
 def read(name, columns=LABELLED, **options):
     """All rows of a file, none held out."""
     return values(load(name, columns, validation_file=str(name), **options)[0])
+
+
+def labelled(name, labels):
+    return save(name, table([("text", "label"), *((f"row {index}", label) for index, label in enumerate(labels))]))
+
+
+def with_classes(labels, names):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    return datasets.Dataset.from_dict(
+        {"text": [f"row {index}" for index in range(len(labels))], "label": labels}, features
+    )
+
+
+def card(folder, file, more=""):
+    save(f"{folder}/README.md", f"---\nconfigs:\n- config_name: default\n  data_files: {file}\n{more}---\n")

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from .cell_values import convert
-from .columns import TWICE, Columns, MissingColumn, find, lacking, names_in, outermost
+from .columns import ABSENT, TWICE, Columns, MissingColumn, find, names_in, outermost
+from .data_arguments import DataArguments
+from .images import image_path
 
 Records = Iterator[tuple[str, Any]]
 """Places, each with a record or with the reason why it is skipped."""
@@ -53,10 +55,8 @@ class Reader:
                 skipped.add(record, place)
                 continue
             if unseen:  # JSON leaves out what is empty, so a column is missing only if many records lack it
-                unseen, sample = (
-                    {key: each for key, each in unseen.items() if each in lacking(record, unseen)},
-                    sample or record,
-                )
+                unseen = {key: each for key, each in unseen.items() if find(record, each.name) is ABSENT}
+                sample = sample or record
                 if unseen and number > 1000:
                     break
             row = {key: self._cell(record, key, columns, classes.get(key), place) for key in columns}
@@ -84,6 +84,24 @@ class Reader:
             raise ValueError(
                 f"{place}: the column {column.name!r} {error}. Mend that, or see {column.flag}."
             ) from error
+
+
+class File(Reader):
+    def __init__(self, path: Path, arguments: DataArguments) -> None:
+        self.path, self.arguments, self.name, self.folder = path, arguments, str(path), path.parent
+
+    def stamp(self, columns: Columns) -> Any:
+        options = self.arguments.encoding, self.arguments.delimiter, self.arguments.quoted_cells
+        return stamp_of(self.path), options, list(self._image_stamps(columns))
+
+    def _image_stamps(self, columns: Columns) -> Iterator[Any]:
+        names = [column.name for column in columns.values() if column.kind == "image"]
+        for _, record in self.records(columns) if names else ():
+            for cell in (find(record, name) for name in names):
+                if isinstance(cell, str):
+                    yield stamp_of(image_path(cell, self.folder))
+                elif isinstance(cell, bytes) or isinstance(find(cell, "bytes"), bytes):  # the file holds its images
+                    return
 
 
 @dataclass
@@ -116,32 +134,3 @@ def holding(source: str, names: Sequence[str], columns: Columns) -> list[str]:
         if len(set(holding)) < len(holding):
             raise ValueError(f"{source} names the column {column.name!r} twice; rename one.")
     return outermost(names, columns)
-
-
-class Split(Reader):
-    """A `datasets.Dataset`, or one shard of an `IterableDataset`."""
-
-    def __init__(self, name: str, dataset: Any, shard: int | None = None) -> None:
-        self.name, self.dataset, self.shard = name, dataset, shard
-
-    def stamp(self, columns: Columns) -> Any:
-        files = getattr(self.dataset, "cache_files", None)
-        # The file's rows may be in another order, or some left out; the fingerprint follows that.
-        return ([stamp_of(Path(file["filename"])) for file in files], self.dataset._fingerprint) if files else None
-
-    def classes(self, name: str) -> list[str] | None:
-        return getattr(find(self.dataset.features, name), "names", None)
-
-    def records(self, columns: Columns) -> Records:
-        import datasets
-
-        rows = self.dataset if self.shard is None else self.dataset.shard(self.dataset.num_shards, self.shard)
-        rows = rows.with_format(None)
-        if rows.features:  # a stream may not know them
-            rows = rows.select_columns(holding(self.name, list(rows.features), columns))
-            for name, feature in rows.features.items():
-                if isinstance(feature, datasets.Image):
-                    rows = rows.cast_column(name, datasets.Image(decode=False))
-        name = self.name if self.shard is None else f"{self.name}, shard {self.shard}"
-        for number, record in enumerate(rows, 1):
-            yield f"{name}, row {number}", record

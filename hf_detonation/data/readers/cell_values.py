@@ -3,6 +3,7 @@
 import json
 import reprlib
 import unicodedata
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,21 @@ def _label_of(cell: Any) -> str:
     return unicodedata.normalize("NFC", str(cell).strip())  # macOS takes the accents in folder names apart
 
 
+def _is_text(cell: Any) -> bool:
+    """A title such as 1984 is often saved as a number. Booleans and NaN are no text."""
+    return type(cell) in (str, int, float, Decimal) and cell == cell
+
+
 def _text_of(cell: Any) -> str:
-    if not isinstance(cell, str):
+    if not _is_text(cell):
         inner = f" (a dotted name reaches into it: {', '.join(list(cell)[:10])})" if isinstance(cell, dict) else ""
         raise ValueError(f"holds {reprlib.repr(cell)}, not text{inner}")
+    text = str(cell)
     try:
-        cell.encode()
+        text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"holds {cell[error.start]!r}, which is half of a character") from None
-    return cell
+        raise ValueError(f"holds {text[error.start]!r}, which is half of a character") from None
+    return text
 
 
 def _messages_of(cell: Any, lone_role: str | None) -> list[dict[str, str]] | None:
@@ -54,7 +61,7 @@ def _messages_of(cell: Any, lone_role: str | None) -> list[dict[str, str]] | Non
     except (ValueError, RecursionError):
         turns = None
     chat = isinstance(turns, list) and turns and all(_either_field(turn, "role", "from") for turn in turns)
-    if lone_role and isinstance(cell, str) and not chat:
+    if lone_role and _is_text(cell) and not chat:
         return [{"role": lone_role, "content": _text_of(cell)}]
     if not isinstance(turns, list):
         raise ValueError(f"holds {reprlib.repr(cell)}, not {expected}")
@@ -63,9 +70,9 @@ def _messages_of(cell: Any, lone_role: str | None) -> list[dict[str, str]] | Non
         role, content = _either_field(turn, "role", "from"), _either_field(turn, "content", "value")
         if _either_field(turn, "tool_calls", "function_call"):
             raise ValueError("holds a tool call, which is not read; write it into the message's content")
-        if isinstance(content, list) and all(isinstance(find(piece, "text"), str) for piece in content):
-            content = "".join(find(piece, "text") for piece in content)
-        if not isinstance(role, str) or not isinstance(content, str):
+        if isinstance(content, list) and all(_is_text(find(piece, "text")) for piece in content):
+            content = "".join(str(find(piece, "text")) for piece in content)
+        if not isinstance(role, str) or not _is_text(content):
             raise ValueError(f"holds {reprlib.repr(turn)}, which has no role or no text, in {expected}")
         role = role.strip().lower()
         messages.append({"role": _ROLES.get(role, role), "content": _text_of(content)})

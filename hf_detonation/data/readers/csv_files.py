@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config.validation import either
+from .base import File, Records
 from .columns import TWICE, Columns, MissingColumn, by_name, find, lacking, plain, same
 from .data_arguments import DataArguments
 from .decoding import MAX_CHARACTERS, TOO_LONG, lines_of
@@ -30,7 +31,18 @@ class _Row:
     delimiter: str
 
 
-def table_records(path: Path, usual: str, arguments: DataArguments, columns: Columns) -> Iterator[tuple[str, Any]]:
+class Csv(File):
+    delimiter = ","
+
+    def records(self, columns: Columns) -> Records:
+        return _records(self.path, self.delimiter, self.arguments, columns)
+
+
+class Tsv(Csv):
+    delimiter = "\t"
+
+
+def _records(path: Path, usual: str, arguments: DataArguments, columns: Columns) -> Records:
     """Each row's place, and its cells by name or why it is skipped. `usual` is the delimiter of the file's ending."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
     header = _find_header(path, usual, arguments, columns)

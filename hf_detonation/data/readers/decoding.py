@@ -1,8 +1,9 @@
 """Opens users' files, and says where one cannot be read."""
 
 import codecs
-import gzip
 import io
+import lzma
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from fsspec.compression import compr
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+COMPRESSIONS = {".gz": None, ".gzip": None, ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+"""fsspec's name for each ending. Gzip is known by its first bytes, as browsers unpack a .gz and keep its name."""
 MAX_CHARACTERS = 32_000_000
 """In a line or a record. The longest novels have about ten million."""
 TOO_LONG = f"is longer than the limit of {MAX_CHARACTERS:,} characters"
@@ -21,11 +31,14 @@ codecs.register_error("hf_detonation.mark", lambda error: ("\0", error.end))
 def open_bytes(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
-            # Not by the ending: browsers unpack a .gz and keep its name, and a .parquet.gzip is not gzip.
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    except (OSError, EOFError, zlib.error) as error:
+            start = file.peek(4)[:4]
+            name = "gzip" if start.startswith(b"\x1f\x8b") else COMPRESSIONS.get(path.suffix.lower())
+            # A .parquet.zstd is often plain Parquet, whose columns are compressed.
+            yield compr[None if start == b"PAR1" else name](file, mode="rb")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
         raise ValueError(
-            f"{path} cannot be read: {error}. Check that it is whole and readable, or copy it again."
+            f"{path} cannot be read: {error}. Check that it is whole, readable and of the kind that its ending says, "
+            "or copy it again."
         ) from error
 
 

@@ -10,6 +10,7 @@ from ...config.validation import either
 from .base import Source, Sources
 from .columns import Columns
 from .data_arguments import DataArguments
+from .decoding import COMPRESSIONS
 from .formats import FORMATS, ending_of, file_reader, unpacked
 
 VALIDATION = ("validation", "valid", "val", "dev")
@@ -71,6 +72,22 @@ def data_files(folder: Path, files: list[Path], arguments: DataArguments, column
     data = [path for path in files if ending_of(path) in FORMATS or ending_of(path) in _TEXT]
     if not data:
         raise ValueError(f"{folder} holds no files that end with {either([*FORMATS, *_TEXT])}.")
+    if not all(ending_of(path) == ".arrow" for path in data):  # beside other data, these are caches of it
+        caches = {path for path in splits_named(data, folder, arguments)["unnamed"] if ending_of(path) == ".arrow"}
+        data = [path for path in data if path not in caches]
+    try:
+        return _by_split(folder, data, files, arguments, columns, training)
+    except ValueError:
+        # Copies in these forms often lie beside the original. Where the files clash, the others are the data.
+        usual = [path for path in data if not COMPRESSIONS.get(path.suffix.lower()) and ending_of(path) != ".arrow"]
+        if len(usual) in (0, len(data)):
+            raise
+        return _by_split(folder, usual, files, arguments, columns, training)
+
+
+def _by_split(
+    folder: Path, data: list[Path], files: list[Path], arguments: DataArguments, columns: Columns, training: bool
+) -> Sources:
     splits = splits_named(data, folder, arguments)
     train, validation = (splits["train"], splits["validation"]) if splits["train"] else (data, [])
     if not splits["train"] and training:

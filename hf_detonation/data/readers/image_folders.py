@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .base import Reader, Records, Source, Sources, stamp_of
+from .base import File, Reader, Records, Source, Sources, stamp_of
 from .columns import Columns, MissingColumn, find
 from .data_arguments import DataArguments
 from .folders import check_unsplit, splits_named
-from .formats import FORMATS, File, ending_of, file_reader
+from .formats import FORMATS, ending_of, file_reader
 from .images import is_image
 
 

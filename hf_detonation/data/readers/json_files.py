@@ -1,36 +1,36 @@
 """The records of a JSON file, whatever its ending says about its layout."""
 
+from collections import deque
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from ...config.validation import either
-from .columns import Columns, MissingColumn, by_name, find, lacking, names_in, outermost
-from .decoding import open_text
-from .json_scanner import Scanner
+from .base import File, Records
+from .columns import ABSENT, Columns, MissingColumn, by_name, find, lacking, names_in, outermost
+from .json_values import JsonValues, is_array, is_object, open_json
 
 _MAX_KEYS = 1000
-Records = Iterator[tuple[int, Any]]
 
 
-def json_records(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[str, Any]]:
-    """Each record's place, and the record or why it is skipped."""
-    only = next(iter(columns.values())) if len(columns) == 1 else None
-    for number, (line, record) in enumerate(_records(path, encoding, columns), 1):
-        place = f"{path}, line {line}" + f" (record {number})" * (line != number)
-        if record is None or record == {}:
-            yield place, "blank"
-        elif isinstance(record, dict):
-            yield place, record
-        elif only and isinstance(record, list if only.kind == "messages" else str):
-            yield place, {only.name: record}
-        else:
-            example = ", ".join(f'"{column.name}": ...' for column in columns.values())
-            raise ValueError(f"{place} holds {str(record)[:40]}, where a record such as {{{example}}} is expected.")
+class Json(File):
+    def records(self, columns: Columns) -> Records:
+        only = next(iter(columns.values())) if len(columns) == 1 else None
+        for number, (line, record) in enumerate(_records(self.path, self.arguments.encoding, columns), 1):
+            place = f"{self.name}, line {line}" + f" (record {number})" * (line != number)
+            if record is None or record == {}:
+                yield place, "blank"
+            elif isinstance(record, dict):
+                yield place, record
+            elif only and isinstance(record, list if only.kind == "messages" else str):
+                yield place, {only.name: record}
+            else:
+                example = ", ".join(f'"{column.name}": ...' for column in columns.values())
+                raise ValueError(f"{place} holds {str(record)[:40]}, where a record such as {{{example}}} is expected.")
 
 
-def _records(path: Path, encoding: str, columns: Columns) -> Records:
+def _records(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[int, Any]]:
     outline = _outline(path, encoding)
     if outline and not lacking(outline, columns):
         # As pandas saves by default: each column holds all its values.
@@ -64,41 +64,53 @@ def _is_one_chat(kind: str, cell: Any) -> bool:
 
 def _outline(path: Path, encoding: str) -> dict[str, Any] | None:
     """If the whole file is one object: that, with the start of each array and object in it."""
-    with open_text(path, encoding) as file:
-        scanner, pairs = Scanner(path, file), []
-        if scanner.peek() != "{":
+    with open_json(path, encoding) as file:
+        values = file.values()
+        if not is_object(first := next(values, None)):
             return None
-        for key in islice(scanner.entries(), _MAX_KEYS):
-            pairs.append((key, scanner.start_of_value()))
-        return by_name(pairs) if len(pairs) == _MAX_KEYS or not scanner.peek() else None
+        pairs = [(key, _start_of(value, file)) for key, value in islice(_items(first), _MAX_KEYS)]
+        return by_name(pairs) if len(pairs) == _MAX_KEYS or next(values, ABSENT) is ABSENT else None
 
 
-def _sequence(path: Path, encoding: str) -> Records:
+def _start_of(value: Any, file: JsonValues) -> Any:
+    """Of an array or an object, which may have any size, only the first entries are kept."""
+    if not is_array(value) and not is_object(value):
+        return file.whole(value)
+    entries = ((key, file.whole(entry)) for key, entry in _items(value))
+    first = dict(islice(entries, 1 if is_array(value) else 100))
+    deque(entries, maxlen=0)  # one by one, as the limit is that of a record
+    return list(first.values()) if is_array(value) else first
+
+
+def _items(value: Any) -> Iterator[tuple[Any, Any]]:
+    return value.items() if is_object(value) else enumerate(value if is_array(value) else ())
+
+
+def _sequence(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     """JSON Lines, records that span lines, or arrays of records."""
-    with open_text(path, encoding) as file:
-        scanner = Scanner(path, file)
-        while mark := scanner.peek():
-            for _ in scanner.entries() if mark == "[" else [None]:
-                yield scanner.line, scanner.value()
-            if scanner.peek() == ",":
-                scanner.take(",")
+    with open_json(path, encoding) as file:
+        for value in chain(file.leading_lines(), file.values()):
+            for record in value if is_array(value) else [value]:
+                yield file.line, file.whole(record)
 
 
 def _entries(path: Path, encoding: str, under: str | None) -> Iterator[tuple[Any, int, Any]]:
     """The key, line and value of each entry of the file's object, or of what it holds `under` a name."""
-    with open_text(path, encoding) as file:
-        scanner = Scanner(path, file)
-        for name in scanner.entries() if under is not None else ():
+    with open_json(path, encoding) as file:
+        values = file.values()
+        rows = next(values)
+        for name, value in rows.items() if under is not None else ():
             if name == under:
+                rows = value
                 break
-            scanner.start_of_value()
-        for key in scanner.entries():
-            yield key, scanner.line, scanner.value()
-        if under is None and scanner.peek():
-            scanner.fail("more follows the object that holds the rows")
+            _start_of(value, file)
+        for key, value in _items(rows):
+            yield key, file.line, file.whole(value)
+        if under is None and next(values, ABSENT) is not ABSENT:
+            raise ValueError("more follows the object that holds the rows")
 
 
-def _zipped(path: Path, encoding: str, names: list[str]) -> Records:
+def _zipped(path: Path, encoding: str, names: list[str]) -> Iterator[tuple[int, Any]]:
     for cells in zip_longest(*(_entries(path, encoding, name) for name in names)):
         line = next(filter(None, cells))[1]
         if None in cells or len({key for key, _, _ in cells}) > 1:

@@ -6,11 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from ...config.validation import either
-from .base import Source, Sources, Split
+from .base import Reader, Records, Source, Sources, holding, stamp_of
+from .columns import Columns, find
 from .data_arguments import DataArguments
 from .folders import VALIDATION
 
 _MAX_COLUMNS = 1000
+
+
+class Split(Reader):
+    """A `datasets.Dataset`, or one shard of an `IterableDataset`."""
+
+    def __init__(self, name: str, dataset: Any, shard: int | None = None) -> None:
+        self.name, self.dataset, self.shard = name, dataset, shard
+
+    def stamp(self, columns: Columns) -> Any:
+        files = getattr(self.dataset, "cache_files", None)
+        # The file's rows may be in another order, or some left out; the fingerprint follows that.
+        return ([stamp_of(Path(file["filename"])) for file in files], self.dataset._fingerprint) if files else None
+
+    def classes(self, name: str) -> list[str] | None:
+        return getattr(find(self.dataset.features, name), "names", None)
+
+    def records(self, columns: Columns) -> Records:
+        import datasets
+
+        rows = self.dataset if self.shard is None else self.dataset.shard(self.dataset.num_shards, self.shard)
+        rows = rows.with_format(None)
+        if rows.features:  # a stream may not know them
+            rows = rows.select_columns(holding(self.name, list(rows.features), columns))
+            for name, feature in rows.features.items():
+                if isinstance(feature, datasets.Image):
+                    rows = rows.cast_column(name, datasets.Image(decode=False))
+        name = self.name if self.shard is None else f"{self.name}, shard {self.shard}"
+        for number, record in enumerate(rows, 1):
+            yield f"{name}, row {number}", record
 
 
 def is_saved(folder: Path) -> bool:

@@ -10,7 +10,7 @@ import pytest
 from reading import DOCUMENT, LABELLED, TEXT, json_lines, load, own_folder, read, save, table, values  # noqa: F401
 
 from hf_detonation.data import Column, DataArguments, chosen_rows, has_columns
-from hf_detonation.data.readers import csv_files, decoding, json_scanner
+from hf_detonation.data.readers import csv_files, decoding, json_values
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
@@ -47,6 +47,10 @@ SAME = {
     "array.jsonl": json.dumps(RECORDS, indent=2, ensure_ascii=False),
     "pretty.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "authors": [{"name": "A"}], "data": RECORDS}),
+    "odd.json": json.dumps([record | {"x": [float("nan"), -float("inf"), 10**30, "\ud83d"]} for record in RECORDS]),
+    "commas.jsonl": json_lines(RECORDS[:2]) + json_lines(RECORDS[2:]).replace("\n", ",\n"),
+    "last comma.json": json.dumps(RECORDS)[:-1] + ",\n]",
+    "joined.json": json.dumps(RECORDS[:2]).encode("utf-8-sig") + json.dumps(RECORDS[2:]).encode("utf-8-sig"),
     "pandas.json": FRAME.to_json(),
     "ids.json": FRAME.to_json(orient="index"),
     "lists.json": json.dumps(FRAME.to_dict("list")),
@@ -70,8 +74,25 @@ def test_the_encoding_is_the_users_to_name(saved, named):
 def test_json_is_read_the_same_wherever_its_buffer_ends(monkeypatch):
     records = [record | {"n": -1.5e10, "b": [True, None, "\U0001f600"]} for record in RECORDS]
     for size in (1, 7, 33, 50):
-        monkeypatch.setattr(json_scanner, "_CHUNK", size)
+        monkeypatch.setattr(json_values, "_CHUNK", size)
         assert read(save(f"{size}.json", json.dumps({"count": 123456789, "rows": records}, indent=1))) == ROWS
+
+
+def test_json_keeps_every_character_of_a_text(monkeypatch):
+    texts = ['\\"\\\\"', "\ufeff\r\0\\u0041", " \U0001f600\\"]
+    for size in (1, 2, 100):
+        monkeypatch.setattr(json_values, "_CHUNK", size)
+        content = "".join(json.dumps(text, ensure_ascii=size == 2) for text in texts)
+        assert read(save(f"{size}.json", content), TEXT) == [(text,) for text in texts]
+
+
+def test_a_number_is_text_where_text_is_needed():
+    save("a.jsonl", json_lines({"text": cell} for cell in ("Emma", 1984, 0, 2.5)))
+    assert read("a.jsonl", TEXT) == [("Emma",), ("1984",), ("0",), ("2.5",)]
+    assert read(save("a.parquet", pandas.DataFrame({"text": [1984]}).to_parquet()), DOCUMENT) == [("1984", False)]
+    answer = {"answer": Column("answer", "--completion_column", "messages", role="assistant")}
+    save("b.jsonl", json_lines([{"answer": 4}, {"answer": [{"role": "assistant", "content": 4}]}]))
+    assert read("b.jsonl", answer) == [([{"role": "assistant", "content": "4"}],)] * 2
 
 
 MANY = "text,label\n" + "fine,a\n" * 5000
@@ -105,7 +126,7 @@ BROKEN = {
     "deep.json": ("[" * 100_000, "deep.json .* line 1"),
     "twice.jsonl": ('{"text": "a", "label": 1, "text": "b"}', "line 1: the column 'text' is given twice"),
     "half.jsonl": (json_lines([{"text": "\ud83d", "label": 1}]), "line 1: .*half of a character"),
-    "number.jsonl": (json_lines([*RECORDS, {"text": 7, "label": 1}]), "line 6: .*not text.*--text_column"),
+    "list.jsonl": (json_lines([*RECORDS, {"text": [7], "label": 1}]), "line 6: .*not text.*--text_column"),
     "scores.jsonl": ('{"text": "a", "label": 0.5}', "line 1: .*not the name or number of one class"),
     "other.jsonl": (json_lines([{"body": "a", "label": 1}] * 2), "no column 'text'; set --text_column to body"),
     "other.json": (json.dumps({"v": 1, "data": [{"body": "a"}]}), "set --text_column to body"),
@@ -117,7 +138,12 @@ BROKEN = {
     "other.parquet": (FRAME[["label"]].to_parquet(), "no column 'text'; set --text_column to label"),
     "table.txt": (CSV, "plain text.*end its name with .csv"),
     "book.xlsx": (b"PK", "xlsx files are not read"),
-    "a.jsonl.zst": (b"(", "zst files are not read; unpack it"),
+    "a.jsonl.lz4": (b"(", "lz4 files are not read; unpack it"),
+    "a.txt.xz.gz": (b"(", "xz files are not read; unpack it"),
+    "comma.json": ('[\n{"text": "a", "label": 1}\n{"text": "b", "label": 2}]', "line 3: a comma"),
+    "first.jsonl": ('{"text": "a\n' + json_lines(RECORDS), "line 1: a quotation mark is not closed"),
+    "half.json": (json.dumps([{"text": "\ud83d", "label": 1}]), "line 1: .*half of a character"),
+    "twice.json": ('[{"text": "a", "label": 1, "text": "b"}]', "line 1: the column 'text' is given twice"),
     "empty.csv": (b"", "empty.csv is empty"),
 }
 
@@ -239,7 +265,7 @@ def test_chats_in_their_usual_forms():
     [("a.txt", "a\n", "x"), ("a.csv", 'text\n"', "x\n"), ("a.jsonl", '{"text": "a"}\n{"text": "', "x")],
 )
 def test_a_record_past_the_limit_is_refused_before_its_end(monkeypatch, name, start, filler):
-    for module in (decoding, csv_files, json_scanner):
+    for module in (decoding, csv_files, json_values):
         monkeypatch.setattr(module, "MAX_CHARACTERS", 200_000)
     with pytest.raises(ValueError, match=r"line 2.* longer than the limit"):
         read(save(name, (start + filler * 600_000).encode() + b"\xff"), TEXT)  # the last byte would be another fault
