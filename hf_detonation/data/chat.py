@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_whole
 from .readers.columns import Column
 from .readers.data_arguments import DataArguments
@@ -38,7 +39,7 @@ class ChatArguments(DataArguments):
 
 
 def load_chats(
-    arguments: ChatArguments, tokenizer: Any, *, seed: int = 0, timeout_seconds: float = 1800
+    arguments: ChatArguments, tokenizer: Any, *, seed: int = 0, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
 ) -> tuple[Any, Any]:
     """The training and the held-out examples. The tokenizer gets the chosen template. Every process must call this."""
     if arguments.chat_template is not None:

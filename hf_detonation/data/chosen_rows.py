@@ -102,7 +102,7 @@ class ChosenRows:
     def _reader_rows(self, index: int, passage: int, read_on: bool) -> Rows:
         reader, counts, skipped = self.source.readers[index], self.found.counts, Skipped()
         numbers = {key: {name: number for number, name in enumerate(names)} for key, names in self.classes.items()}
-        rows = islice(reader.rows(self.columns, skipped), None if read_on else counts[index])
+        rows = islice(reader.rows(self.columns, skipped, self.source.missing), None if read_on else counts[index])
         # Past the first pass, positions only need to lie beyond it.
         chosen = (
             row

@@ -27,6 +27,7 @@ class FirstPass:
     checksum: str = ""
     labels: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each column of labels, where each of them first stands."""
+    label_counts: dict[str, dict[str, int]] = field(default_factory=dict)
     longest_run: int = 0
     """Of rows with one label."""
     skipped: str | None = None
@@ -53,7 +54,8 @@ def first_pass(source: Source, columns: Columns, least_rows: int | None) -> Firs
     import datasets
 
     stamps = [reader.stamp(columns) for reader in source.readers]
-    identity = digest(_code(), source.name, stamps, dict(columns), least_rows, least_rows and STREAM_CHARACTERS)
+    limits = least_rows, least_rows and STREAM_CHARACTERS
+    identity = digest(_code(), source.name, stamps, dict(columns), source.missing, limits)
     if None in stamps:
         return _read(source, columns, least_rows, identity)
     path = Path(datasets.config.HF_DATASETS_CACHE, "hf_detonation", f"{identity}.json")
@@ -72,7 +74,7 @@ def _read(source: Source, columns: Columns, least_rows: int | None, identity: st
     skipped, checksum, rows, run, last = Skipped(), hashlib.sha256(), 0, 0, None
     for reader in source.readers:
         result.counts.append(0)
-        for place, row in reader.rows(columns, skipped):
+        for place, row in reader.rows(columns, skipped, source.missing):
             if least_rows is not None and rows >= least_rows and result.characters >= STREAM_CHARACTERS:
                 result.whole = False
                 break
@@ -82,6 +84,8 @@ def _read(source: Source, columns: Columns, least_rows: int | None, identity: st
                 result.characters += size
             for key, places in result.labels.items():
                 places.setdefault(row[key], place)
+                counts = result.label_counts.setdefault(key, {})
+                counts[row[key]] = counts.get(row[key], 0) + 1
                 if len(places) > MAX_CLASSES:
                     column = columns[key]
                     raise ValueError(

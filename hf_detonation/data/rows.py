@@ -4,10 +4,12 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
 from ..membership.launcher import connect_world
@@ -15,6 +17,7 @@ from .chosen_rows import ChosenRows
 from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample
 from .labels import agree_on_classes, check_known, in_order, look_alikes
+from .missing_labels import given_missing, missing_among, missing_beside, missing_notes
 from .readers.base import Skipped, Source
 from .readers.columns import Columns, MissingColumn
 from .readers.data_arguments import DataArguments
@@ -25,7 +28,7 @@ _SHARED = ("streaming", "validation_fraction", "max_train_samples", "max_eval_sa
 
 
 def load_rows(
-    arguments: DataArguments, columns: Columns, *, seed: int = 0, timeout_seconds: float = 1800
+    arguments: DataArguments, columns: Columns, *, seed: int = 0, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
 ) -> tuple[Any, Any]:
     """The training and the held-out rows, with `columns` under their keys. Every process must call this.
 
@@ -53,12 +56,14 @@ def load_rows(
         return train.stream(world.size, seed) if arguments.streaming else train.dataset(), held_out.dataset()
 
 
-def has_columns(arguments: DataArguments, columns: Columns, *, timeout_seconds: float = 1800) -> bool:
+def has_columns(
+    arguments: DataArguments, columns: Columns, *, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+) -> bool:
     """Whether the training rows have these columns. Every process must call this."""
     with together(_world(timeout_seconds)):
         source, _ = find_sources(arguments, columns)
         try:
-            next((row for reader in source.readers for row in reader.rows(columns, Skipped())), None)
+            next((row for reader in source.readers for row in reader.rows(columns, Skipped(), {})), None)
         except MissingColumn:
             return False
         return True
@@ -77,7 +82,21 @@ def _select(arguments: DataArguments, columns: Columns) -> tuple[ChosenRows, Cho
         labels and (validation is None or not all(declared.values()) or arguments.max_train_samples)
     )
     enough = math.ceil((arguments.max_train_samples or 1) / (1 - arguments.validation_fraction)) + 1
-    found = first_pass(source, columns, None if whole else enough)
+    undecided = [key for key in labels if not declared[key] and arguments.missing_labels is None]
+
+    def read(source: Source, least_rows: int | None, missing: Callable[[FirstPass, str], list[str]]) -> FirstPass:
+        """What a label means shows only once all are known, so data with missing ones is read again."""
+        source.missing = dict.fromkeys(labels, given_missing(arguments.missing_labels))
+        found = first_pass(source, columns, least_rows)
+        marks = {key: missing(found, key) for key in undecided}
+        for key in undecided:
+            source.notes += missing_notes(found.labels[key], found.label_counts[key], marks[key])
+        if not any(marks.values()):
+            return found
+        source.missing = marks
+        return first_pass(source, columns, least_rows)
+
+    found = read(source, None if whole else enough, lambda own, key: missing_among(own.label_counts[key]))
     classes = {key: declared[key] or in_order(found.labels[key]) for key in labels}
 
     def select(source: Source, found: FirstPass, held_out: int, inside: bool, most: int | None) -> ChosenRows:
@@ -90,7 +109,8 @@ def _select(arguments: DataArguments, columns: Columns) -> tuple[ChosenRows, Cho
     if validation is None:
         return train, select(source, found, count, True, arguments.max_eval_samples)
     least = (arguments.max_eval_samples or 1) if arguments.streaming and not labels else None
-    return train, select(validation, first_pass(validation, columns, least), 0, False, arguments.max_eval_samples)
+    held_out = read(validation, least, lambda own, key: missing_beside(classes[key], own.labels[key]))
+    return train, select(validation, held_out, 0, False, arguments.max_eval_samples)
 
 
 def _check(train: ChosenRows, held_out: ChosenRows) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_whole
 from .readers.columns import Column
 from .readers.data_arguments import DataArguments
@@ -26,7 +27,7 @@ class TextArguments(DataArguments):
 
 
 def load_blocks(
-    arguments: TextArguments, tokenizer: Any, *, seed: int = 0, timeout_seconds: float = 1800
+    arguments: TextArguments, tokenizer: Any, *, seed: int = 0, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
 ) -> tuple[Any, Any]:
     """The training and the held-out blocks. Every process must call this."""
     columns = {"text": Column(arguments.text_column, "--text_column", "document")}

@@ -1,7 +1,7 @@
 """What all readers share. A reader gives the rows of a file, a folder of images, or a shard of a data set."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from .images import image_path
 
 Records = Iterator[tuple[str, Any]]
 """Places, each with a record or with the reason why it is skipped."""
+Missing = Mapping[str, Sequence[str]]
+"""For a column's key, the labels that stand for no class."""
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Reader:
         """The names that the data itself gives to the numbers in a column."""
         return None
 
-    def rows(self, columns: Columns, skipped: Skipped) -> Iterator[tuple[str, dict[str, Any]]]:
+    def rows(self, columns: Columns, skipped: Skipped, missing: Missing) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, and its values under the recipe's keys. Labels are still names."""
         classes = {key: self.classes(column.name) for key, column in columns.items() if column.kind == "label"}
         unseen, sample = dict(columns), None
@@ -62,6 +64,8 @@ class Reader:
             row = {key: self._cell(record, key, columns, classes.get(key), place) for key in columns}
             if empty := [columns[key].name for key, value in row.items() if value is None]:
                 skipped.add(f"with nothing in {empty[0]!r}", place)
+            elif marks := [row[key] for key in missing if row[key] in missing[key]]:
+                skipped.add(f"whose label {marks[0]!r} is taken as missing", place)
             else:
                 yield place, row
         if unseen and sample:
@@ -111,6 +115,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     is_split: bool = False
     """Whether it was chosen as the training split, from among others."""
+    missing: Missing = field(default_factory=dict)
 
 
 Sources = tuple[Source, Source | None]

@@ -7,8 +7,8 @@ from typing import Any
 from ...config.validation import check_whole
 
 
-def _option(default: Any, meaning: str) -> Any:
-    return field(default=default, metadata={"help": meaning})
+def _option(default: Any, meaning: str, kw_only: bool = False) -> Any:
+    return field(default=default, metadata={"help": meaning}, kw_only=kw_only)
 
 
 @dataclass
@@ -19,7 +19,7 @@ class DataArguments:
     dataset_config_name: str | None = _option(None, "The data set's configuration.")
     train_split: str = _option("train", "The data set's split to train on.")
     validation_split: str | None = _option(None, "Its split to evaluate on. By default validation, valid, val or dev.")
-    train_file: str | None = _option(None, "Instead: text, JSON Lines, JSON, CSV, TSV or Parquet; also gzip, or *.")
+    train_file: str | None = _option(None, "Instead: text, JSON, CSV, TSV, Parquet or Arrow; also compressed, or *.")
     validation_file: str | None = _option(None, "Held-out rows, in any of those forms.")
     encoding: str = _option("utf-8-sig", "The encoding of text, JSON, CSV and TSV files.")
     delimiter: str | None = _option(
@@ -30,6 +30,9 @@ class DataArguments:
     streaming: bool = _option(False, "Read the training rows as they are needed, and keep no copy of them.")
     max_train_samples: int | None = _option(None, "Train on at most this many rows.")
     max_eval_samples: int | None = _option(None, "Evaluate on at most this many rows.")
+    missing_labels: list[str] | None = _option(
+        None, "The labels of rows to skip, or `none`. By default -1, NA and the like among numbers.", kw_only=True
+    )
 
     def __post_init__(self) -> None:
         if (self.dataset_name is None) == (self.train_file is None):
