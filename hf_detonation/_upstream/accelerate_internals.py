@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import accelerate.accelerator
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 from torch import nn
+
+from .patching import changed
 
 
 def existing_device() -> torch.device | None:
@@ -70,7 +73,9 @@ def mark_prepared(accelerator: Accelerator, model: nn.Module) -> None:
 
 def register_sharded(accelerator: Accelerator, model: nn.Module) -> nn.Module:
     """The rest of `prepare`, which compiles the model if asked. Accelerate 1.15 refuses a model alone before that."""
-    (model,) = accelerator._prepare_fsdp2(model)
+    # It would shard a model that we have left plain, over all machines.
+    with changed(accelerate.accelerator, "fsdp2_prepare_model", lambda accelerator, model: model):
+        (model,) = accelerator._prepare_fsdp2(model)
     return model
 
 

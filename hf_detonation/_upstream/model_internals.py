@@ -1,7 +1,9 @@
 """The private names of transformers' models and of bitsandbytes' layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -28,3 +30,14 @@ def keep_trainable_layout(module: nn.Module) -> None:
     """On some CPUs an evaluation repacks bitsandbytes' 4-bit weights for inference, and training goes on with those."""
     if hasattr(module, "support_avx512bf16_for_cpu"):
         vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def generate_within(model: nn.Module, anywhere: Callable[[bool], bool] = bool) -> None:
+    """With `synced_gpus`, `generate` would ask all machines after each token whether they have finished."""
+    for module in model.modules():
+        if hasattr(type(module), "_has_unfinished_sequences"):
+            vars(module)["_has_unfinished_sequences"] = partial(_has_unfinished, anywhere)
+
+
+def _has_unfinished(anywhere: Callable[[bool], bool], this_peer_finished: bool, synced_gpus: bool, device: Any) -> bool:
+    return anywhere(not this_peer_finished) if synced_gpus else not this_peer_finished

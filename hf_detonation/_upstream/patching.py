@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, update_wrapper, wraps
+from types import MethodType
 from typing import Any
 
 
@@ -25,3 +26,18 @@ def replace_method(owner: Any, name: str, method: Callable[..., Any]) -> None:
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """On this object alone. `wrapper` gets the original method, and then the call's arguments."""
     replace_method(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+def wrap_as_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """As `wrap_method`, but with the original's signature, which Trainer reads. A deep copy wraps its own method."""
+    original = getattr(owner, name)
+    if not isinstance(original, MethodType) or original.__self__ is not owner:
+        replace_method(owner, name, update_wrapper(partial(wrapper, original), original, updated=()))
+        return
+    function = original.__func__
+
+    @wraps(function)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(partial(function, self), *args, **kwargs)
+
+    replace_method(owner, name, MethodType(method, owner))

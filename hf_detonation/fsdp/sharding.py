@@ -18,13 +18,14 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from .._upstream import torch_internals
+from .._upstream import model_internals, torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_packed, local, owners_of
 from ..distributed.topology import Topology
+from ..optimizer.uncopied import do_nothing
 from .execution_order import check_order
-from .precision import autocast_root, fp32_norms, settle_policy
+from .precision import HALF, autocast, cast_inputs, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
 
 
@@ -43,11 +44,12 @@ def shard_model(
     _check(model, topology)
     policy = settle_policy(model, precision)
     norms, owners = fp32_norms(model, policy), owners_of(model)
-    _share_buffers(model, topology.replica)
+    _share_buffers(model, topology.replica, device)
     packed = keep_packed_whole(model, owners, topology.world, device)
     scalars: list[nn.Parameter] = []
-    # With one shard and nothing to cast or offload, FSDP would only copy all weights and gradients in every step.
-    whole = mesh.size() == 1 and policy.param_dtype is None and not isinstance(offload, CPUOffloadPolicy)
+    # One process needs FSDP only to offload, or to widen frozen weights a layer at a time, which autocast cannot.
+    widens = policy.param_dtype == torch.float32 and any(p.dtype in HALF for p in model.parameters())
+    whole = mesh.size() == 1 and not widens and not isinstance(offload, CPUOffloadPolicy)
     # A layer at a time, so that the device never holds the whole model.
     for layer in dict.fromkeys((*norms, *layers, model)):
         for old in [parameter for parameter in layer.parameters() if id(parameter) in owners]:
@@ -59,7 +61,7 @@ def shard_model(
                 module.register_parameter(name, new)
             if new.ndim == 0:  # FSDP refuses these
                 scalars.append(new)
-        if whole and layer is not model:
+        if whole:
             continue
         class_name = type(layer).__name__
         own_policy = replace(policy, cast_forward_inputs=False) if layer is model else policy
@@ -69,14 +71,21 @@ def shard_model(
             reshard_after_forward=None if layer is model else reshard_after_forward,
             mp_policy=MixedPrecisionPolicy() if layer in norms else own_policy,
             offload_policy=offload,
-            ignored_params=set(model.parameters()) if whole else {*scalars, *packed},
+            ignored_params={*scalars, *packed},
         )
         torch_internals.restore_class_name(layer, class_name)
         torch_internals.reduce_unused_gradients(layer)
     tensors = (*model.parameters(), *model.buffers())
     agreement.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
 
-    autocast_root(model, policy.param_dtype, device)
+    autocast(model, policy.param_dtype, device)
+    if whole:
+        model_internals.generate_within(model)
+        # Accelerate calls the first on every model, and a script may call the others whatever its layout.
+        vars(model).update(dict.fromkeys(("set_requires_gradient_sync", "reshard", "unshard"), do_nothing))
+        return
+    model_internals.generate_within(model, topology.replica.anywhere)
+    model.register_forward_pre_hook(lambda _, *inputs: cast_inputs(policy.param_dtype, *inputs), with_kwargs=True)
     model.register_forward_hook(_reshard_without_backward)
     if scalars and topology.replica.size > 1:
         model.register_forward_hook(partial(_average_after_backward, scalars, topology.replica))
@@ -138,12 +147,12 @@ def _from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
     return value
 
 
-def _share_buffers(model: nn.Module, replica: Channel) -> None:
+def _share_buffers(model: nn.Module, replica: Channel, device: torch.device) -> None:
     shared: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in shared:
-                shared[buffer] = _from_first_process(buffer, replica)
+                shared[buffer] = _from_first_process(buffer, replica).to(device)
             setattr(module, name, shared[buffer])
 
 

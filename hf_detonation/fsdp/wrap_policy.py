@@ -47,14 +47,16 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 def checkpoint_activations(layer: nn.Module) -> None:
     """Inside FSDP's hooks, so that recomputing needs no gather of its own."""
+    wrap_method(layer, "forward", _checkpointed)
 
-    def without_cache(value: Any) -> Any:  # recomputing would append to a key-value cache a second time
-        return None if hasattr(value, "get_seq_length") else value
 
-    def checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        kwargs = {key: without_cache(value) for key, value in kwargs.items()}
-        return checkpoint(forward, *map(without_cache, args), use_reentrant=False, **kwargs)
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    kwargs = {key: _without_cache(value) for key, value in kwargs.items()}
+    return checkpoint(forward, *map(_without_cache, args), use_reentrant=False, **kwargs)
 
-    wrap_method(layer, "forward", checkpointed)
+
+def _without_cache(value: Any) -> Any:
+    """Recomputing would append to a key-value cache a second time."""
+    return None if hasattr(value, "get_seq_length") else value

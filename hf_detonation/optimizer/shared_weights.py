@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..distributed.parameters import local, reshard
+from .uncopied import Uncopied, wrap_uncopied
 
 
 class SharedWeights:
@@ -34,29 +35,27 @@ class SharedWeights:
         """Show them by themselves while `model` is evaluated: in eval mode, and without gradients or generating."""
         if self._model is None:
             self._model = weakref.ref(model)
-            # Before FSDP's hook gathers the weights. Plain functions, so that a copy of the model copies none of this.
-            model.register_forward_pre_hook(lambda module, _: self._before(module), prepend=True)
-            model.register_forward_hook(lambda *_: self._after(), always_call=True)
-            if hasattr(model, "generate"):
-                model.generate = partial(lambda *args, **kwargs: self._generate(*args, **kwargs), model, model.generate)  # type: ignore[assignment]
+            # Before FSDP gathers the weights.
+            model.register_forward_pre_hook(Uncopied(self._before), prepend=True)
+            model.register_forward_hook(Uncopied(self._after), always_call=True)
+            for module in model.modules():
+                if hasattr(type(module), "generate"):
+                    wrap_uncopied(module, "generate", partial(self._generate, module))
 
     @torch.compiler.disable
-    def _before(self, model: nn.Module) -> None:
+    def _before(self, model: nn.Module, *unused: Any) -> None:
         self._forwards.append(ExitStack())
-        if not torch.is_grad_enabled() and self._evaluating(model):
+        if not torch.is_grad_enabled() and not model.training:
             self._forwards[-1].enter_context(self.show())
 
     @torch.compiler.disable
-    def _after(self) -> None:
+    def _after(self, *unused: Any) -> None:
         if self._forwards:
             self._forwards.pop().close()
 
     def _generate(self, model: nn.Module, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self.show() if self._evaluating(model) else ExitStack():
+        with ExitStack() if model.training else self.show():
             return generate(*args, **kwargs)
-
-    def _evaluating(self, model: nn.Module) -> bool:
-        return not model.training and self._model is not None and model is self._model()
 
     def _swap(self) -> None:
         optimizer, model = self._optimizer(), None if self._model is None else self._model()

@@ -82,7 +82,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
         """Shard `model`, unless it is sharded already. Accelerate then leaves it alone."""
         model = torch_internals.uncompiled(model)
-        if not isinstance(model, FSDPModule):
+        if not isinstance(model, FSDPModule) and model not in self._models:
             self._shard(model)
         reshard(model)
 

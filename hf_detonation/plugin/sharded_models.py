@@ -12,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._upstream import torch_internals
-from .._upstream.patching import wrap_method
 from ..distributed.topology import Topology
 from ..fsdp.full_state_dict import full_state_dict, save_full_model
 from ..optimizer import FlexDeMo
+from ..optimizer.uncopied import wrap_uncopied
 
 
 class ShardedModels:
@@ -27,6 +27,9 @@ class ShardedModels:
         self.optimizers: weakref.WeakSet[FlexDeMo] = weakref.WeakSet()
         torch_internals.before_every_step(self.check)  # for the optimizers that never go through `prepare`
 
+    def __contains__(self, model: nn.Module) -> bool:
+        return model in self._models
+
     @contextmanager
     def sharding(self, model: nn.Module) -> Iterator[None]:
         before = [(name, weakref.ref(parameter)) for name, parameter in model.named_parameters()]
@@ -35,7 +38,7 @@ class ShardedModels:
             if (parameter := reference()) is not None and parameter is not model.get_parameter(name):
                 self._replaced[parameter] = weakref.ref(model), name
         if hasattr(model, "save_pretrained"):
-            wrap_method(model, "save_pretrained", partial(self._save_pretrained, model))
+            wrap_uncopied(model, "save_pretrained", partial(self._save_pretrained, model))
         self._models.add(model)
 
     def rebind(self, optimizer: torch.optim.Optimizer) -> None:

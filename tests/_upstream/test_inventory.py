@@ -40,6 +40,7 @@ PINS = {
     "PartialState._shared_state": ("accelerate:PartialState.__init__", "self.__dict__ = self._shared_state"),
     "AcceleratorState._shared_state": ("accelerate.state:AcceleratorState.__init__", "= self._shared_state"),
     "AcceleratorState._reset_state": ("accelerate.state:AcceleratorState._reset_state", "_shared_state.clear()"),
+    "accelerator.fsdp2_prepare_model": (f"{ACCELERATOR}._prepare_fsdp2", "model = fsdp2_prepare_model(self, model)"),
     "trainer.nested_gather": (f"{TRAINER}._maybe_log_save_evaluate", "nested_gather(tr_loss"),
     "Trainer.__class__": (f"{TRAINER}.__init__", "self.create_accelerator_and_postprocess()"),
     "Trainer.__bases__": ("transformers:Seq2SeqTrainer.__init__", "super().__init__("),
@@ -69,6 +70,10 @@ PINS = {
     "PreTrainedModel.save_pretrained": (f"{MODEL}.save_pretrained", "save_directory:", "state_dict:"),
     "PreTrainedModel.forward": ("torch.nn:Module._call_impl", "self.forward"),
     "PreTrainedModel.generate": ("transformers:Seq2SeqTrainer.prediction_step", ".generate("),
+    "PreTrainedModel._has_unfinished_sequences": (
+        "transformers:GenerationMixin._sample",
+        "while self._has_unfinished_sequences(this_peer_finished, synced_gpus, device=",
+    ),
     "PreTrainedModel.should_save_on_this_rank": (f"{MODEL}.save_pretrained", "self.should_save_on_this_rank("),
     "Trainer.get_batch_samples": (f"{TRAINER}._run_epoch", "self.get_batch_samples(epoch_iterator, num_batches,"),
     "Trainer.prediction_step": (f"{TRAINER}.evaluation_loop", "self.prediction_step(model, inputs, prediction_loss"),

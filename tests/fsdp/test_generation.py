@@ -1,0 +1,32 @@
+"""`generate` waits for the processes of its own replica, and for no others."""
+
+import torch
+from accelerate import Accelerator
+from families import build, with_lora
+from processes import rank, run
+from training import batch, language_model
+
+from hf_detonation import DetonationPlugin
+
+
+def generate_with(prepare, process):
+    models = [prepare(model.eval()) for model in (language_model(), build("t5")[0], with_lora(torch.float32))]
+    if process >= 2:  # the second replica never generates
+        return None
+    options = {"input_ids": batch(1, process)["input_ids"], "max_new_tokens": 1 + 3 * process}
+    tokens = [model.generate(**options) for model in models]
+    tokens.append(models[0].generate(**options, num_beams=2))
+    tokens.append(models[0].train().generate(**options, synced_gpus=torch.distributed.is_initialized()))
+    return [each.tolist() for each in tokens]
+
+
+def generate_on_one_replica():
+    accelerator = Accelerator(fsdp_plugin=DetonationPlugin(timeout_seconds=60))
+    tokens = generate_with(accelerator.prepare, rank())
+    accelerator.wait_for_everyone()
+    return tokens
+
+
+def test_one_replica_generates_alone_to_unequal_lengths():
+    everyone = run(generate_on_one_replica, nodes=2, per_node=2)
+    assert everyone == [generate_with(lambda model: model, process) for process in range(4)]
