@@ -1,7 +1,6 @@
 """The kernel contract, over every back end."""
 
 import os
-import subprocess
 import sys
 
 import numpy as np
@@ -10,7 +9,7 @@ import reference
 import torch
 import torch.distributed as dist
 from back_ends import KERNELS, compress
-from processes import rank, run
+from processes import rank, run, succeed
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression.buckets import plan_spans
@@ -30,6 +29,7 @@ def round_trip(kernel, gradient):
     return payload, shard.momentum, shard.weight
 
 
+@pytest.mark.quick
 def test_selection_is_exact_and_ties_go_to_the_lowest_position(kernel):
     random = np.random.default_rng(0)
     for _ in range(400):
@@ -61,6 +61,7 @@ def test_a_zero_does_not_count_as_sent(kernel):
     torch.testing.assert_close(shard.weight, -torch.ones(64, 64))
 
 
+@pytest.mark.quick
 def test_back_ends_read_each_others_payloads():
     gradient = torch.randn(700, 450, generator=torch.Generator().manual_seed(0))
     for writer, reader in (("cpu", "torch"), ("torch", "cpu")):
@@ -131,23 +132,30 @@ print(sum(len(step.stats.cache_misses) for step in vars(load_steps()).values()),
 """
 
 
-def start_step(**environment):
+def step_in_new_interpreters(count, **environment):
+    """For each, how many steps it compiled, and the checksum of its weights."""
     # With an empty PATH there is no compiler to be found.
     environment = os.environ | {"PATH": "", **environment}
-    return subprocess.Popen([sys.executable, "-W", "error::UserWarning", "-c", STEP], env=environment, stdout=-1)
+    outputs = succeed(*[[sys.executable, "-W", "error::UserWarning", "-c", STEP]] * count, env=environment)
+    return zip(*(output.split()[-2:] for output in outputs), strict=True)
 
 
-def test_processes_that_start_at_once_compile_each_step_once(tmp_path):
-    started = [start_step(NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
-    compiled, sums = zip(*(process.communicate(timeout=200)[0].split() for process in started), strict=True)
+@pytest.fixture(scope="module")
+def first_start(tmp_path_factory):
+    """Three processes, with an empty cache, on the plainest processor."""
+    cache = tmp_path_factory.mktemp("cache")
+    return list(step_in_new_interpreters(3, NUMBA_CACHE_DIR=str(cache), NUMBA_CPU_NAME="generic"))
+
+
+def test_processes_that_start_at_once_compile_each_step_once(first_start):
+    compiled, sums = first_start
     assert sum(map(int, compiled)) == len(vars(cpu.compiled.load_steps()))
     assert len(set(sums)) == 1
 
 
-def test_the_cpu_kernel_gives_the_same_bits_on_the_plainest_processor(tmp_path):
-    started = [start_step(), start_step(NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")]
-    native, generic = (process.communicate(timeout=200)[0].split()[1] for process in started)
-    assert native == generic
+def test_the_cpu_kernel_gives_the_same_bits_on_the_plainest_processor(first_start):
+    (_, (native,)), (_, generic) = step_in_new_interpreters(1), first_start
+    assert native == generic[0]
 
 
 def step_without_numba_on_rank_1():

@@ -5,7 +5,9 @@ Workers inherit all of it. So it starts no thread, touches no GPU, and builds no
 
 import gc
 import traceback
+from functools import cache
 from importlib import import_module
+from unittest.mock import patch
 
 import torch
 
@@ -15,7 +17,8 @@ FAMILIES = (
 )
 MODULES = (
     *("hf_detonation.trainer", "hf_detonation.data", "datasets", "evaluate", "peft", "pytest", "scipy.fft"),
-    *("transformers.trainer_seq2seq", "torch._inductor.compile_fx"),
+    *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
+    *("torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.utils.serialization"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 # Importing these sets CUDA up where there is a GPU, and a fork could then not use it.
@@ -26,6 +29,12 @@ def load_kernels():
     import_module("hf_detonation.compression.kernels.cpu").CpuKernel()
 
 
+def remember_missing_packages():
+    """Accelerate searches the path for each optional package, at every step."""
+    imports = import_module("accelerate.utils.imports")
+    imports._is_package_available = cache(imports._is_package_available)
+
+
 def prepare(step, *args):
     """A step that fails must fail only the tests that need it."""
     try:
@@ -34,7 +43,12 @@ def prepare(step, *args):
         traceback.print_exc()
 
 
-for name in MODULES + (() if torch.cuda.device_count() else WITHOUT_A_GPU):
+for name in MODULES:
     prepare(import_module, name)
+with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # bitsandbytes would ask the Hub for a kernel
+    for name in () if torch.cuda.device_count() else WITHOUT_A_GPU:
+        prepare(import_module, name)
 prepare(load_kernels)
+prepare(remember_missing_packages)
 gc.freeze()  # or a worker's collections would walk, and so copy, all of this
+gc.callbacks.clear()  # sitecustomize.py's would hide a test's own objects from the collector

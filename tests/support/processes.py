@@ -68,6 +68,7 @@ def _work(function, args, environment, path, timeout):
     faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
     os.environ.update({name: str(value) for name, value in environment.items()})
     os.chdir(path.parent)
+    multiprocessing.set_start_method(None, force=True)  # or a DataLoader would start a fork server of its own
     torch.set_num_threads(1)
     torch.save(attempt(function, *args), path)
     sys.stdout.flush()

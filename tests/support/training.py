@@ -29,7 +29,7 @@ def language_model(family="llama", seed=0, **changes):
 
 @cache
 def _tokens():
-    return torch.tensor(list(" ".join(ENGLISH.split()).encode("ascii", "ignore")))
+    return torch.frombuffer(bytearray(" ".join(ENGLISH.split()), "ascii", "ignore"), dtype=torch.uint8).long()
 
 
 def rows(count, start=0, length=32):
