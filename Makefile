@@ -2,14 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Test files that run at once. Each file stays with one job, so that its tests share their fixtures.
+JOBS ?= 2
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+# Or each of the tests' processes would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint benchmark benchmark-gpu
+.PHONY: demo test test-quick test-gpu lint benchmark benchmark-gpu
 
 demo: .venv/has-package
 	$(BIN)/hf-detonation demo
 
 test: .venv/has-dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-quick: .venv/has-dev
+	$(PYTEST) -m "quick and not gpu"
 
 test-gpu: .venv/has-dev
 	$(BIN)/pytest -m gpu

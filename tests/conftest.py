@@ -8,6 +8,8 @@ import pytest
 SUPPORT = Path(__file__).parent / "support"
 # These keep one core busy for long. Started last, they would leave the other cores idle.
 FIRST = ("test_triton.py", "test_kernels.py", "test_notebooks.py", "test_options.py", "test_demo.py")
+# Folders and files in which every test counts as marked `quick`.
+ALL_QUICK = {"_upstream", "config", "data", "membership", "test_layers.py"}
 
 # Two cores run up to six processes, and forked workers must not inherit a thread pool.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -26,6 +28,11 @@ with suppress(AttributeError, OSError):
 
 def pytest_addoption(parser):
     parser.addoption("--replicator", help="module:name of a Replicator class or instance, for the contract tests")
+
+
+def pytest_itemcollected(item):
+    if not ALL_QUICK.isdisjoint(Path(item.location[0]).parts):
+        item.add_marker(pytest.mark.quick)
 
 
 @pytest.hookimpl(trylast=True)

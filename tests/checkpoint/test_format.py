@@ -74,6 +74,7 @@ def resume_fixtures(output):
     return {name: train_small(output, str(FIXTURE / name), name, "train_begin") for name in RUNS}
 
 
+@pytest.mark.quick
 def test_format_1_resumes_and_exports(tmp_path):
     results = run(resume_fixtures, tmp_path / "out", nodes=2, per_node=2)
     for name in RUNS:
@@ -97,6 +98,7 @@ def folder(tmp_path):
     return shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("replica-1-*"))
 
 
+@pytest.mark.quick
 def test_damaged_bytes_give_the_same_manifest_or_a_clear_error(folder):
     chance, data, right = random.Random(0), (folder / "manifest.json").read_bytes(), Manifest.read(folder)
     refused = 0
@@ -174,6 +176,7 @@ def test_a_manifest_that_is_wrong_under_a_right_checksum_never_resumes_wrongly(f
             torch.testing.assert_close(each, right, rtol=0, atol=0)
 
 
+@pytest.mark.quick
 def test_values_come_back_as_they_were_and_objects_are_refused():
     value = {"a": (1, 2.5, None), 3: {b"x"}, "$type": [float("inf")], "rng": random.getstate()}
     tensors = {}

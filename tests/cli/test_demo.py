@@ -73,6 +73,7 @@ def test_a_git_url_installs_the_same_package(tmp_path, source):
     assert (tmp_path / "site" / "bin" / "hf-detonation").exists()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("flags", "message"), [(["--steps", "0"], "at least 1"), (["--plot", "no/such/a.png"], "cannot be written")]
 )

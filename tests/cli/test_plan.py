@@ -46,6 +46,7 @@ def test_its_bytes_are_a_real_runs_and_its_memory_covers_the_state(tmp_path):
         assert held < cost.memory_bytes <= 1.4 * held  # the rest is payloads, and a round's distance from the anchor
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("config", "lora_r", "name", "millions"),
     [
@@ -85,6 +86,7 @@ def test_it_times_compression_on_this_machine(capsys):
     assert len(re.findall(r"\d\.\d\dx$", printed, re.MULTILINE)) == len(CANDIDATES)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("flags", "words"),
     [(["--nodes", 1], "--nodes=1"), (["--mbit_per_second", 0], "--mbit_per_second=0"), ([], "No config could be read")],

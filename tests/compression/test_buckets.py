@@ -18,6 +18,7 @@ def coefficients_in(plan):
     return sum(piece.blocks * piece.block.keep for bucket in plan for piece in bucket.parts)
 
 
+@pytest.mark.quick
 def test_pieces_cover_each_shard_and_its_momentum_once():
     chance = random.Random(0)
     for _ in range(200):
@@ -35,6 +36,7 @@ def test_pieces_cover_each_shard_and_its_momentum_once():
         assert coefficients_in(plan) == sum(keep for _, keep in reference.blocks(shape, chunk, topk))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", [(1009, 1013), (50257, 769), (257, 3, 17, 17), (1, 197, 768), (4099, 7)])
 def test_awkward_sizes_send_close_to_the_advertised_share(shape):
     sent = coefficients_in(plan_demo([shape]))
@@ -42,6 +44,7 @@ def test_awkward_sizes_send_close_to_the_advertised_share(shape):
     assert 1 <= sent / (math.prod(shape) * 32 / 4096) <= rounded_up_on_thin_blocks
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", [(256000, 1024), (4, 50_000_000), (80_000_000,)])
 def test_one_huge_tensor_is_spread_over_bounded_buckets(shape):
     for bucket in plan_demo([shape]):
@@ -51,5 +54,6 @@ def test_one_huge_tensor_is_spread_over_bounded_buckets(shape):
         assert bucket.payload_bytes <= wire.payload_bytes(buckets.BUCKET_BYTES)
 
 
+@pytest.mark.quick
 def test_many_small_tensors_share_one_bucket():
     assert len(plan_demo([(8, 768), (768, 8), (768,)] * 300)) == 1

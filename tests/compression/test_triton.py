@@ -116,6 +116,7 @@ def choose(device, fault):
     return flexdemo._schedule.kernel.name, " ".join(str(each.message) for each in caught)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_self_check_passes(device):
     ((name, warned),) = run(choose, device, None, cuda=device == "cuda")

@@ -29,6 +29,7 @@ def exact_values(random, count, bits):
     return (random.permutation(multiples) * random.choice([-1, 1], count) * scale).astype(np.float32)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("writer", "reader"), PAIRS)
 @pytest.mark.parametrize("bits", VALUE_BITS)
 def test_any_blocks_come_back_exactly(writer, reader, bits):
@@ -60,6 +61,7 @@ def test_any_blocks_come_back_exactly(writer, reader, bits):
         assert torch.equal(shard.weight, -gradient)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("writer", "reader"), PAIRS)
 @pytest.mark.parametrize("bits", VALUE_BITS)
 def test_any_spans_come_back_as_they_were_rounded(writer, reader, bits):
@@ -83,6 +85,7 @@ def test_a_coefficient_costs_at_most_11_bits():
     assert 8 * payload.nbytes / (100 * 32) <= 11
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_damaged_payloads_never_reach_outside_their_block(kernel):
     random, kernel, refused = np.random.default_rng(0), KERNELS[kernel](), 0

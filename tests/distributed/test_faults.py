@@ -82,6 +82,7 @@ def poison(tensor):
     tensor[7] = torch.nan
 
 
+@pytest.mark.quick
 def test_of_two_replicas_the_finite_one_is_right():
     results = run(train_with_drift, {}, None, poison, 0, nodes=2)
     assert [repairs for _, _, repairs, _ in results] == [1, 1]
@@ -140,6 +141,7 @@ def send_a_damaged_payload():
     return attempt(optimizer.step), weight.detach()
 
 
+@pytest.mark.quick
 def test_a_damaged_payload_stops_all_before_it_moves_a_weight():
     refusals, everyone = zip(*run(send_a_damaged_payload, nodes=2), strict=True)
     assert_all_refuse(refusals, "replica 1", "resume from the last checkpoint", kind="RuntimeError")

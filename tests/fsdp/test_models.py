@@ -49,6 +49,7 @@ def train_lora(dtype, folder):
     return weights(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_lora_of_rank_1_trains_with_empty_shards(tmp_path, dtype):
     everyone = run(train_lora, dtype, tmp_path, nodes=2, per_node=2)

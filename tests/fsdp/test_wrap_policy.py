@@ -1,5 +1,6 @@
 """Parts of a model that only some processes run."""
 
+import pytest
 import torch
 import transformers
 from accelerate import Accelerator
@@ -70,6 +71,7 @@ def run_blocks(choices):
     Accelerator(fsdp_plugin=plugin).prepare(Choosing())(choices[rank()])
 
 
+@pytest.mark.quick
 def test_processes_that_run_different_blocks_are_stopped():
     for result in run(run_blocks, ([0, 1], [0, 2]), per_node=2, may_fail=True):
         assert "run different blocks: layers.1 and layers.2" in result.message

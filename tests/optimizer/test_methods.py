@@ -156,6 +156,7 @@ def test_rate_1_is_full(others):
     assert not np.array_equal(full[-1][0], initial(0))
 
 
+@pytest.mark.quick
 def test_diloco_without_an_outer_optimizer_is_parameter_averaging():
     settings = {"method": "diloco", "sync_every": 3, "outer_lr": 1, "outer_momentum": 0}
     (history,) = run(record_runs, [settings], 2, nodes=3, per_node=2)[0]
@@ -175,6 +176,7 @@ def test_diloco_without_an_outer_optimizer_is_parameter_averaging():
         np.testing.assert_allclose(ours, expected.detach(), atol=2e-7, rtol=0)  # a few roundings of weights below 0.3
 
 
+@pytest.mark.quick
 def test_sharded_muon_equals_unsharded_muon():
     cases = [{"replicator": "full", "update": "muon"}, {"method": "diloco", "sync_every": 3, "update": "muon"}]
     sharded, unsharded = (run(record_runs, cases, size, nodes=2, per_node=size)[0] for size in (3, 1))

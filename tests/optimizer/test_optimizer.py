@@ -16,7 +16,7 @@ from training import assert_identical, assert_trained, batch, language_model, us
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import buckets
-from hf_detonation.distributed import agreement
+from hf_detonation.optimizer.gradient_checks import MAX_DROPPED_IN_A_ROW
 
 
 def train(model, optimizer, steps, start=0):
@@ -34,6 +34,7 @@ def train_from_own_seed(settings):
     return weights(model), before, model(**batch(16, 2000)).loss.item()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("settings", [{}, {"update": "adamw"}, {"method": "dense"}])
 def test_plain_replicas_train_one_model_from_different_seeds(settings):
     everyone, before, after = zip(*run(train_from_own_seed, settings, nodes=3), strict=True)
@@ -72,11 +73,12 @@ def step_with_nan_on_rank_1():
     dist.init_process_group("gloo")
     weight = nn.Parameter(torch.zeros(3))
     optimizer = FlexDeMo([weight], lr=0.1)
-    for _ in range(agreement.MAX_DROPPED_IN_A_ROW):
+    for _ in range(MAX_DROPPED_IN_A_ROW):
         weight.grad = torch.full((3,), float("nan") if rank() else 1.0)
         optimizer.step()
 
 
+@pytest.mark.quick
 def test_a_long_run_of_bad_gradients_stops_every_rank():
     assert_all_refuse(run(step_with_nan_on_rank_1, nodes=2, may_fail=True), "in a row", kind="FloatingPointError")
 
@@ -115,6 +117,7 @@ def count_collectives(method, layers):
     return collectives, optimizer.metrics(), optimizer._schedule.exchanges[0].predicted_bytes(3)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("method", "least_saving", "most_saving"), [("demo", 60, 84), ("dense", 0.999, 1)])
 def test_a_step_is_one_counted_collective_however_deep_the_model(method, least_saving, most_saving):
     for collectives, metrics, predicted in run(count_collectives, method, 8, nodes=3):
@@ -227,6 +230,7 @@ def continue_from_state():
     return [weights(model), weights(twin)]
 
 
+@pytest.mark.quick
 def test_state_loads_exactly_on_its_own_rank_and_nowhere_else():
     assert_identical([each for pair in run(continue_from_state, nodes=2) for each in pair])
 

@@ -61,6 +61,7 @@ def test_a_loop_trains_one_model_on_cuda(plugin_args, side):
     assert min(gains) > 0.5
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("replicas", "shard_size", "micro_batches"), [(3, 2, 1), (2, 1, 2)])
 def test_dense_is_adamw_on_the_whole_batch(replicas, shard_size, micro_batches):
     # AdamW divides by the gradient's size. An eps of 1e-4 keeps the 1e-9 by which the order of summation changes
@@ -213,6 +214,7 @@ def start_with(mistake):
         accelerator.prepare(model, FlexDeMo(model, lr=1e-3))[1].step()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [

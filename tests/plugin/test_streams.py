@@ -60,6 +60,7 @@ def train_on_streams(route):
     return results
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("route", ["trainer", "loop"])
 def test_each_node_reads_its_own_rows_and_streams_of_5_and_3_batches_end_together(route):
     for results in zip(*run(train_on_streams, route, nodes=2), strict=True):

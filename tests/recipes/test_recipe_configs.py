@@ -134,6 +134,7 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
             load_tokenizer(ModelArguments(config_name=str(source)))
 
 
+@pytest.mark.quick
 def test_the_documented_commands_parse(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     commands = runpy.run_path("benchmarks/recipes.py")["documented_commands"]()

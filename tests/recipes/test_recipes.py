@@ -66,6 +66,7 @@ def assert_moved(auto_class, source, outputs, **options):
     assert_trained(initial, [weights(auto_class.from_pretrained(output)) for output in outputs])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("streaming", [False, True])
 def test_causal_lm(tmp_path, streaming):
     base = str(save_model(tmp_path / "base", AutoModelForCausalLM, "olmo2", tokenizer()))

@@ -64,6 +64,7 @@ def sent_in_a_step(flexdemo, gradients):
     return [-parameter.detach() for parameter in parameters]
 
 
+@pytest.mark.quick
 def test_what_was_sent_plus_what_remains_is_what_there_was(name, kernel):
     torch.manual_seed(0)
     parameters = [nn.Parameter(torch.zeros(shape)) for shape in SHAPES]
@@ -197,6 +198,7 @@ def test_index_free_traffic_does_not_grow_with_the_nodes(replicator):
         assert values <= flexdemo._schedule.exchanges[0].predicted_bytes(replicas) < 2 * values
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("size", "value", "message"), [(3, 0.0, "gave 36 bytes .* gave 3;"), (36, math.nan, "finite")])
 def test_a_replicator_that_breaks_the_contract_is_told_how(size, value, message):
     class Broken(Replicator):

@@ -56,6 +56,7 @@ def test_every_method_resumes_exactly(by_method, method):
     assert_same_end(*([each[method] for each in results] for results in by_method))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_the_torch_back_end_resumes_exactly(tmp_path, cuda):
     names, changes = (

@@ -28,6 +28,7 @@ def train_and_save(folder, changes=None):
     return weights(trainer.model), before, trainer.evaluate()["eval_loss"], trainer.state.log_history
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("replicas", "shard_size"), [(1, 1), (2, 2), (3, 1), (1, 3), (3, 2)])
 def test_it_trains_evaluates_logs_and_saves(tmp_path, replicas, shard_size):
     results = run(train_and_save, tmp_path, nodes=replicas, per_node=shard_size)
@@ -85,6 +86,7 @@ def train_stock():
     return weights(trainer.model)
 
 
+@pytest.mark.quick
 def test_dense_matches_a_stock_trainer_on_the_whole_batch():
     everyone = run(train_dense, nodes=3, per_node=2)
     assert_trained(weights(language_model()), everyone)
