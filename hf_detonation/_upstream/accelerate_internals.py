@@ -1,6 +1,7 @@
 """Accelerate's private names: its global state, and what an `Accelerator` has prepared."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import accelerate.accelerator
@@ -82,3 +83,8 @@ def register_sharded(accelerator: Accelerator, model: nn.Module) -> nn.Module:
 def mark_wrapper(wrapper: Any) -> None:
     """As `prepare` does, so that a second call does not wrap it again."""
     wrapper._is_accelerate_prepared = True
+
+
+def as_main_process() -> AbstractContextManager[None]:
+    """`is_main_process` holds on every process, and nothing else changes."""
+    return changed(Accelerator, "is_main_process", True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper, wraps
+from inspect import ismethod
 from types import MethodType
 from typing import Any
 
@@ -10,11 +11,15 @@ from typing import Any
 @contextmanager
 def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
+    from_class = ismethod(before) and name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        if from_class:  # or the object would keep a bound method, which its copies would share
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 def replace_method(owner: Any, name: str, method: Callable[..., Any]) -> None:

@@ -63,6 +63,12 @@ def is_overridden(trainer: Any, *methods: str) -> bool:
     return any(module.partition(".")[0] not in ("transformers", "hf_detonation") for module in modules)
 
 
+def reads_predictions_itself(trainer: Any) -> bool:
+    """A subclass may use an evaluation's predictions on any process. TRL's trainers do not."""
+    modules = (getattr(type(trainer), name).__module__ for name in ("evaluate", "evaluation_loop"))
+    return any(module.partition(".")[0] not in ("transformers", "hf_detonation", "trl") for module in modules)
+
+
 def counts_labels_itself(trainer: Any) -> bool:
     return is_overridden(trainer, "_get_num_items_in_batch")
 

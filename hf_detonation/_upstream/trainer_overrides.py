@@ -1,4 +1,4 @@
-"""Every private method of `Trainer` that we override. Each hands over to one of four objects from `trainer/`."""
+"""Every private method of `Trainer` that we override. Each hands over to an object from `trainer/`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,13 +21,13 @@ class Evaluation(Protocol):
 
 class StepCounts(Protocol):
     def track_inputs(self, inputs: Any, original: Callable[[Any], None]) -> None: ...
-    def logging(self) -> AbstractContextManager[None]: ...
 
 
 class TrainingRun(Protocol):
     def first_position(self) -> tuple[int, int]: ...
     def restore(self) -> None: ...
     def reading(self, epoch: int) -> AbstractContextManager[None]: ...
+    def logging(self) -> AbstractContextManager[None]: ...
     def save(self) -> None: ...
     def exit_if_preempted(self) -> None: ...
     def finish(self) -> None: ...
@@ -84,7 +84,7 @@ class TrainerOverrides(Trainer):
         return super()._mixed_mesh_grad_norm(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        with self._step_counts.logging():
+        with self._training_run.logging():
             super()._maybe_log_save_evaluate(*args, **kwargs)
         self._training_run.exit_if_preempted()
 

@@ -12,6 +12,8 @@ TESTED = {
     "accelerate": ("1.16", "1.16"),
     "peft": ("0.22", "0.22"),
     "trl": ("1.20", "1.20"),
+    "sentence-transformers": ("6.3", "6.3"),
+    "datasets": ("5.2", "5.2"),
 }
 _warned: set[str] = set()
 
@@ -19,7 +21,7 @@ _warned: set[str] = set()
 def warn_if_untested() -> None:
     """Once for each library that is in use."""
     for name, (oldest, newest) in TESTED.items():
-        found = getattr(sys.modules.get(name), "__version__", None)
+        found = getattr(sys.modules.get(name.replace("-", "_")), "__version__", None)
         if found and name not in _warned and not _minor(oldest) <= _minor(found) <= _minor(newest):
             _warned.add(name)
             tested = f"{oldest}.x" if oldest == newest else f"{oldest}.x to {newest}.x"

@@ -2,19 +2,18 @@
 
 import json
 import shutil
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
 
-import torch
-import transformers
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from .. import checkpoint
 from ..checkpoint import Damaged, Manifest, files
 from ..checkpoint.shards import SavedReplica
+from ..fsdp.model_files import WEIGHT_FOLDERS
+from .model_writer import WAY_OUT, write_model
 
 
 def export(path: Path, output: Path) -> Path:
@@ -22,16 +21,36 @@ def export(path: Path, output: Path) -> Path:
     if any(output.glob("*.safetensors")) or output.is_file():
         raise ValueError(f"{output} holds weights already; choose a new folder.")
     folder, manifest, replica = _newest_whole(path)
-    names = [name for name in manifest.model_files if name != "trainer_state.json"]
+    names = [name for name in manifest.model_files if name not in ("trainer_state.json", WEIGHT_FOLDERS)]
     is_adapter = any(Path(name).name == "adapter_config.json" for name in names)
     state = {} if is_adapter else _whole_weights(folder, manifest, replica)
-    output.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        (output / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(files.inside(folder, name), output / name)
-    if not is_adapter:
-        _write_model(state, manifest, output)
+    places = {} if is_adapter else {".": ""}
+    if WEIGHT_FOLDERS in manifest.model_files:
+        places = json.loads(files.inside(folder, WEIGHT_FOLDERS).read_bytes())
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Only what is known to load appears under the name that was asked for.
+    with tempfile.TemporaryDirectory(dir=output if output.is_dir() else output.parent) as temporary:
+        draft = Path(temporary)
+        for name in names:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(files.inside(folder, name), draft / name)
+        for place, module in places.items():
+            if Path(place).is_absolute() or ".." in Path(place).parts:
+                raise Damaged(f"{folder / WEIGHT_FOLDERS} names {place!r}, which is no folder inside the model.")
+            prefix = f"{module}." if module else ""
+            own = {name: state.pop(name) for name in list(state) if name.startswith(prefix)}
+            aliases = {alias: own[name] for name in own for alias in manifest.tensors[name].names[1:]}
+            write_model(_within(prefix, own), _within(prefix, aliases), draft / place)
+        for name in state:
+            raise ValueError(f"{folder} does not say in which of the model's files {name} belongs. {WAY_OUT}")
+        for path in [path for path in draft.rglob("*") if path.is_file()]:
+            (output / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(output / path.relative_to(draft))
     return folder
+
+
+def _within(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _newest_whole(path: Path) -> tuple[Path, Manifest, int]:
@@ -82,33 +101,3 @@ def _whole_weights(folder: Path, manifest: Manifest, replica: int) -> dict[str, 
             }
     except (SafetensorError, RuntimeError) as error:
         raise Damaged(f"The files of {folder} do not fit its manifest: {error}") from error
-
-
-def _write_model(state: dict[str, Tensor], manifest: Manifest, output: Path) -> None:
-    """Through the model's class if transformers has it, since that may give the weights other names in a file."""
-    aliases = {alias: tensor for name, tensor in state.items() for alias in manifest.tensors[name].names[1:]}
-    config = json.loads(path.read_bytes()) if (path := output / "config.json").exists() else {}
-    kind: Any = getattr(transformers, config.get("architectures", [""])[0], None)
-    if "auto_map" in config or transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        _write_plainly(state, aliases, output)
-        return
-    generation = path.read_bytes() if (path := output / "generation_config.json").exists() else None
-    with torch.device("meta"):
-        model = kind(kind.config_class.from_pretrained(output))
-    ours, plain = ({(name, each.shape) for name, each in own.items()} for own in (state | aliases, model.state_dict()))
-    if ours != plain:
-        warnings.warn(
-            f"{min(ours ^ plain)[0]} is not as in a plain {kind.__name__}. If the script changed the model after "
-            "building it, do so again before loading these weights.",
-            stacklevel=2,
-        )
-        _write_plainly(state, aliases, output)
-        return
-    model.save_pretrained(output, state_dict=state | aliases)
-    if generation is not None:
-        (output / "generation_config.json").write_bytes(generation)
-
-
-def _write_plainly(state: dict[str, Tensor], aliases: dict[str, Tensor], output: Path) -> None:
-    copies = {alias: tensor.clone() for alias, tensor in aliases.items()}
-    save_file(state | copies, output / "model.safetensors", {"format": "pt"})

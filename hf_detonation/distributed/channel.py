@@ -94,6 +94,15 @@ class Channel:
         self.bytes_sent += sum_bytes(payload.nbytes, self.size)
         return Transfer(self.peers, work, total, payload.device)
 
+    def gather_to_first(self, tensor: Tensor) -> Tensor | None:
+        """On the first member, every member's `tensor` along a new first axis. Each sends its own once."""
+        host = on_host(tensor.detach().contiguous())
+        received = None if self.index else torch.empty((self.size, *host.shape), dtype=host.dtype, device="cpu")
+        rows = None if received is None else list(received.view(self.size, host.numel()).view(torch.uint8))
+        with waiting_for(self.peers):
+            dist.gather(as_bytes(host), rows, group=self.group, group_dst=0)
+        return None if received is None else received.to(tensor.device)
+
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every member's `numbers`."""
         return self.start_gather(torch.tensor(numbers, dtype=torch.int64, device="cpu")).wait().tolist()
@@ -166,6 +175,11 @@ def gather_bytes(payload_bytes: int, members: int) -> int:
 def sum_bytes(payload_bytes: int, members: int) -> int:
     """What one member sends in a ring all-reduce."""
     return 2 * payload_bytes * (members - 1) // members
+
+
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """A flat view. A tensor of one entry counts as contiguous with any stride, which `view` would refuse."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def on_host(tensor: Tensor) -> Tensor:

@@ -5,15 +5,18 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._upstream import model_internals
+from .._upstream.sentence_transformers_internals import without_example_outputs
 from ..distributed.channel import Channel
 from ..distributed.parameters import owners_of, reshard
 
 _MEETING_SECONDS = 60
+_WHOLE: WeakSet[nn.Module] = WeakSet()
 
 
 def full_state_dict(model: nn.Module, keep: bool, only: Container[str] | None = None) -> dict[str, Tensor]:
@@ -57,21 +60,29 @@ def meet_to_save(replica: Channel) -> None:
 
 @contextmanager
 def writing_from(model: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
-    """PEFT runs its prompt encoders to save them, so for that time the model holds its trainable weights whole."""
+    """For this time the model holds its weights whole: some ways of saving read them from it, and not from `state`."""
     owners = owners_of(model)
-    shards = {name: p for name, p in model.named_parameters() if p.requires_grad and name in state}
+    shards = {
+        name: p for name, p in model.named_parameters() if name in state and (p.requires_grad or isinstance(p, DTensor))
+    }
 
     def hold(parameters: dict[str, nn.Parameter]) -> None:
         for name, parameter in parameters.items():
             for module, own_name in owners[id(shards[name])]:
                 module.register_parameter(own_name, parameter)
 
-    hold({name: nn.Parameter(state[name]) for name in shards})
+    hold({name: nn.Parameter(state[name], shard.requires_grad) for name, shard in shards.items()})
+    _WHOLE.add(model)
     try:
-        with model_internals.saving_on_this_rank(model):
+        with model_internals.saving_on_this_rank(model), without_example_outputs(model):
             yield
     finally:
+        _WHOLE.discard(model)
         hold(shards)
+
+
+def is_being_written(model: nn.Module) -> bool:
+    return model in _WHOLE
 
 
 def _record_fp32(model: nn.Module, path: Path) -> None:

@@ -1,14 +1,19 @@
 """What a checkpoint holds besides shards, so that it can be exported with nothing else: configs, or an adapter."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._upstream.sentence_transformers_internals import is_their_model, save_without_weights
 from ..distributed.channel import Channel
 from .full_state_dict import full_state_dict, writing_from
+
+# For a model that saves each of its modules in a folder: which module's weights belong in which.
+WEIGHT_FOLDERS = "weight_folders.json"
 
 
 class ModelFiles:
@@ -33,13 +38,20 @@ class ModelFiles:
         if self._adapter is not None:
             with writing_from(model, self._adapter):
                 model.save_pretrained(folder, state_dict=self._adapter)
-            return
-        if hasattr(getattr(model, "config", None), "save_pretrained"):
-            config = copy.deepcopy(model.config)
-            config.architectures, config.dtype = [type(model).__name__], "float32"
-            config.save_pretrained(folder)
-        if hasattr(getattr(model, "generation_config", None), "to_json_file"):
-            model.generation_config.to_json_file(folder / "generation_config.json")
+        elif is_their_model(model):
+            places = save_without_weights(model, folder, _write_configs)
+            (folder / WEIGHT_FOLDERS).write_text(json.dumps(places), encoding="utf-8")
+        else:
+            _write_configs(model, folder)
+
+
+def _write_configs(model: Any, folder: Path) -> None:
+    if hasattr(getattr(model, "config", None), "save_pretrained"):
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], "float32"
+        config.save_pretrained(folder)
+    if hasattr(getattr(model, "generation_config", None), "to_json_file"):
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _adapter_names(model: Any) -> list[str]:

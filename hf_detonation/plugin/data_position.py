@@ -18,6 +18,8 @@ from ..checkpoint.random_state import RandomState, get_random_state, has_moved, 
 from ..distributed.topology import Topology
 from .streams import Stream
 
+_NESTED = ("batch_sampler", "sampler")
+
 
 @dataclass
 class DataPosition:
@@ -117,8 +119,13 @@ class EpochReader:
 
 
 def shuffler_of(loader: Any) -> torch.Generator | None:
-    """The generator with which Accelerate gives all processes the same order."""
-    return getattr(loader, "synchronized_generator", None)
+    """The generator with which Accelerate gives all processes the same order, or else the one that a sampler keeps."""
+    found, sampler = getattr(loader, "synchronized_generator", None), loader
+    while found is None and sampler is not None:
+        sampler = next((each for name in _NESTED if (each := getattr(sampler, name, None)) is not None), None)
+        # Accelerate's seedable sampler seeds its generator anew in each epoch.
+        found = None if hasattr(sampler, "initial_seed") else getattr(sampler, "generator", None)
+    return found if isinstance(found, torch.Generator) else None
 
 
 def _workers_draw(loader: Any) -> bool:

@@ -135,7 +135,7 @@ def _beneath(loader: Any) -> Iterator[Any]:
 def _give_shuffler(loader: Any) -> None:
     """Accelerate does this too, but only for several processes. Its seedable sampler needs no state."""
     sampler = loader.get_sampler()
-    if shuffler_of(loader) is None and hasattr(sampler, "generator") and not hasattr(sampler, "initial_seed"):
+    if loader.synchronized_generator is None and hasattr(sampler, "generator") and not hasattr(sampler, "initial_seed"):
         sampler.generator = sampler.generator or torch.Generator().manual_seed(_draw_seed())
         loader.synchronized_generator = sampler.generator
 

@@ -1,5 +1,6 @@
 """Keeps a plugin's sharded models and their optimizers together, whichever was built or prepared first."""
 
+import inspect
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._upstream import torch_internals
+from .._upstream.sentence_transformers_internals import is_their_model
 from ..distributed.topology import Topology
-from ..fsdp.full_state_dict import full_state_dict, save_full_model
+from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_model
 from ..optimizer import FlexDeMo
 from ..optimizer.uncopied import wrap_uncopied
 
@@ -39,6 +41,8 @@ class ShardedModels:
                 self._replaced[parameter] = weakref.ref(model), name
         if hasattr(model, "save_pretrained"):
             wrap_uncopied(model, "save_pretrained", partial(self._save_pretrained, model))
+        if is_their_model(model):
+            wrap_uncopied(model, "save", partial(self._save_pretrained, model))
         self._models.add(model)
 
     def rebind(self, optimizer: torch.optim.Optimizer) -> None:
@@ -74,10 +78,9 @@ class ShardedModels:
                 f"{type(optimizer).__name__} exchanges nothing between nodes, so the {replicas} replicas would "
                 "train independent models. Use FlexDeMo; with method='dense' it is AdamW."
             )
-        for model in models:
-            if isinstance(optimizer, FlexDeMo):
-                optimizer._model = model
-                self.optimizers.add(optimizer)
+        if models and isinstance(optimizer, FlexDeMo):  # of several, the largest: the others are heads
+            optimizer._model = max(models, key=lambda model: sum(each.numel() for each in model.parameters()))
+            self.optimizers.add(optimizer)
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -91,16 +94,19 @@ class ShardedModels:
         with self.shared_weights():
             return full_state_dict(torch_internals.uncompiled(model), keep)
 
-    def _save_pretrained(self, model: nn.Module, original: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    def _save_pretrained(self, model: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> None:
         """The original method fails on shards. As there, rank 0 writes."""
-        if kwargs.get("state_dict") is not None:
-            original(save_directory, *args, **kwargs)
+        if kwargs.get("state_dict") is not None or is_being_written(model):
+            original(*args, **kwargs)
             return
+        signature = inspect.signature(original)
+        folder = args[0] if args else kwargs.get("save_directory") or kwargs.get("path")
+        takes_state = any(
+            each.name == "state_dict" or each.kind == each.VAR_KEYWORD for each in signature.parameters.values()
+        )
 
         def write(state: dict[str, Tensor]) -> None:
-            original(save_directory, *args, **kwargs | {"state_dict": state})
+            original(*args, **kwargs | ({"state_dict": state} if takes_state else {}))
 
         with self.shared_weights():
-            save_full_model(
-                model, self._topology.replica, save_directory, None if self._topology.world.index else write
-            )
+            save_full_model(model, self._topology.replica, folder, None if self._topology.world.index else write)

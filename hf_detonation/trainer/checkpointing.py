@@ -96,6 +96,7 @@ class Checkpointing:
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": None if scaler is None else scaler.state_dict(),
             "random": get_random_state(trainer.args.device),
+            "integration": trainer._integration.state_dict(),
             "data_order": vars(position),
             "rows_per_batch": rows_per_batch(trainer, self._topology),
             "accumulation": trainer.args.gradient_accumulation_steps,
@@ -106,7 +107,8 @@ class Checkpointing:
 def run_of(trainer: Trainer, left_out: Collection[int] = ()) -> checkpoint.Run:
     optimizer = flexdemo_in(trainer.optimizer)
     assert optimizer is not None
-    return checkpoint.Run([torch_internals.uncompiled(trainer.model)], [optimizer], left_out)
+    models = [torch_internals.uncompiled(trainer.model), *trainer._integration.other_models()]
+    return checkpoint.Run(models, [optimizer], left_out)
 
 
 def facts_of_run(trainer: Trainer) -> dict[str, Any]:

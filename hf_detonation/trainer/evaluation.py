@@ -1,7 +1,7 @@
 """Makes a Trainer's evaluation give what one process would."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,20 +14,24 @@ from .._upstream import accelerate_internals, trainer_internals
 from .._upstream.patching import changed
 from ..distributed import agreement
 from ..distributed.topology import Topology
-from .callbacks import shared_weights
+from .callbacks import flexdemo_in, shared_weights
+from .evaluation_outputs import EvaluationOutputs
 
 
 class Evaluation:
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         self._trainer, self._topology = trainer, topology
+        self._training_bytes = 0.0
+        """What this node's optimizer had sent at the last evaluation."""
+        self._warned = False
 
     def with_length(self, dataset: Any) -> Any:
         """Only with a length can every row count once, though the processes' shares of them are unequal."""
         is_stream = isinstance(dataset, IterableDataset) and not self._trainer.accelerator.dispatch_batches
         return list(dataset) if is_stream else dataset
 
-    @contextmanager
-    def running(self, loader: Any) -> Iterator[None]:
+    def run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
+        """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
         trainer, accelerator = self._trainer, self._trainer.accelerator
         agreement.agree(self._topology.world, {"evaluation batches": len(loader) if has_length(loader) else None})
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)
@@ -39,12 +43,31 @@ class Evaluation:
         # A subclass's own loss may gather a value for each row, and then needs batches of one size.
         if not trainer_internals.is_overridden(trainer, "compute_loss", "prediction_step"):
             step = partial(self._step_without_padding, step)
+        used_by_all = predicting or not trainer.compute_metrics or trainer_internals.reads_predictions_itself(trainer)
+        outputs = EvaluationOutputs(trainer, self._topology, to_first=not used_by_all)
         with (
             changed(trainer.args, "average_tokens_across_devices", False),  # each batch gets its own mean
             changed(trainer, "prediction_step", step),
             shared_weights(trainer.optimizer),
         ):
-            yield
+            result = outputs.collect(loop)
+        if self._topology.link.size > 1:
+            result.metrics[f"{prefix}_bytes_sent"] = outputs.bytes_sent
+            self._warn_of_traffic(outputs.bytes_sent)
+        return result
+
+    def _warn_of_traffic(self, evaluation_bytes: int) -> None:
+        flexdemo, before = flexdemo_in(self._trainer.optimizer), self._training_bytes
+        self._training_bytes = flexdemo.metrics()["bytes_sent"] if flexdemo else 0
+        training_bytes = (self._training_bytes - before) * self._topology.link.size
+        if evaluation_bytes > training_bytes > 0 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"This evaluation sent {evaluation_bytes / 1e6:.3g} MB between the nodes, more than the "
+                f"{training_bytes / 1e6:.3g} MB of the training before it. Pass preprocess_logits_for_metrics to the "
+                "Trainer, to shrink the logits before they are sent: for example to logits.argmax(-1).",
+                stacklevel=2,
+            )
 
     def share_buffers(self) -> None:
         """Statistics such as BatchNorm's differ by process. Rank 0's are the ones that get evaluated and saved."""

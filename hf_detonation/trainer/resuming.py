@@ -96,6 +96,7 @@ class Resumption:
         """The weights, the optimizer, the scheduler and the scaler."""
         trainer, values = self._trainer, self._values
         self._saved.restore(run_of(trainer))
+        trainer._integration.load_state_dict(values.get("integration", {}))
         trainer.lr_scheduler.load_state_dict(values["scheduler"])
         if trainer.accelerator.scaler is not None and values["scaler"]:
             trainer.accelerator.scaler.load_state_dict(values["scaler"])

@@ -1,6 +1,7 @@
 """What every Trainer of ours does: it shards the model with our plugin, and trains it with FlexDeMo.
 
-This overrides Trainer's public methods, and `TrainerOverrides` its private ones. The state lives in four objects.
+This overrides Trainer's public methods, and `TrainerOverrides` its private ones. Both hand over to the objects
+that are declared here, which hold the state.
 """
 
 from collections.abc import Iterator
@@ -21,8 +22,10 @@ from . import start_checks
 from .accelerator_setup import AcceleratorSetup
 from .callbacks import FinishAndLog, KeepBestModel, shared_weights
 from .evaluation import Evaluation
+from .integrations import Integration, integration_for
 from .param_groups import build_optimizer
 from .step_counts import StepCounts
+from .training_logs import TrainingLogs
 from .training_run import TrainingRun
 
 
@@ -35,6 +38,8 @@ class ShardedTrainer(TrainerOverrides):
     _accelerator_setup: AcceleratorSetup
     _evaluation: Evaluation
     _step_counts: StepCounts
+    _training_logs: TrainingLogs
+    _integration: Integration
     _training_run: TrainingRun
     """Of the latest call of `train`."""
 
@@ -54,6 +59,8 @@ class ShardedTrainer(TrainerOverrides):
             super().create_accelerator_and_postprocess()
         self._topology = self._accelerator_setup.plugin._topology
         self._evaluation, self._step_counts = Evaluation(self, self._topology), StepCounts(self, self._topology)
+        self._integration = integration_for(self, self._accelerator_setup.plugin)
+        self._training_logs = TrainingLogs(self, self._topology, self._step_counts, self._integration)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         reshard(self.model)
@@ -62,7 +69,7 @@ class ShardedTrainer(TrainerOverrides):
         # Trainer chooses what decays, and shows its groups to an optimizer class only.
         self.optimizer_cls_and_kwargs: Any = torch.optim.Optimizer, {"defaults": {}}
         try:
-            groups = super().create_optimizer(*args, **kwargs).param_groups
+            groups = self._integration.param_groups() or super().create_optimizer(*args, **kwargs).param_groups
         finally:
             self.optimizer: Any = None
             self.optimizer_cls_and_kwargs = None
@@ -75,7 +82,7 @@ class ShardedTrainer(TrainerOverrides):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         start_checks.check_arguments(self, self._topology)
         start_checks.check_models(self, self._topology)
-        self._training_run = TrainingRun(self, self._topology)
+        self._training_run = TrainingRun(self, self._topology, self._training_logs, self._integration)
         with self._training_run.running(resume_from_checkpoint) as state_folder:
             return super().train(state_folder, *args, **kwargs)
 
@@ -89,18 +96,22 @@ class ShardedTrainer(TrainerOverrides):
         return self._step_counts.count(partial(super().get_batch_samples, epoch_iterator, num_batches, device))
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._step_counts.reweigh(model, super().training_step(model, *args, **kwargs))
+        with self._integration.stepping():
+            loss = super().training_step(model, *args, **kwargs)
+        return self._step_counts.reweigh(model, loss)
 
     def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._step_counts.probe(model)
         return super().compute_loss(model, *args, **kwargs)
 
     def store_flos(self) -> None:
-        self._step_counts.store_flos()
+        self._training_logs.store_flos()
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluation.running(dataloader):
-            return super().evaluation_loop(dataloader, *args, **kwargs)
+    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        loop = partial(super().evaluation_loop, dataloader, description, *args, **kwargs)
+        return self._evaluation.run(
+            loop, dataloader, description == "Prediction", kwargs.get("metric_key_prefix", "eval")
+        )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a model that loads without this package. Every process must call this; nothing crosses the link."""

@@ -34,8 +34,8 @@ def check_models(trainer: Trainer, topology: Topology) -> None:
         if any(isinstance(p, DTensor) and p.device_mesh.mesh.tolist() != replica for p in parameters):
             raise ValueError(
                 f"The trainer's {name} is sharded over other ranks than this replica's {replica}, so its weights could "
-                "cross the link at every step. Load it whole. For a reference model, pass it through "
-                "trainer.accelerator.prepare, or train an adapter, which needs none."
+                "cross the link at every step. Load it whole, with no fully_shard of your own. A second model may "
+                "stay whole, or go through trainer.accelerator.prepare to be sharded inside the replica."
             )
 
 

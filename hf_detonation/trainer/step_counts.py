@@ -1,7 +1,6 @@
-"""Keeps Trainer's own small gathers, of labels, inputs, losses and operations, from costing round trips."""
+"""Keeps Trainer's own small gathers, of labels and of input tokens, from costing round trips."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,12 +31,13 @@ class StepCounts:
         self._unweighted_loss: Tensor | float = 0.0
         """Of this step's earlier micro-batches."""
         self._inputs_seen: Callable[[], Tensor] | None = None
-        self._all_flos: float | None = None
+        self.share = 1.0
+        """What this step's loss counts for in the mean over the processes, up to a factor that they share."""
 
     def count(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[list[Any], Any]:
         """A step's batches, and the count of labels to divide its loss by."""
         trainer, args = self._trainer, self._trainer.args
-        self._weight, self._unweighted_loss = None, 0.0
+        self._weight, self._unweighted_loss, self.share = None, 0.0, 1.0
         ours = args.average_tokens_across_devices and not trainer_internals.counts_labels_itself(trainer)
         with changed(args, "average_tokens_across_devices", args.average_tokens_across_devices and not ours):
             batches, labels = get_batch_samples()
@@ -56,7 +56,8 @@ class StepCounts:
         # Under local steps a replica's gradient is its own affair, and needs no weight among the others.
         alone = topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
         if alone:
-            return max(topology.replica.total(own), 1) * topology.link.size
+            self.share = topology.replica.total(own)
+            return max(int(self.share), 1) * topology.link.size
         arrival = topology.start_gather([own])
         if not self._divides_whole_loss():
             return int(arrival().sum())
@@ -101,23 +102,3 @@ class StepCounts:
         elif self._trainer.accelerator.sync_gradients:
             self._trainer.state.num_input_tokens_seen += int(self._inputs_seen().sum())
             self._inputs_seen = None
-
-    @contextmanager
-    def logging(self) -> Iterator[None]:
-        """Around Trainer's log, if one is due. It costs one round trip, for the loss and the operations together."""
-        trainer = self._trainer
-        own = trainer_internals.losses_of(trainer) if trainer.control.should_log else None
-        if own is None or trainer.state.global_step <= own.last_logged_step:
-            yield
-            return
-        losses, flos = self._topology.start_gather([own.unlogged_sum, trainer.current_flos])().T
-        self._all_flos = flos.sum().item()
-        with trainer_internals.losses_gathered(losses.float()):
-            yield
-
-    def store_flos(self) -> None:
-        trainer = self._trainer
-        if self._all_flos is None:
-            self._all_flos = self._topology.start_gather([trainer.current_flos])().sum().item()
-        trainer.state.total_flos += self._all_flos
-        trainer.current_flos, self._all_flos = 0, None

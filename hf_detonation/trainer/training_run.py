@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,12 @@ from ..plugin.data_position import DataPosition
 from .batches import Batches
 from .callbacks import flexdemo_in
 from .checkpointing import Checkpointing
+from .control_flags import ControlFlags
+from .integrations import Integration
 from .preemption import EXIT_CODE, Preemption
 from .restarts import Launch
 from .resuming import Resumption, choose_checkpoint
+from .training_logs import TrainingLogs
 
 
 class TrainingRun(TrainerCallback):
@@ -28,7 +31,8 @@ class TrainingRun(TrainerCallback):
     _batches: Batches
     """Set by `plan`, once Trainer has built its loader."""
 
-    def __init__(self, trainer: Trainer, topology: Topology) -> None:
+    def __init__(self, trainer: Trainer, topology: Topology, logs: TrainingLogs, integration: Integration) -> None:
+        self._logs, self._integration = logs, integration
         self._trainer, self._topology, self._launch = trainer, topology, Launch(trainer.args.output_dir)
         self._checkpointing = Checkpointing(trainer, topology, self._launch)
         self._preemption = Preemption(topology)
@@ -40,7 +44,9 @@ class TrainingRun(TrainerCallback):
         """Gives the folder that Trainer is to resume from."""
         args, handler = self._trainer.args, self._trainer.callback_handler
         asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        handler.callbacks.append(self)
+        ours = [ControlFlags(self._topology), self] if self._topology.world.size > 1 else [self]
+        handler.callbacks += ours
+        self._integration.begin(self.load_best_model)
         try:
             with self._preemption.watching(), waiting_for("the other processes", other_work=True):
                 if choice := choose_checkpoint(args, self._topology, self._launch, asked):
@@ -50,7 +56,7 @@ class TrainingRun(TrainerCallback):
                     yield folder
         finally:
             self._resumption = None
-            handler.callbacks.remove(self)
+            handler.callbacks[:] = [each for each in handler.callbacks if not any(each is own for own in ours)]
 
     def plan(self, loader: Any, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
         """The epochs and the steps at which the run ends."""
@@ -68,6 +74,7 @@ class TrainingRun(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if self._resumption:
             self._resumption.begin()
+        self._logs.begin()
 
     @contextmanager
     def reading(self, epoch: int) -> Iterator[None]:
@@ -78,8 +85,11 @@ class TrainingRun(TrainerCallback):
             self._resumption = None
         else:
             self._batches.start_epoch(epoch)
-        # Above any subclass's method, which may wrap the iterator that it gets.
-        with changed(trainer, "get_batch_samples", partial(self._batches.fetch, trainer.get_batch_samples)):
+        # Above any subclass's methods, which may wrap the iterator that they get, or change the loss.
+        with (
+            changed(trainer, "get_batch_samples", partial(self._batches.fetch, trainer.get_batch_samples)),
+            changed(trainer, "training_step", partial(self._logs.record, trainer.training_step)),
+        ):
             yield
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
@@ -91,8 +101,15 @@ class TrainingRun(TrainerCallback):
         blocking = flexdemo is None or (flexdemo._settings["sync_every"], flexdemo._settings["delay"]) == (1, 0)
         self._preemption.finish_polls(leave=0 if blocking or state.global_step >= state.max_steps else 1)
 
+    def logging(self) -> AbstractContextManager[None]:
+        return self._logs.logging()
+
     def save(self) -> None:
         self._checkpointing.note_if_best()
+        self._save()
+
+    def _save(self) -> None:
+        self._logs.share_losses()
         self._checkpointing.save(self._batches.position)
 
     def exit_if_preempted(self) -> None:
@@ -100,7 +117,7 @@ class TrainingRun(TrainerCallback):
             return
         trainer, step = self._trainer, self._trainer.state.global_step
         if self._checkpointing.saved_step != step:
-            self._checkpointing.save(self._batches.position)
+            self._save()
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         warnings.warn(f"A node got SIGTERM, so all have saved step {step}, and exit.", stacklevel=2)
         raise SystemExit(EXIT_CODE)
@@ -114,6 +131,8 @@ class TrainingRun(TrainerCallback):
         self._preemption.start_poll()
         self._preemption.finish_polls(leave=0)
         self.exit_if_preempted()
+        self._logs.share_losses()
+        self._integration.before_log()
         trainer, step = self._trainer, self._trainer.state.global_step
         if earlier := trainer_internals.first_step(trainer):
             # The sum covers the whole run, and Trainer divides it by the steps of this call.

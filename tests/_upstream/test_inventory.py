@@ -29,6 +29,7 @@ def attributes(section=""):
 
 TRAINER, ACCELERATOR = "transformers:Trainer", "accelerate:Accelerator"
 MODEL, FSDP = "transformers:PreTrainedModel", "torch.distributed.fsdp._fully_shard"
+DPO, GRPO = "trl:DPOTrainer", "trl:GRPOTrainer"
 # For each row, the upstream code that uses the name as we assume, and words that stand in that code.
 PINS = {
     "Trainer.__init__": (f"{TRAINER}.__init__", "callbacks:", "optimizers:", "optimizer_cls_and_kwargs:"),
@@ -41,6 +42,30 @@ PINS = {
     "AcceleratorState._shared_state": ("accelerate.state:AcceleratorState.__init__", "= self._shared_state"),
     "AcceleratorState._reset_state": ("accelerate.state:AcceleratorState._reset_state", "_shared_state.clear()"),
     "accelerator.fsdp2_prepare_model": (f"{ACCELERATOR}._prepare_fsdp2", "model = fsdp2_prepare_model(self, model)"),
+    "operations._gpu_gather": ("accelerate.utils.operations:gather", "return _gpu_gather(tensor)"),
+    "operations._gpu_gather_object": ("accelerate.utils.operations:gather_object", "return _gpu_gather_object("),
+    "trl.prepare_fsdp": (f"{DPO}.__init__", "= prepare_fsdp(self.ref_model, self.accelerator)"),
+    "Accelerator.is_main_process": (f"{DPO}._precompute_ref_logps", "if self.accelerator.is_main_process:"),
+    "Dataset._get_cache_file_path": (f"{DPO}._precompute_ref_logps", "cache_file = dataset._get_cache_file_path("),
+    "Dataset._fingerprint": ("datasets:Dataset.__init__", "self._fingerprint"),
+    "Trainer.training_step": (f"{TRAINER}._run_epoch", "tr_loss_step = self.training_step("),
+    "Accelerator.reduce": (f"{ACCELERATOR}.reduce", '(self, tensor, reduction="sum", scale=1.0)'),
+    "DPOTrainer._precompute_ref_logps": (f"{DPO}.__init__", "self._precompute_ref_logps(self.train_dataset,"),
+    "DPOTrainer._total_train_tokens": (DPO, "self._total_train_tokens += "),
+    "SyncRefModelCallback.sync_target_model": ("trl:SyncRefModelCallback.on_step_end", "self.sync_target_model("),
+    "GRPOTrainer._metrics": (f"{GRPO}.log", "self._metrics[mode].items()", "self._metrics[mode].clear()"),
+    "GRPOTrainer._logs": (f"{GRPO}.__init__", "self._logs = {", "deque(maxlen=args.generation_batch_size)"),
+    "GRPOTrainer._step": (f"{GRPO}._prepare_inputs", "self._step % generate_every == 0"),
+    "GRPOTrainer._buffered_inputs": (f"{GRPO}._prepare_inputs", "or self._buffered_inputs is None"),
+    "GRPOTrainer._last_world_entropy": (GRPO, "self._last_world_entropy = world_entropy"),
+    "SentenceTransformerTrainer._load_from_checkpoint": (
+        "sentence_transformers:SentenceTransformerTrainer._load_best_model",
+        "self._load_from_checkpoint(self.state.best_model_checkpoint)",
+    ),
+    "SentenceTransformer.save": ("sentence_transformers:SentenceTransformer.save_pretrained", "self.save("),
+    "ModelCardData.run_usage_snippet": ("sentence_transformers.base.model_card:BaseModelCardData", "self.run_usage_"),
+    "Dense.save": ("sentence_transformers:SentenceTransformer.save", "module.save(model_path"),
+    "Dense.state_dict": ("sentence_transformers.base.modules:Dense.save_torch_weights", '"model.safetensors"'),
     "trainer.nested_gather": (f"{TRAINER}._maybe_log_save_evaluate", "nested_gather(tr_loss"),
     "Trainer.__class__": (f"{TRAINER}.__init__", "self.create_accelerator_and_postprocess()"),
     "Trainer.__bases__": ("transformers:Seq2SeqTrainer.__init__", "super().__init__("),
@@ -137,7 +162,11 @@ def test_the_trainer_overrides_only_what_exists_and_its_private_methods_in_one_p
 
 
 def is_private(name):
-    return isinstance(name, str) and re.fullmatch(r"_[a-z][a-z0-9_]*", name) and name not in ("_replace", "_asdict", "_exit")
+    return (
+        isinstance(name, str)
+        and re.fullmatch(r"_[a-z][a-z0-9_]*", name)
+        and name not in ("_replace", "_asdict", "_exit", "_getframe")
+    )
 
 
 def nodes_of(paths):

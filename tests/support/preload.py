@@ -21,8 +21,9 @@ MODULES = (
     *("torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.utils.serialization"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
+TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
 # Importing these sets CUDA up where there is a GPU, and a fork could then not use it.
-WITHOUT_A_GPU = ("bitsandbytes", "peft.tuners.lora.bnb", "trl.trainer.sft_trainer")
+WITHOUT_A_GPU = ("bitsandbytes", "peft.tuners.lora.bnb", *(f"trl.trainer.{name}_trainer" for name in TRL_TRAINERS))
 
 
 def load_kernels():

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..._upstream.datasets_internals import fingerprint
 from ...config.validation import either
 from .base import Reader, Records, Source, Sources, holding, stamp_of
 from .columns import Columns, find
@@ -23,7 +24,7 @@ class Split(Reader):
     def stamp(self, columns: Columns) -> Any:
         files = getattr(self.dataset, "cache_files", None)
         # The file's rows may be in another order, or some left out; the fingerprint follows that.
-        return ([stamp_of(Path(file["filename"])) for file in files], self.dataset._fingerprint) if files else None
+        return ([stamp_of(Path(file["filename"])) for file in files], fingerprint(self.dataset)) if files else None
 
     def classes(self, name: str) -> list[str] | None:
         return getattr(find(self.dataset.features, name), "names", None)

@@ -1,0 +1,42 @@
+"""The points at which a library's Trainer may need something. For transformers' own, none does."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from ...plugin import DetonationPlugin
+
+
+class Integration:
+    """It is built amid the Trainer's constructor, with the Accelerator. Every process calls each method."""
+
+    def __init__(self, trainer: Trainer, plugin: DetonationPlugin) -> None:
+        self._trainer, self._plugin, self._topology = trainer, plugin, plugin._topology
+
+    def begin(self, load_best_model: Callable[[], None]) -> None:
+        """At the start of `train`."""
+
+    def param_groups(self) -> list[dict[str, Any]] | None:
+        """For the optimizer, in place of Trainer's."""
+        return None
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around the forward and backward pass of a micro-batch."""
+        return nullcontext()
+
+    def before_log(self) -> None:
+        """Before a training log."""
+
+    def other_models(self) -> list[nn.Module]:
+        """Those that change in training beside the Trainer's model, and so belong in a checkpoint."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """What else this process must save."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """`state` is empty if the checkpoint has none."""

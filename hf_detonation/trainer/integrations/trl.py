@@ -1,0 +1,114 @@
+"""TRL's trainers: their reference model, their gathers, and their state."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from ..._upstream import accelerate_internals, datasets_internals, trl_internals
+from ..._upstream.accelerate_gathers import gathering_in_replica
+from ..._upstream.patching import wrap_method
+from ...plugin import DetonationPlugin
+from ..callbacks import shared_weights
+from .contract import Integration
+from .trl_metrics import merge_metrics
+
+
+class Trl(Integration):
+    """TRL gathers from all processes many times in a step. Here those gathers stay in the replica until a log."""
+
+    def __init__(self, trainer: Trainer, plugin: DetonationPlugin) -> None:
+        super().__init__(trainer, plugin)
+        trl_internals.wrap_prepare_fsdp(_shard_reference)
+        trl_internals.wrap_precompute(trainer, self._precompute)
+        # GRPO and RLOO compare the completions of one prompt, so a replica must have them all.
+        self._rows, self._group = (
+            getattr(trainer.args, name, 0) for name in ("generation_batch_size", "num_generations")
+        )
+        replicas = self._topology.link.size
+        self._in_replica = replicas > 1 and not (self._rows and self._group and self._rows // replicas % self._group)
+
+    def begin(self, load_best_model: Callable[[], None]) -> None:
+        if (replicas := self._topology.link.size) > 1 and not self._in_replica:
+            warnings.warn(
+                f"A replica generates {self._rows // replicas} completions at a time, which is no multiple of "
+                f"num_generations={self._group}. Groups then span replicas, and every step waits for the link many "
+                f"times. Choose a generation_batch_size that is a multiple of {replicas * self._group}.",
+                stacklevel=2,
+            )
+        for callback in self._trainer.callback_handler.callbacks:
+            if hasattr(callback, "sync_target_model") and "sync_target_model" not in vars(callback):
+                wrap_method(callback, "sync_target_model", self._sync_reference)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        if not self._in_replica:
+            return nullcontext()
+        return gathering_in_replica(self._trainer.accelerator, self._topology, trl_internals.STABLE_MODULES)
+
+    def before_log(self) -> None:
+        if not self._in_replica:
+            return
+        trainer, link = self._trainer, self._topology.link
+        metrics = trl_internals.training_metrics(trainer)
+        everyone, tokens = zip(*link.gather_json([metrics, trainer.state.num_input_tokens_seen]), strict=True)
+        metrics.update(merge_metrics(everyone, self._rows))
+        trainer.state.num_input_tokens_seen = sum(tokens) // link.size  # each replica counts its own for all
+        for column in trl_internals.completion_columns(trainer):  # and its own rows stand in for the others'
+            while len(column) > self._rows // link.size:
+                column.popleft()
+
+    def other_models(self) -> list[nn.Module]:
+        follows_policy = getattr(self._trainer.args, "sync_ref_model", False)
+        return [self._trainer.ref_model] if follows_policy and self._trainer.ref_model is not None else []
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        own = {"attributes": trl_internals.state_of(trainer), "metrics": trl_internals.training_metrics(trainer)}
+        return own | {"rollouts": trl_internals.rollouts_of(trainer), "layout": self._layout()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            trl_internals.training_metrics(self._trainer).update(state["metrics"])
+            # Without them, TRL generates anew.
+            rollouts = state["rollouts"] if state["layout"] == self._layout() else {}
+            vars(self._trainer).update(state["attributes"] | rollouts)
+
+    def _layout(self) -> list[Any]:
+        names = "per_device_train_batch_size", "gradient_accumulation_steps", "num_iterations", "ignore_data_skip"
+        return [self._topology.world.size, self._rows, *(getattr(self._trainer.args, name, None) for name in names)]
+
+    def _sync_reference(self, original: Callable[..., None], *args: Any) -> None:
+        with shared_weights(self._trainer.optimizer):  # or the replicas' reference models would differ
+            original(*args)
+
+    def _precompute(self, original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL has rank 0 write the log-probabilities to its cache, and all read that file. Here each writes its own."""
+        if not hasattr(dataset, "cache_files"):  # a stream, which TRL refuses
+            return original(dataset, *args, **kwargs)
+        if self._trainer.ref_model is None:  # the policy stands in for it
+            self._plugin.set_auto_wrap_policy(self._trainer.model)
+        with datasets_internals.choosing_cache_file(dataset, self._own_cache), accelerate_internals.as_main_process():
+            return original(dataset, *args, **kwargs)
+
+    def _own_cache(self, shared: str) -> str:
+        world = self._topology.world
+        path = Path(shared).with_stem(f"{Path(shared).stem}-rank{world.index}")
+        if world.anywhere(not path.exists()):  # computing takes all processes
+            path.unlink(missing_ok=True)
+        return str(path)
+
+
+def _shard_reference(original: Callable[..., nn.Module], model: nn.Module, accelerator: Any) -> nn.Module:
+    """TRL would shard it over all nodes."""
+    plugin = accelerator.state.fsdp_plugin
+    if not isinstance(plugin, DetonationPlugin):
+        return original(model, accelerator)
+    # It must compute in the policy's precision. Without mixed precision that is fp32, which only trainable weights get.
+    if accelerator.mixed_precision != "no":
+        model.requires_grad_(False)
+    plugin.set_auto_wrap_policy(model)
+    return model.requires_grad_(False).eval()

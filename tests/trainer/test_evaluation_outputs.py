@@ -1,0 +1,56 @@
+"""An evaluation's logits cross the link once, to rank 0, and are counted."""
+
+import warnings
+
+import numpy as np
+import pytest
+from processes import assert_all_refuse, attempt, run
+from training import arguments, batch, language_model, rows
+
+from hf_detonation import DetonationTrainer
+
+ROWS, PADDED, LOGIT_BYTES = 7, 8, 32 * 131 * 4
+
+
+def evaluate(shrink=None, fail=False, **changes):
+    calls = []
+
+    def compute_metrics(outputs, compute_result=True):
+        calls.append(np.asarray(outputs.label_ids).tolist())
+        return {"total": float(outputs.predictions.sum()) / (not fail), "table": np.eye(2)}
+
+    trainer = DetonationTrainer(
+        language_model(),
+        arguments(max_steps=1, learning_rate=0.0, per_device_eval_batch_size=1, **changes),
+        train_dataset=rows(8),
+        compute_metrics=compute_metrics,
+        preprocess_logits_for_metrics=shrink,
+    )
+    trainer.train()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        metrics = trainer.evaluate(rows(ROWS))
+    return metrics, calls, " ".join(str(each.message) for each in caught)
+
+
+def evaluate_in_each_way():
+    shrunk, by_batch = evaluate(lambda logits, labels: logits[:, :1, 0]), evaluate(batch_eval_metrics=True)
+    return evaluate(), shrunk, by_batch, attempt(evaluate, fail=True, batch_eval_metrics=True)
+
+
+def test_rank_0_alone_gets_the_logits_and_all_get_its_metrics():
+    whole, shrunk, by_batch, failed = zip(*run(evaluate_in_each_way, nodes=2, per_node=2), strict=True)
+    labels = [row["labels"].tolist() for row in rows(ROWS)]
+    assert [calls for _, calls, _ in whole] == [[labels], [], [], []]
+    assert [calls for _, calls, _ in by_batch] == [[labels[:4], labels[4:]], [], [], []]
+    alone = language_model()(**batch(ROWS))
+    for metrics, _, said in whole:
+        assert [metrics["eval_total"], metrics["eval_loss"]] == pytest.approx(
+            [alone.logits.sum().item(), alone.loss.item()], 1e-4
+        )
+        assert np.array_equal(metrics["eval_table"], np.eye(2))
+        assert metrics["eval_bytes_sent"] == PADDED // 2 * (LOGIT_BYTES + 32 * 8 + 4)  # with labels and losses
+        assert "more than the" in said and "preprocess_logits_for_metrics" in said
+    assert all(metrics["eval_bytes_sent"] < 2000 and "more than the" not in said for metrics, _, said in shrunk)
+    assert_all_refuse(failed[:1], "division by zero", kind="ZeroDivisionError")
+    assert_all_refuse(failed[1:], "On rank 0", "division by zero")
