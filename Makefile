@@ -40,6 +40,9 @@ benchmark-quality: .venv/has-package
 benchmark-gpu: .venv/has-benchmarks
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/optimizer_step.py --device cuda --blocks 141 $(FLAGS)
 
+benchmark-recipes: .venv/has-dev
+	$(BIN)/python benchmarks/recipes.py $(FLAGS)
+
 benchmark-%: .venv/has-package
 	$(BIN)/python benchmarks/$*.py $(FLAGS)
 

@@ -21,7 +21,7 @@ import sample_data
 ROOT = Path(__file__).parent.parent
 OUTPUT = Path("runs/benchmark")
 # The first of these that a recipe reports is the one to improve.
-METRICS = ("perplexity", "bleu", "rougeL", "accuracy")
+METRICS = ("perplexity", "bleu", "rougeL", "accuracy", "rewards/accuracies", "reward")
 
 
 def documented_commands():

@@ -9,11 +9,13 @@ Frank Richter's Ding (GPL 2 or later). Fashion-MNIST is by Xiao, Rasul and Vollg
 
 import ast
 import gzip
+import itertools
 import json
 import random
 import re
 import sys
 import sysconfig
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -55,6 +57,18 @@ def docstrings():
         for first, (name, _) in found.items()
     ]
     write_rows("questions", chats, 128, 64)
+    names = [name for name, _ in found.values()]
+    lines = list(found)
+    pairs = [  # the rejected answer is another function's, of about the same length
+        {"prompt": f"What does {names[lines.index(own)]} do?", "chosen": own, "rejected": other}
+        for own, other in itertools.pairwise(sorted(lines, key=lambda line: (len(line), zlib.crc32(line.encode()))))
+    ]
+    write_rows("preferences", pairs, 192, 128)
+    modules = [
+        {"prompt": f"{name} belongs to which module?", "answer": name.partition(" in ")[2]}
+        for name in dict.fromkeys(names)
+    ]
+    write_rows("modules", modules, 256, 128)
     rests = {rest: first for first, (_, rest) in found.items() if 60 < len(rest) < 400}
     write_rows("summaries", [{"text": rest, "summary": first} for rest, first in rests.items()], 320, 64)
 

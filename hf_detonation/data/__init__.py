@@ -2,6 +2,7 @@
 
 from .argument_parser import parse_arguments
 from .chat import ChatArguments, load_chats
+from .lora import LoraArguments, with_adapter
 from .metrics import ClassMetrics, GenerationMetrics, MetricArguments, TokenMetrics
 from .models import ImageModelArguments, ModelArguments, load_image_processor, load_model, load_tokenizer
 from .readers.columns import Column
@@ -18,6 +19,7 @@ __all__ = [
     "DataArguments",
     "GenerationMetrics",
     "ImageModelArguments",
+    "LoraArguments",
     "MetricArguments",
     "ModelArguments",
     "TextArguments",
@@ -33,4 +35,5 @@ __all__ = [
     "parse_arguments",
     "run_recipe",
     "train_and_report",
+    "with_adapter",
 ]

@@ -57,7 +57,10 @@ def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tu
     )
     found, flags = finder.parse_known_args(sys.argv[1:] if argv is None else argv)
     known = [field.name for dataclass in dataclasses for field in fields(dataclass) if field.init]
-    parser = HfArgumentParser(dataclasses, parents=[finder], allow_abbrev=False, exit_on_error=False)
+    # A name that two of them have, as TRL's configs have `trust_remote_code`, is one flag for both.
+    parser = HfArgumentParser(
+        dataclasses, parents=[finder], allow_abbrev=False, exit_on_error=False, conflict_handler="resolve"
+    )
     parser.register("type", string_to_bool, _boolean)
     files = [_read(path, known) for path in found.config or ()]
     while files:  # a file that names no method adds to that of the files before it
