@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 from contextlib import suppress
@@ -43,3 +44,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.callbacks.clear()  # sitecustomize.py's would hide a test's own objects from the collector

@@ -1,6 +1,6 @@
 """What the fork server does once, so that no worker has to. Only the server imports this.
 
-Workers inherit all of it. So it starts no thread, touches no GPU, and builds no process group or Accelerate state.
+Workers inherit all of it. So it computes nothing, touches no GPU, and builds no process group or Accelerate state.
 """
 
 import gc
@@ -18,12 +18,17 @@ FAMILIES = (
 MODULES = (
     *("hf_detonation.trainer", "hf_detonation.data", "datasets", "evaluate", "peft", "pytest", "scipy.fft"),
     *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
-    *("torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.utils.serialization"),
+    *("torch.distributed.checkpoint", "torch.utils.serialization"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
-# Importing these sets CUDA up where there is a GPU, and a fork could then not use it.
-WITHOUT_A_GPU = ("bitsandbytes", "peft.tuners.lora.bnb", *(f"trl.trainer.{name}_trainer" for name in TRL_TRAINERS))
+# Importing these may set CUDA up where there is a GPU, and a fork could then not use it.
+WITHOUT_A_GPU = (
+    "bitsandbytes",
+    "peft.tuners.lora.bnb",
+    "torch._inductor.compile_fx",
+    *(f"trl.trainer.{name}_trainer" for name in TRL_TRAINERS),
+)
 
 
 def load_kernels():
