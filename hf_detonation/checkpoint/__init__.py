@@ -8,7 +8,9 @@ The files:
 - `manifest.json` describes the checkpoint, and is the same on every node.
 - `replica-R-shard-S-ID.safetensors` holds one process's tensors.
 - `replica-R-shard-S-ID.json` holds its other values: the optimizer's progress, the scheduler, the loss scaler, the
-  random state, the place in the data, and the Trainer's state.
+  random state, the place in the data, and the Trainer's state. To tell what a resumed run changes, it may also hold
+  the models' configs (`models`), the libraries' `versions`, the arguments (`setup`), and each optimizer's
+  `first_rates`. An optimizer without `presets_bits: false` may give its method's `value_bits` to every replicator.
 - `config.json`, `trainer_state.json` and the like hold the model's configs, the tokenizer, an adapter, and the
   Trainer's state for people to read.
 
@@ -23,6 +25,7 @@ The keys of the manifest:
 - `optimizers` gives each optimizer's settings, and the names in its parameter groups.
 - `files` gives the size and SHA-256 of every process's two files, whichever node holds them.
 - `model_files` gives the same for the other files, with an entry per replica.
+- `follows`, which may be absent, names what the saving disks held of the checkpoint before, as `replica-R-ID`.
 - `sha256` is the checksum of the other keys, as `json.dumps(..., sort_keys=True)` writes them.
 
 The keys of the tensors:
@@ -39,17 +42,18 @@ bottom edge and the corner. Under `demo` a block holds its DCT coefficients.
 
 A save commits in three steps, so that an interrupted one never harms an earlier checkpoint:
 1. Each process writes its files in a folder `.unfinished-*`, flushes them, and moves them up. Their names hold the
-   `id`, so they replace nothing.
+   `id`, so they replace nothing. An earlier save's model files get a second name in `.unfinished-*/replaced`, where a
+   reader looks if a file does not fit the manifest.
 2. When all have succeeded, they exchange sizes and checksums, and move the model's files into place.
 3. Each renames the manifest into place. Only then are an earlier save's shards removed, and old checkpoints rotated
-   out.
+   out. Once one disk has the new manifest, the checkpoint is whole on the others too, which hold it in `.unfinished-*`.
 """
 
 from .choosing import Choice, choose
 from .files import Damaged
 from .manifest import Manifest, is_ours
 from .reading import Checkpoint
-from .rotation import inspect, rotate, survey
+from .rotation import inspect, never_finished, rotate, survey
 from .snapshot import Run
 from .writing import save
 
@@ -62,6 +66,7 @@ __all__ = [
     "choose",
     "inspect",
     "is_ours",
+    "never_finished",
     "rotate",
     "save",
     "survey",

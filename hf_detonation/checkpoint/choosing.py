@@ -1,17 +1,17 @@
 """All processes agree on the checkpoint to resume from, and on whose saved state each replica takes."""
 
-import re
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from . import files
+from .disk_history import DiskHistory
 from .files import Damaged, Missing
 from .manifest import NAME, Manifest, is_ours
-from .rotation import inspect, never_finished, survey
+from .rotation import inspect, never_finished, number_of, survey
 
 
 @dataclass
@@ -23,11 +23,10 @@ class Choice:
     owns_state: list[bool]
     """For each replica, whether that saved one's private state is its own. No two replicas take on the same."""
     whole: int
-    """Of those, the ones on whose disk nothing at all is wrong."""
+    """Of those, the ones on whose disk nothing at all is wrong, and that the run has not left behind since."""
     problems: list[str]
     damaged: bool
     """Whether a problem is worse than a missing file."""
-    passed_over: list[str] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -44,8 +43,9 @@ def choose(
 ) -> Choice | None:
     """`path` is a checkpoint, or a folder of them. `None` if no node has finished a `wanted` one.
 
-    The newest wins, unless it is not whole and an earlier one is whole for more replicas. If `strict`, a single
-    checkpoint must not be damaged anywhere. Every process must call this.
+    The newest wins, unless it is not whole and an earlier one is whole for more replicas. A disk that was
+    away while the run went on counts for none. If `strict`, a single checkpoint must not be damaged anywhere.
+    Every process must call this.
     """
     world = topology.world
     named = world.anywhere(is_ours(path))
@@ -59,14 +59,17 @@ def choose(
     own = {each.id: name for name, each in found.items() if isinstance(each, Manifest) and wanted(each)}
     unread = {name: str(each) for name, each in found.items() if isinstance(each, Damaged)}
     spoilt = [name for name in unread if not never_finished(path / name)]
-    lists = world.gather_json({"ids": list(own.items()), "unread": unread, "spoilt": spoilt})
+    history = DiskHistory.of(path, found)
+    lists = world.gather_json({"ids": list(own.items()), "unread": unread, "spoilt": spoilt, "history": history})
+    histories = [DiskHistory(*lists[ranks[0]]["history"]) for ranks in topology.replica_ranks]
     holders = {
         save_id: (rank, name) for rank, each in reversed(list(enumerate(lists))) for save_id, name in each["ids"]
     }
-    if named and len(holders) > 1:
+    if named and len(holders) > 1 and not all(max(holders) in disk.begun for disk in histories if disk.newest):
         agreement.agree(world, {"the name of the checkpoint to resume from": path.name})
 
     best, tried = None, {}
+    away: set[int] = set()
     for save_id, (holder, name) in sorted(holders.items(), reverse=True):
         if best and best.complete:
             break
@@ -77,9 +80,13 @@ def choose(
         with agreement.together(world):
             manifest = Manifest.decode(data, folder / NAME)
         problem = None if held else unread.get(name, f"{folder} is missing, or from another save")
-        tried[save_id] = _examine(topology, folder, manifest, problem, best.score if best else (0, False))
+        if name not in unread and manifest.awaits_rename(folder):
+            problem = None
+        tried[save_id] = _examine(topology, folder, manifest, problem, away, best.score if best else (0, False))
         if tried[save_id].score > (best.score if best else (0, False)):
             best = tried[save_id]
+        if any(tried[save_id].owns_state):
+            away |= {replica for replica, disk in enumerate(histories) if disk.was_away(manifest, holders)}
 
     if named and strict and best and best.damaged and not best.complete:
         raise Damaged(f"{_listed(best.problems)}. {_WAYS_OUT}")
@@ -89,7 +96,7 @@ def choose(
         (name, f"rank {rank}: {reason}")
         for rank, each in enumerate(lists)
         for name, reason in each["unread"].items()
-        if best is None or (not named and _number(name) > _number(best.folder.name))
+        if best is None or (not named and number_of(name) > number_of(best.folder.name))
     ]
     problems += [problem for _, problem in later]
     if best is None and (tried or any(each["spoilt"] for each in lists)):
@@ -98,7 +105,6 @@ def choose(
             "them away to start anew."
         )
     if best and problems:
-        best.passed_over = [each.folder.name for each in passed] + [name for name, _ in later]
         warnings.warn(
             f"Resuming from {best.folder}, since a later checkpoint is not whole on every node: {_listed(problems)}.",
             stacklevel=2,
@@ -113,7 +119,12 @@ _WAYS_OUT = (
 
 
 def _examine(
-    topology: Topology, folder: Path, manifest: Manifest, problem: str | None, to_beat: tuple[int, bool]
+    topology: Topology,
+    folder: Path,
+    manifest: Manifest,
+    problem: str | None,
+    away: Collection[int],
+    to_beat: tuple[int, bool],
 ) -> Choice:
     """Sizes show which saved replicas a disk has. Only those that are then picked are read, each by one node."""
     shard_index, shards, replica = topology.replica.index, topology.replica.size, topology.link.index
@@ -131,8 +142,8 @@ def _examine(
     for saved in range(manifest.replicas):
         check(saved, contents=False)
     try:
-        for name, entries in manifest.model_files.items() if shard_index == 0 else ():
-            files.verify(folder, name, entries)
+        for name in manifest.model_files if shard_index == 0 and problem is None else ():
+            manifest.model_file(folder, name)
     except Damaged as error:
         flaws.append(error)
 
@@ -147,7 +158,8 @@ def _examine(
             [[s for s in range(manifest.replicas) if not any(s in each["lacks"] for each in own)] for own in reports]
         )
         whole = sum(
-            owns and not any(each["flawed"] for each in own) for owns, own in zip(owns_state, reports, strict=True)
+            owns_state[index] and index not in away and not any(each["flawed"] for each in own)
+            for index, own in enumerate(reports)
         )
         problems = [
             (f"rank {rank}: {text}", bad) for rank, each in enumerate(everyone) for text, bad in each["problems"]
@@ -172,10 +184,6 @@ def _assign(available: Sequence[list[int]]) -> tuple[list[int | None], list[bool
     return [
         own[0] if source is None and own else source for source, own in zip(sources, available, strict=True)
     ], owns_state
-
-
-def _number(name: str) -> int:
-    return int(found[0]) if (found := re.search(r"\d{1,18}$", name)) else 0
 
 
 def _listed(problems: Sequence[str]) -> str:

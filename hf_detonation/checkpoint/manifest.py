@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
-from .files import Damaged, Entry, inside
+from .files import Damaged, Entry, inside, verify
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
 SHARD_FILES = "replica-*-shard-*"
 STAGING = ".unfinished-"
+REPLACED = "replaced"
 _MOST_BYTES = 1 << 26
 
 
@@ -42,9 +43,27 @@ class Manifest:
     files: dict[str, Entry]
     model_files: dict[str, list[Entry]]
     """Configs, tokenizer and adapter. Replicas that share a disk write one name, so any one's entry is right."""
+    follows: list[str] | None = None
+    """What the saving disks held of the checkpoint before, as `replica-R-ID`. The first checkpoints lack it."""
 
     def shard_files(self, replica: int, shard: int) -> tuple[str, str]:
         return shard_files(self.id, replica, shard)
+
+    def model_file(self, folder: Path, name: str) -> Path:
+        """Verified. A later save into `folder` that was cut off may have moved it aside."""
+        try:
+            verify(folder, name, self.model_files[name])
+            return folder / name
+        except Damaged:
+            for staging in folder.glob(f"{STAGING}*"):
+                with suppress(Damaged):
+                    verify(folder, aside := f"{staging.name}/{REPLACED}/{name}", self.model_files[name])
+                    return folder / aside
+            raise
+
+    def awaits_rename(self, folder: Path) -> bool:
+        """Whether this save was cut off in `folder` with nothing left to do but replace an earlier one's manifest."""
+        return (folder / NAME).exists() and any(folder.glob(f"{STAGING}*-{self.id}/{NAME}"))
 
     def encode(self) -> bytes:
         body = {"format_version": FORMAT_VERSION} | asdict(self)
@@ -58,7 +77,11 @@ class Manifest:
             if version <= FORMAT_VERSION:
                 if body.pop("sha256") != _checksum(body) or version < 1:
                     raise ValueError("it does not match its checksum")
-                return cls(**{field.name: _typed(body[field.name], field.type) for field in fields(cls)})._checked()
+                known = {
+                    each.name: _typed(body[each.name], each.type) for each in fields(cls) if each.name != "follows"
+                }
+                follows = None if body.get("follows") is None else _typed(body["follows"], list[str])
+                return cls(**known, follows=follows)._checked()
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise Damaged(f"{path} is damaged: {error}") from error
         raise ValueError(

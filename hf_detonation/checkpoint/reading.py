@@ -16,9 +16,10 @@ from ..distributed import agreement
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from ..optimizer.trained_params import private_state
-from . import json_values
+from . import changes, json_values
 from .choosing import Choice
 from .files import Damaged
+from .model_facts import compare_models, describe_models
 from .shards import SavedReplica, Tiling
 from .snapshot import Run, state_key
 
@@ -48,7 +49,10 @@ class Checkpoint:
         """The weights and the optimizers. Nothing changes unless the checkpoint fits them."""
         self._check_models(run)
         with agreement.together(self._topology.world):
+            changed = self._check_configs(run)
+            self._keep_saved_bits(run)
             self._check_optimizers(run)
+        changes.warn_of(changed + self._take_first_rates(run))
         self._warn_unless_exact()
         shared: list[Tensor] = []
         with self._reading() as saved:
@@ -146,6 +150,41 @@ class Checkpoint:
                     raise ValueError(f"{problem} {way_out}")
                 warnings.warn(f"{problem} If they are drawn at random, set the seed before that.", stacklevel=2)
 
+    def _check_configs(self, run: Run) -> list[str]:
+        """Gives the changes that deserve only a warning."""
+        if "models" not in self.values:
+            return []
+        same_versions = self.values["versions"] == agreement.versions("transformers", "peft")
+        grave, slight = compare_models(self.values["models"], describe_models(run.models), same_versions)
+        if grave:
+            raise ValueError(
+                f"The model differs from that in {self._choice.folder}: {'; '.join(grave)}. Build it as it was built "
+                "then, or start a new run from the model that `hf-detonation export` gives."
+            )
+        return slight
+
+    def _keep_saved_bits(self, run: Run) -> None:
+        """The first release gave a preset's `value_bits` to every replicator, and its runs go on as they began."""
+        for optimizer, saved, values in zip(
+            run.optimizers, self._manifest.optimizers, self.values["optimizers"], strict=False
+        ):
+            if values.get("presets_bits", True) and optimizer._keep_presets_bits(saved["settings"]):
+                warnings.warn(
+                    f"The run in {self._choice.folder} began when every replicator took its method's value_bits, so "
+                    "it keeps them. A new run would give each replicator its own.",
+                    stacklevel=2,
+                )
+
+    def _take_first_rates(self, run: Run) -> list[str]:
+        """The saved parameter groups replace this run's. Gives what the user asked for in vain."""
+        changed: dict[str, None] = {}
+        for optimizer, values in zip(run.optimizers, self.values["optimizers"], strict=True):
+            saved = values.get("first_rates") or map(_unscheduled, values["param_groups"])
+            for group, rates in zip(optimizer._group_settings, saved, strict=True):
+                changed |= dict.fromkeys(changes.differences(rates, group.first_rates, restored=rates))
+                group.first_rates |= rates
+        return list(changed)
+
     def _check_optimizers(self, run: Run) -> None:
         def described(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
             facts: dict[str, Any] = {"the number of optimizers": len(optimizers)}
@@ -200,3 +239,10 @@ class Checkpoint:
             warnings.warn(
                 f"{choice.folder} is not whole, but holds all that an exact resume needs.{found}", stacklevel=2
             )
+
+
+def _unscheduled(group: Mapping[str, Any]) -> changes.Facts:
+    """What a saved parameter group itself tells of its first rates. torch's schedulers leave these marks."""
+    rates = {"lr": group.get("initial_lr"), "eps": group.get("eps")}
+    rates["betas"] = None if "base_momentum" in group else group.get("betas")
+    return changes.facts_of({name: value for name, value in rates.items() if value is not None})

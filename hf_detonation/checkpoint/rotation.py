@@ -32,18 +32,25 @@ def never_finished(folder: Path) -> bool:
     return any(folder.glob(f"{STAGING}*")) and not (folder / NAME).exists()
 
 
+def number_of(name: str) -> int:
+    """The step or the count that a checkpoint's name ends with."""
+    return int(found[0]) if (found := re.search(r"\d{1,18}$", name)) else 0
+
+
 def rotate(
-    world: Channel, root: Path, prefix: str, limit: int | None, keep: Collection[str], unwanted: Collection[str] = ()
+    world: Channel, root: Path, prefix: str, limit: int | None, keep: Collection[str], spare_after: int | None = None
 ) -> None:
     """Leave `keep`, which must hold a checkpoint that all nodes have just saved, and the newest others up to `limit`.
 
-    Every process must call this. Folders that are not ours, were renamed, or are of a newer format stay.
+    Every process must call this. Folders that are not ours, were renamed, or are of a newer format stay. So do
+    those numbered above `spare_after`, which a resumed run has yet to reach. None of these count towards `limit`.
     """
     with agreement.together(world):  # all look before any removes
         found = survey(root) if limit else {}
         found = {name: each for name, each in found.items() if re.fullmatch(rf"{re.escape(prefix)}\d+", name)}
+        found = {name: each for name, each in found.items() if spare_after is None or number_of(name) <= spare_after}
     with agreement.together(world):  # so that nobody takes the next save for the remains of one
-        ids = {name: each.id for name, each in found.items() if isinstance(each, Manifest) and name not in unwanted}
+        ids = {name: each.id for name, each in found.items() if isinstance(each, Manifest)}
         others = sorted(ids.keys() - keep, key=lambda name: -ids[name])
         kept = {*keep, *others[: max(0, (limit or 0) - len(found.keys() & keep))]}
         for name, each in found.items():

@@ -87,6 +87,8 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
             {
                 "state": {name: {"step": own["step"], "tensors": _tensor_kinds(own)} for name, own in states.items()},
                 **{name: saved[name] for name in ("param_groups", "progress", "meter")},
+                "first_rates": [each.first_rates for each in optimizer._group_settings],
+                "presets_bits": optimizer._has_presets_bits,
             }
         )
     for name, tensor in run.tensors.items():

@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from safetensors.torch import save_file
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from . import files, json_values, snapshot
-from .manifest import NAME, SHARD_FILES, STAGING, Manifest, shard_files
+from .disk_history import DiskHistory
+from .manifest import NAME, REPLACED, SHARD_FILES, STAGING, Manifest, shard_files
+from .model_facts import describe_models
 from .rotation import survey
 
 
@@ -33,15 +35,18 @@ def save(
     """
     world, replica = topology.world, topology.replica
     frozen = run.fingerprint_frozen(replica)
+    found = survey(folder.parent)
+    history = DiskHistory.of(folder.parent, {name: each for name, each in found.items() if name != folder.name})
     # Later than its neighbours, whatever the clocks say.
-    earlier = [found.id + 1 for found in survey(folder.parent).values() if isinstance(found, Manifest)]
+    earlier = [each.id + 1 for each in found.values() if isinstance(each, Manifest)]
     save_id = max(own for (own,) in world.gather_numbers([max([time.time_ns(), *earlier])]))
     staging = folder / f"{STAGING}{world.index}-{save_id}"
     names = shard_files(save_id, topology.link.index, replica.index)
     try:
         with agreement.together(world), _writing(folder):
             tensors, optimizers = snapshot.take(run)
-            packed = json_values.pack(values | {"optimizers": optimizers}, tensors)
+            models = {"models": describe_models(run.models), "versions": agreement.versions("transformers", "peft")}
+            packed = json_values.pack(values | {"optimizers": optimizers} | models, tensors)
             (staging / "model").mkdir(parents=True)
             save_file(tensors, staging / names[0])
             (staging / names[1]).write_text(json.dumps(packed), encoding="utf-8")
@@ -51,6 +56,7 @@ def save(
                 write_model_files(staging / "model")
             paths = [path for path in (staging / "model").rglob("*") if path.is_file()]
             model_files = {path.relative_to(staging / "model").as_posix(): files.seal(path) for path in paths}
+            _keep_aside(folder, model_files, staging / REPLACED)
             for name in names:
                 os.replace(staging / name, folder / name)
             files.flush(folder)
@@ -60,7 +66,8 @@ def save(
             (folder / name).unlink(missing_ok=True)
         raise
 
-    everyone = world.gather_json({"files": own, "model_files": model_files, "launches": list(launches)})
+    told = {"files": own, "model_files": model_files, "launches": list(launches), "follows": history.newest_shares}
+    everyone = world.gather_json(told)
     manifest = Manifest(
         id=save_id,
         replicas=topology.link.size,
@@ -74,13 +81,16 @@ def save(
             name: [each["model_files"][name] for each in everyone if name in each["model_files"]]
             for name in sorted({name for each in everyone for name in each["model_files"]})
         },
+        follows=sorted({share for each in everyone for share in each["follows"]}),
     )
     with agreement.together(world), _writing(folder):
         (staging / NAME).write_bytes(manifest.encode())
         files.flush(staging / NAME)
+        files.flush(staging)
         for name in model_files:
             (folder / name).parent.mkdir(exist_ok=True, parents=True)
             os.replace(staging / "model" / name, folder / name)
+            files.flush((folder / name).parent)
     with agreement.together(world), _writing(folder):
         os.replace(staging / NAME, folder / NAME)  # from every process: none knows which others share its disk
         files.flush(folder)
@@ -91,6 +101,21 @@ def save(
         for path in folder.glob(SHARD_FILES):
             if path.name not in manifest.files:
                 path.unlink(missing_ok=True)
+
+
+def _keep_aside(folder: Path, names: Iterable[str], aside: Path) -> None:
+    """The model's files have the same names in every save, and an earlier save needs its own until this one ends."""
+    for name in names:
+        with suppress(files.Damaged):
+            path = files.inside(folder, name)
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(path, aside / name)
+            except OSError:  # not every file system has hard links
+                shutil.copyfile(path, aside / name)
+            files.flush(aside / name)
+            for parent in (aside / name).relative_to(folder).parents:
+                files.flush(folder / parent)
 
 
 @contextmanager

@@ -26,14 +26,14 @@ def export(path: Path, output: Path) -> Path:
     state = {} if is_adapter else _whole_weights(folder, manifest, replica)
     places = {} if is_adapter else {".": ""}
     if WEIGHT_FOLDERS in manifest.model_files:
-        places = json.loads(files.inside(folder, WEIGHT_FOLDERS).read_bytes())
+        places = json.loads(manifest.model_file(folder, WEIGHT_FOLDERS).read_bytes())
     output.parent.mkdir(parents=True, exist_ok=True)
     # Only what is known to load appears under the name that was asked for.
     with tempfile.TemporaryDirectory(dir=output if output.is_dir() else output.parent) as temporary:
         draft = Path(temporary)
         for name in names:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(files.inside(folder, name), draft / name)
+            shutil.copyfile(manifest.model_file(folder, name), draft / name)
         for place, module in places.items():
             if Path(place).is_absolute() or ".." in Path(place).parts:
                 raise Damaged(f"{folder / WEIGHT_FOLDERS} names {place!r}, which is no folder inside the model.")
@@ -76,8 +76,8 @@ def _newest_whole(path: Path) -> tuple[Path, Manifest, int]:
 
 
 def _whole_replica(folder: Path, manifest: Manifest) -> int:
-    for name, entries in manifest.model_files.items():
-        files.verify(folder, name, entries)
+    for name in manifest.model_files:
+        manifest.model_file(folder, name)
     errors = []
     for replica in range(manifest.replicas):
         names = [name for shard in range(manifest.shard_size) for name in manifest.shard_files(replica, shard)]

@@ -2,32 +2,36 @@
 
 import json
 import re
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, fields, make_dataclass
 from typing import Any
 
+from . import settings_file
 from .settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES, UPDATE_SETTINGS, Settings, resolve
-from .validation import check_whole
+from .validation import check_whole, plain_numbers
+
+(_SEED_FIELD,) = fields(make_dataclass("Seed", [("seed", int | None, field(default=None))], kw_only=True))
 
 
 def _setting(help_text: str) -> Any:
     return field(default=None, metadata={"help": help_text})
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class DetonationConfig:
     """The settings of `FlexDeMo`, with `shard_size` and `overrides`, in a form that `HfArgumentParser` can parse.
 
-    A setting left at `None` comes from the `method`. One that does not apply is an error.
+    A setting left at `None` comes from the YAML file that `HF_DETONATION_CONFIG` names, if any, and else from the
+    `method`. One that does not apply is an error.
     """
 
-    method: str = field(default="demo", metadata={"help": f"A preset of the other settings: {', '.join(METHODS)}."})
+    method: str = _setting(f"A preset of the other settings: {', '.join(METHODS)}. Default: demo.")
     # Of three types, HfArgumentParser takes the second.
     replicator: object | str | None = _setting(f"What crosses the link: {', '.join(REPLICATOR_SETTINGS)}.")
     update: str | None = _setting(f"How a direction changes the weights: {', '.join(UPDATE_SETTINGS)}.")
     chunk: int | None = _setting("The side of a block.")
     topk: int | None = _setting("Coefficients sent per full block.")
     rate: float | None = _setting("The share of entries that random, striding and slicing send.")
-    # No field, or its flag would clash with that of TrainingArguments. Their seed is the Trainer's default for it.
+    # No field of the class, or its flag would clash with that of TrainingArguments. See `__getattribute__`.
     seed: InitVar[int | None] = None
     momentum_decay: float | None = _setting("The share of the momentum that outlives an exchange.")
     subtract: float | None = _setting("The share of a sent value that leaves the momentum.")
@@ -45,11 +49,29 @@ class DetonationConfig:
 
     def __post_init__(self, seed: int | None) -> None:
         vars(self)["seed"] = seed
-        resolve(optimizer_settings(self))
-        if self.shard_size is not None:
-            check_whole("shard_size", self.shard_size, 1)
-        for _, settings in overrides_of(self):
-            resolve(settings, optimizer_settings(self))
+        given = {name: plain_numbers(getattr(self, name)) for name in (*SETTING_NAMES, "shard_size", "overrides")}
+        vars(self).update({"method": "demo"} | settings_file.fill_in(given))
+        with settings_file.blamed():
+            resolve(optimizer_settings(self))
+            if self.shard_size is not None:
+                check_whole("shard_size", self.shard_size, 1)
+            for _, settings in overrides_of(self):
+                resolve(settings, optimizer_settings(self))
+
+    def __getattribute__(self, name: str) -> Any:
+        """`HfArgumentParser` asks the class for its fields. `asdict` and `replace` ask the object, and get the seed."""
+        value = super().__getattribute__(name)
+        return value | {"seed": _SEED_FIELD} if name == "__dataclass_fields__" else value
+
+    def __eq__(self, other: object) -> bool:
+        return _values(self) == _values(other) if type(other) is type(self) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"{type(self).__qualname__}({', '.join(f'{name}={value!r}' for name, value in _values(self).items())})"
+
+
+def _values(config: Any) -> dict[str, Any]:
+    return {each.name: getattr(config, each.name) for each in fields(config)}
 
 
 def optimizer_settings(config: DetonationConfig) -> Settings:

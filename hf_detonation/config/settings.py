@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from .validation import check_betas, check_number, check_whole, either, suggest
+from .validation import check_betas, check_number, check_whole, either, plain_numbers, suggest
 
 Settings = dict[str, Any]
 
@@ -53,8 +53,8 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     For a parameter group, `inherited` is what the optimizer was given. It fills in wherever it applies.
     """
     _check_names(settings, in_group=inherited is not None)
-    given = {name: value for name, value in settings.items() if value is not None}
-    chosen = {name: value for name, value in (inherited or {}).items() if value is not None} | given
+    given = {name: plain_numbers(value) for name, value in settings.items() if value is not None}
+    chosen = {name: plain_numbers(value) for name, value in (inherited or {}).items() if value is not None} | given
     method = chosen.get("method", "demo")
     preset = _row("method", method, METHODS)
     if method == "sparseloco" and (settings if inherited is None else inherited).get("update") == "muon":
@@ -74,6 +74,10 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
         for name, most in (("fragments", sync_every), ("delay", sync_every - 1)):
             if name not in chosen and name in preset:
                 wanted[name] = min(preset[name], most)
+    if _leaves_presets_bits(preset, replicator) and "value_bits" not in chosen:
+        del wanted["value_bits"]
+        if replicator == "full":  # beside this method it has always been allowed
+            given.pop("momentum_decay", None)
     if replicator == "full":
         if given.get("subtract") == 1:
             del given["subtract"]
@@ -104,6 +108,12 @@ def describe(resolved: Mapping[str, Any]) -> Settings:
         plain = {name: value for name, value in own.items() if isinstance(value, int | float | str)}
         described["replicator"] = f"{type(replicator).__name__}({plain})"
     return described
+
+
+def _leaves_presets_bits(preset: Settings, replicator: Any) -> bool:
+    """A block's largest values are of like size, so a bit or two describe them. Other values need their own bits."""
+    takes_largest = replicator in ("demo", "topk")
+    return "topk" in preset and not takes_largest
 
 
 def _check_names(names: Iterable[str], in_group: bool) -> None:

@@ -7,7 +7,17 @@ from numbers import Integral, Real
 from typing import Any
 
 
+def plain_numbers(value: Any) -> Any:
+    """Python's own numbers in place of tensors and NumPy's, also within lists, tuples and dicts."""
+    if hasattr(value, "tolist"):
+        return value.item() if math.prod(value.shape) == 1 else value.tolist()
+    if type(value) in (list, tuple):
+        return type(value)(map(plain_numbers, value))
+    return {key: plain_numbers(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
 def check_whole(name: str, value: Any, least: int, most: float = math.inf, reason: str = "") -> int:
+    value = plain_numbers(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name}={value!r} is not allowed; choose a whole number {bounds}{reason}.")
@@ -15,6 +25,7 @@ def check_whole(name: str, value: Any, least: int, most: float = math.inf, reaso
 
 
 def check_number(name: str, value: Any, most: float = math.inf, positive: bool = False) -> float:
+    value = plain_numbers(value)
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(number) and 0 <= number <= most) or (positive and number == 0):
         bounds = ("above 0" if positive else "of at least 0") + ("" if most == math.inf else f" and at most {most}")

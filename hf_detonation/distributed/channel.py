@@ -51,6 +51,9 @@ class Transfer:
     def arrived(cls, result: Tensor) -> "Transfer":
         return cls("", None, result, result.device)
 
+    def has_arrived(self) -> bool:
+        return self.work is None or self.work.is_completed()
+
     def wait(self) -> Tensor:
         """The result, on the device that the payload came from."""
         if self.work is not None:

@@ -2,6 +2,9 @@
 
 import os
 import re
+import socket
+import warnings
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -58,12 +61,38 @@ def connect_replicas(world: Channel, own_replica: Sequence[int], timeout_seconds
             f"The model is sharded over the ranks {either(replicas)}, which are not equal, separate replicas. "
             "Shard it over the same number of processes on every node."
         )
-    check_shard_size(len(replicas[0]), world.size, processes_per_machine(world))
+    per_machine = processes_per_machine(world)
+    check_shard_size(len(replicas[0]), world.size, per_machine)
+    _warn_of_idle_nodes(world, per_machine)
+    return _connect_topology(world, replicas, timeout_seconds, lane)
+
+
+def connect_lane(topology: Topology, timeout_seconds: float, lane: str) -> Topology:
+    """The same replicas and link, in the groups of another lane. Every process must call this."""
+    return _connect_topology(topology.world, topology.replica_ranks, timeout_seconds, lane)
+
+
+def _connect_topology(world: Channel, replicas: list[list[int]], timeout_seconds: float, lane: str) -> Topology:
     holders = [list(ranks) for ranks in zip(*replicas, strict=True)]
     replica = _connect(replicas, "the other processes of this node", timeout_seconds, lane)
     link = _connect(holders, "the other nodes", timeout_seconds, lane)
     forget_addresses(world)
     return Topology(world, replica, link, replicas)
+
+
+def _warn_of_idle_nodes(world: Channel, per_machine: int) -> None:
+    """Every process must call this. Processes that no launcher started do not say their machine, but their hosts do."""
+    hosts = {host for (host,) in world.gather_numbers([zlib.crc32(socket.gethostname().encode())])}
+    machines = max(world.size // per_machine, len(hosts))
+    for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "SLURM_STEP_NUM_NODES"):
+        if (nodes := os.environ.get(name, "")).isdecimal() and int(nodes) > machines:
+            warnings.warn(
+                f"SLURM gave this job {nodes} nodes ({name}), but the launcher was told of {machines}, so the others "
+                f"stay idle or train separate models. Start `accelerate launch --num_machines {nodes}` on every node, "
+                "each with its own --machine_rank, as recipes/slurm.sh does.",
+                stacklevel=1,  # one place, so that the plugin's and the optimizer's warning show as one
+            )
+            return
 
 
 def forget_addresses(world: Channel) -> None:

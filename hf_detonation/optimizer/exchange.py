@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -34,6 +34,7 @@ class Exchange:
             for bucket in replicator.plan(own, kernel.piece_entries)
         ]
         self.wait_seconds = 0.0
+        self.before_waiting: Callable[[], None] = lambda: None
 
     def predicted_bytes(self, replicas: int) -> int:
         """What this process would send in one exchange among `replicas`."""
@@ -73,6 +74,8 @@ class Exchange:
         report = wire.Report(0, False)
         for (replicator, bucket), transfer in zip(self.buckets, transfers, strict=True):
             began = time.perf_counter()
+            if transfer.work is not None:
+                self.before_waiting()
             payloads = transfer.wait().view(torch.uint8)
             self.wait_seconds += time.perf_counter() - began
             if replicator.summed:

@@ -5,6 +5,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +15,15 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from ..compression.kernels import choose_kernel
+from ..config import settings_file
 from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, describe, looks_like_setting, resolve, takes_local_steps
-from ..config.validation import check_number
-from ..distributed import agreement
+from ..config.validation import check_number, plain_numbers
+from ..distributed import agreement, roll_call
 from ..distributed.parameters import common_device, local, local_gradient, own_replica, reshard
+from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
-from ..membership.launcher import connect_replicas, connect_world
+from ..membership.launcher import connect_lane, connect_replicas, connect_world
+from .announcement import announce
 from .gradient_checks import check_gradients_differ
 from .metrics import Meter
 from .progress import Progress
@@ -44,7 +49,8 @@ class FlexDeMo(torch.optim.Optimizer):
             node. Plain tensors make each process a replica. A group may have its own replicator and update settings.
         lr: The learning rate.
         weight_decay: Decoupled weight decay, as in AdamW.
-        **settings: The settings of `DetonationConfig`, except `shard_size` and `overrides`.
+        **settings: The settings of `DetonationConfig`, except `shard_size` and `overrides`. The file that
+            `HF_DETONATION_CONFIG` names fills in those that are left out.
 
     `step()` and `finish()` are collectives: every process must call them. A missing gradient counts as zero.
     """
@@ -53,11 +59,15 @@ class FlexDeMo(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, params: nn.Module | ParamsT, lr: float, weight_decay: float = 0.0, **settings: Any) -> None:
-        self._given, self._settings = settings, resolve(settings)
+        self._given = plain_numbers(settings_file.fill_in_optimizer(settings))
+        with settings_file.blamed():
+            self._settings = resolve(self._given)
         self._group_settings: list[GroupSettings] = []
+        self._has_presets_bits = False
         self._model: nn.Module | None = None
         self._topology: Topology | None = None
         self._schedule: Schedule | None = None
+        self._own_roll: RollCall | None = None
         self._progress = Progress.start(self._settings.get("fragments", 1))
         self._meter = Meter()
         self._shared = SharedWeights(self)
@@ -76,9 +86,11 @@ class FlexDeMo(torch.optim.Optimizer):
         group |= {name: resolved[name] for name in ADAM_SETTINGS if name in resolved}
         for name in ("lr", "weight_decay"):
             value = group.get(name, self.defaults[name])
-            check_number(name, value.item() if isinstance(value, Tensor) else value)
+            check_number(name, value)
+            # A tensor stays, since its owner may change it in place. NumPy's numbers would reach the logs' JSON.
+            group[name] = value if isinstance(value, Tensor) else plain_numbers(value)
         super().add_param_group(group)
-        self._group_settings.append(GroupSettings(resolved, chose_update=own.get("update") is not None))
+        self._group_settings.append(GroupSettings(resolved, own, _rates_of(group)))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -86,6 +98,9 @@ class FlexDeMo(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._check_not_showing("A step")
+        if roll := self._roll():
+            roll.call(Place.STEP)
         topology, schedule = self._plan()
         if self._overflowed(schedule.params, topology):
             return loss
@@ -97,6 +112,11 @@ class FlexDeMo(torch.optim.Optimizer):
             schedule.step(gradients if finite else [None] * len(gradients), dropped=not finite)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if roll := self._roll():
+            roll.note_zero_grad()
+        super().zero_grad(set_to_none)
+
     @torch.no_grad()
     def finish(self) -> None:
         """Apply the exchanges that `delay` holds back, and close a partial round of local steps.
@@ -104,6 +124,10 @@ class FlexDeMo(torch.optim.Optimizer):
         Call it after the last step of a plain loop. Training may go on afterwards, with a new round.
         """
         if self._schedule is not None or self._progress.unfinished:
+            self._check_not_showing("A step")
+            if roll := self._roll():
+                roll.call(Place.FINISH)
+                roll.settle()
             topology, schedule = self._plan()
             with self._meter.measuring(topology, schedule, steps=0):
                 schedule.finish()
@@ -168,21 +192,49 @@ class FlexDeMo(torch.optim.Optimizer):
             for name, value in describe(settings.resolved).items()
         }
 
+    def _keep_presets_bits(self, saved: dict[str, Any]) -> bool:
+        """Give every group the method's `value_bits`, if that is just how `saved` differs. Tells whether it did."""
+        preset = resolve({name: self._given.get(name) for name in ("method", "update")})
+        given, before = {"value_bits": preset["value_bits"]} | self._given, self._group_settings
+        if self._described() == saved:
+            return False
+        self._group_settings = [replace(each, resolved=resolve(each.own, given)) for each in before]
+        self._has_presets_bits = self._described() == saved
+        self._group_settings = self._group_settings if self._has_presets_bits else before
+        return self._has_presets_bits
+
+    def _roll(self) -> RollCall | None:
+        """That of the accelerator which has prepared the model, or else this optimizer's own once it has connected."""
+        return self._own_roll if self._model is None else roll_call.OF_MODEL.get(self._model, self._own_roll)
+
+    def _settle_roll(self) -> None:
+        if roll := self._roll():
+            roll.settle()
+
+    def _connect(self, parameters: Sequence[Tensor]) -> Topology:
+        timeout_seconds = self._settings["timeout_seconds"]
+        world = connect_world(timeout_seconds, "payloads")
+        topology = connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
+        if (self._model is None or self._model not in roll_call.OF_MODEL) and world.size > 1:
+            # It is made amid the first step.
+            self._own_roll = RollCall(connect_lane(topology, timeout_seconds, "roll call"), steps=1)
+        elif self._roll() and self._given.get("timeout_seconds"):  # a step waits there first
+            connect_lane(topology, timeout_seconds, "roll call")
+        return topology
+
     def _plan(self) -> tuple[Topology, Schedule]:
         """Connect and plan at the first step, when the model is sharded, and again if what is trained changes."""
-        self._check_not_showing("A step")
         for name in (name for group in self.param_groups for name in _FIXED.intersection(group)):
             raise ValueError(f"{name} cannot change once its parameter group is added; build a new FlexDeMo.")
         parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
-        if self._topology and self._schedule:
-            if list(map(id, parameters)) == [id(param.tensor) for param in self._schedule.params]:
-                return self._topology, self._schedule
+        planned = [id(param.tensor) for param in self._schedule.params] if self._schedule else None
+        if self._topology and self._schedule and list(map(id, parameters)) == planned:
+            return self._topology, self._schedule
+        self._settle_roll()
+        if self._schedule:
             self._schedule.finish()
-        device, timeout_seconds = common_device(parameters), self._settings["timeout_seconds"]
-        if self._topology is None:
-            world = connect_world(timeout_seconds, "payloads")
-            self._topology = connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
-        topology = self._topology
+        device, starting = common_device(parameters), self._topology is None
+        topology = self._topology = self._topology or self._connect(parameters)
         params = build_trained_params(
             list(zip(self.param_groups, self._group_settings, strict=True)), self.state, self._model
         )
@@ -195,7 +247,12 @@ class FlexDeMo(torch.optim.Optimizer):
 
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
         self._schedule = kind(params, self._settings, self._progress, choose_kernel(device, topology.world), topology)
+        if roll := self._roll():
+            for exchange in self._schedule.exchanges:  # with a delay, the later steps' answers need not have come
+                exchange.before_waiting = partial(roll.settle, self._schedule.delay)
         self._meter.predict(topology, self._schedule)
+        if starting:
+            announce(self._settings, topology, self._meter.predicted_bytes_per_step)
         if kind is LocalSteps and self._model is not None:
             self._shared.follow(self._model)
         return topology, self._schedule
@@ -207,8 +264,7 @@ class FlexDeMo(torch.optim.Optimizer):
         facts |= {"the step in the loaded state": [self._progress.step, self._progress.exchange_counts]}
         facts |= {f"the shape of trainable tensor {i}": list(param.tensor.shape) for i, param in enumerate(params)}
         for index, group in enumerate(self.param_groups):
-            rates = {"lr": float(group["lr"])} | {name: group.get(name) for name in ("weight_decay", *ADAM_SETTINGS)}
-            facts |= {f"{name} of parameter group {index}": value for name, value in rates.items()}
+            facts |= {f"{name} of parameter group {index}": value for name, value in _rates_of(group).items()}
         return facts
 
     def _overflowed(self, params: Sequence[TrainedParam], topology: Topology) -> bool:
@@ -216,12 +272,18 @@ class FlexDeMo(torch.optim.Optimizer):
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if found_inf is None:
             return False
+        self._settle_roll()
         if topology.world.anywhere(bool(found_inf)):
             return True
         if scale is not None:
             for gradient in (local(param.tensor.grad) for param in params if param.tensor.grad is not None):
                 gradient.div_(scale.to(gradient.device))
         return False
+
+
+def _rates_of(group: Group) -> dict[str, Any]:
+    rates: dict[str, Any] = {name: float(group[name]) for name in ("lr", "weight_decay", "eps") if name in group}
+    return rates | ({"betas": [float(beta) for beta in group["betas"]]} if "betas" in group else {})
 
 
 def _warn_if_unfinished(progress: Progress) -> None:

@@ -18,6 +18,7 @@ class Meter:
         self._steps = self._bytes_sent = self._repairs = 0
         self._seconds = self._wait_seconds = 0.0
         self._saving = 1.0
+        self.predicted_bytes_per_step = 0.0
 
     def predict(self, topology: Topology, schedule: Schedule) -> None:
         """The saving over an fp32 all-reduce in every step. A lone replica reports what two would save."""
@@ -26,6 +27,7 @@ class Meter:
         ours = topology.replica.total(own)
         dense = sum_bytes(4 * sum(param.tensor.numel() for param in schedule.params), replicas)
         self._saving = dense * schedule.sync_every / max(ours, 1)
+        self.predicted_bytes_per_step = ours / schedule.sync_every
 
     @contextmanager
     def measuring(self, topology: Topology, schedule: Schedule, steps: int) -> Iterator[None]:

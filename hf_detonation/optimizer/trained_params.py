@@ -17,11 +17,18 @@ from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 Group = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class GroupSettings:
     resolved: dict[str, Any]
-    chose_update: bool
-    """A group that asks for `muon` itself gets it for all its matrices."""
+    own: dict[str, Any]
+    """The settings that the group itself gave."""
+    first_rates: dict[str, Any]
+    """Its `lr`, `weight_decay`, `betas` and `eps` at the start of the run, before a scheduler changed them."""
+
+    @property
+    def chose_update(self) -> bool:
+        """A group that asks for `muon` itself gets it for all its matrices."""
+        return self.own.get("update") is not None
 
 
 @dataclass(eq=False)

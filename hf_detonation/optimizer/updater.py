@@ -12,7 +12,7 @@ from ..compression.update_rules import RULES, Rates, update
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from . import muon
-from .trained_params import TrainedParam
+from .trained_params import Group, TrainedParam
 
 Gradients = Sequence[Tensor | None]
 
@@ -31,8 +31,8 @@ class Updater:
         for number, (param, rule, lr) in enumerate(zip(self._params, self._rules, lrs, strict=True)):
             group, state, weight = param.group, param.state, local(param.tensor).contiguous()
             state["step"] += 1
-            numbers = (*group["betas"], group["eps"], state["step"]) if rule.adam else (muon.MOMENTUM,)
-            rates.append(Rates(lr, 1 - lr * group["weight_decay"], *numbers))
+            numbers = (*_adam_constants(group), state["step"]) if rule.adam else (muon.MOMENTUM,)
+            rates.append(Rates(lr, 1 - lr * float(group["weight_decay"]), *numbers))
             moments = [state[name] for name in rule.moments]
             shard = shards[number] = Shard(weight, gradients[number], state.get("momentum"), moments, rule, rates[-1])
             if param.matrix:
@@ -48,6 +48,11 @@ class Updater:
                 local(param.tensor).copy_(shard.weight)
         # A kernel may have written behind torch's back.
         torch.autograd.graph.increment_version([param.tensor for param in self._params])
+
+
+def _adam_constants(group: Group) -> tuple[float, float, float]:
+    """A script may put tensors in a group, and kernels take Python's numbers."""
+    return float(group["betas"][0]), float(group["betas"][1]), float(group["eps"])
 
 
 def _orthogonaliser(params: Sequence[TrainedParam], topology: Topology) -> muon.Orthogonaliser | None:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer
 from .._upstream import accelerate_internals, model_internals, torch_internals
 from .._upstream.classes import wrap_constructor
 from .._upstream.versions import warn_if_untested
+from ..config import settings_file
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_number, check_whole
 from ..distributed.parameters import reshard
@@ -38,14 +39,16 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         timeout_seconds: How long a process waits for a peer.
     """
 
-    shard_size: int | None = field(default=None, kw_only=True)
-    timeout_seconds: float = field(default=DEFAULT_TIMEOUT_SECONDS, kw_only=True)
+    shard_size: int | None = field(default_factory=lambda: settings_file.read().get("shard_size"), kw_only=True)
+    timeout_seconds: float = field(
+        default_factory=lambda: settings_file.read().get("timeout_seconds", DEFAULT_TIMEOUT_SECONDS), kw_only=True
+    )
 
     def __post_init__(self) -> None:
         warn_if_untested()
-        check_number("timeout_seconds", self.timeout_seconds, positive=True)
+        self.timeout_seconds = check_number("timeout_seconds", self.timeout_seconds, positive=True)
         if self.shard_size is not None:
-            check_whole("shard_size", self.shard_size, 1)
+            self.shard_size = check_whole("shard_size", self.shard_size, 1)
         if accelerate_internals.accelerator_state() and not isinstance(_active_plugin(), DetonationPlugin):
             let_peers_connect(self.timeout_seconds)
             raise ValueError(
@@ -94,7 +97,9 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 f"parallelism_config has dp_shard_size={config.dp_shard_size}, and the plugin has "
                 f"shard_size={self.shard_size}. Leave parallelism_config out, and give the plugin the size."
             )
-        Preparing(accelerator, self._topology, self._models, self.set_auto_wrap_policy, self._own_loop).install()
+        Preparing(
+            accelerator, self._topology, self._models, self.set_auto_wrap_policy, self._own_loop, self.timeout_seconds
+        ).install()
 
     def _shard(self, model: nn.Module) -> None:
         layers = modules_to_wrap(model, *self._block_rule(model))

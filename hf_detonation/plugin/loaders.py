@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -18,14 +18,16 @@ from .._upstream.patching import replace_method
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed.topology import Topology
 from .data_position import DataPosition, EpochReader, shuffler_of
+from .lockstep import Lockstep
 from .streams import Stream
 
 
 class Loaders:
     """Without `own_loop` a Trainer reads the loaders, and they are left as they are."""
 
-    def __init__(self, accelerator: Any, topology: Topology, own_loop: bool) -> None:
+    def __init__(self, accelerator: Any, topology: Topology, lockstep: Lockstep, own_loop: bool) -> None:
         self._accelerator, self._topology, self._own_loop = accelerator, topology, own_loop
+        self._lockstep, self._numbers = lockstep, count(1)
 
     def prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
@@ -38,7 +40,8 @@ class Loaders:
         if isinstance(loader, DataLoaderShard):
             _give_shuffler(loader)
         if self._own_loop and hasattr(loader, "base_dataloader") and _tracker_of(loader) is None:
-            _Tracker(loader, self._topology).follow(loader, skipped=0)
+            note_batch = partial(self._lockstep.note_batch, next(self._numbers))
+            _Tracker(loader, self._topology, note_batch).follow(loader, skipped=0)
         return loader
 
     def skip_first_batches(self, original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
@@ -77,8 +80,9 @@ class Loaders:
 class _Tracker:
     """Follows the passes over one prepared loader, and over what `skip_first_batches` makes of it."""
 
-    def __init__(self, prepared: Any, topology: Topology) -> None:
-        self._prepared, self._topology = prepared, topology
+    def __init__(self, prepared: Any, topology: Topology, note_batch: Callable[[int, int], None]) -> None:
+        self._prepared, self._topology, self._note_batch = prepared, topology, note_batch
+        self._given = 0
         self.position: DataPosition | None = None
         """Of the latest pass."""
         self.restored: DataPosition | None = None
@@ -89,6 +93,17 @@ class _Tracker:
         replace_method(loader.base_dataloader, "__iter__", partial(self._iterate, loader, skipped))
 
     def _iterate(self, loader: Any, skipped: int) -> Iterator[Any]:
+        batches = self._start_pass(loader, skipped)
+        return self._counted(batches) if isinstance(loader, DataLoaderShard) else batches
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Accelerate gives a batch to the script once it has asked for the next."""
+        for number, batch in enumerate(batches, 1):
+            yield batch
+            self._given += 1
+            self._note_batch(number, self._given)
+
+    def _start_pass(self, loader: Any, skipped: int) -> Iterator[Any]:
         restored, self.restored = self.restored, None
         self.position = DataPosition.starting(loader.iteration, loader)
         if isinstance(loader, DataLoaderShard) and not loader.use_stateful_dataloader:

@@ -16,7 +16,9 @@ from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..optimizer import FlexDeMo
 from .loaders import Loaders
+from .lockstep import Lockstep
 from .save_state import LoopState
+from .schedulers import SchedulerWatch
 from .sharded_models import ShardedModels
 
 
@@ -30,9 +32,12 @@ class Preparing:
         models: ShardedModels,
         shard: Callable[[nn.Module], None],
         own_loop: bool,
+        timeout_seconds: float,
     ) -> None:
         self._accelerator, self._topology, self._models = accelerator, topology, models
         self._shard, self._own_loop = shard, own_loop
+        self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop)
+        self._scheduler_watch = SchedulerWatch(accelerator, topology)
 
     def install(self) -> None:
         accelerator = self._accelerator
@@ -42,8 +47,8 @@ class Preparing:
             # Accelerate scales no loss on CPU, where it also stays in fp32. FSDP does not.
             options = {} if accelerator.scaler_handler is None else accelerator.scaler_handler.to_kwargs()
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type, **options), True
-        loaders = Loaders(accelerator, self._topology, self._own_loop)
-        state = LoopState(accelerator, self._topology, self._models, loaders)
+        loaders = Loaders(accelerator, self._topology, self._lockstep, self._own_loop)
+        state = LoopState(accelerator, self._topology, self._models, loaders, self._lockstep)
         wrap_method(accelerator, "prepare", self._prepare)
         wrap_method(accelerator, "prepare_optimizer", self._prepare_optimizer)
         wrap_method(accelerator, "prepare_data_loader", loaders.prepare)
@@ -76,6 +81,7 @@ class Preparing:
         if self._accelerator.verify_device_map(model):
             raise ValueError("The model is spread over devices by its device_map. Load it without one.")
         self._shard(model)
+        self._lockstep.follow(torch_internals.uncompiled(model))
         for wrapper in accelerate_internals.prepared(self._accelerator).optimizers:
             self._models.rebind(wrapper.optimizer)
         return accelerate_internals.register_sharded(self._accelerator, model)
@@ -84,6 +90,8 @@ class Preparing:
         wrapper = original(optimizer, device_placement)
         accelerate_internals.mark_wrapper(wrapper)
         self._models.rebind(wrapper.optimizer)
+        if self._own_loop and self._topology.world.size > 1:
+            wrapper.optimizer.register_step_pre_hook(self._scheduler_watch.before_step)
         if isinstance(wrapper.optimizer, FlexDeMo):  # the wrapper passes on only the methods that it knows
             for name in ("finish", "shared_weights", "metrics"):
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))

@@ -1,5 +1,6 @@
 """`accelerator.save_state` and `load_state` for a plain loop, in place of the originals, which mix up the replicas."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,21 +8,27 @@ import torch
 
 from .. import checkpoint
 from .._upstream import accelerate_internals, torch_internals
+from ..checkpoint import changes
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed import agreement
+from ..distributed.roll_call import Place
 from ..distributed.topology import Topology
 from ..fsdp.full_state_dict import meet_to_save
 from ..fsdp.model_files import ModelFiles
 from ..optimizer import FlexDeMo
 from .loaders import Loaders
+from .lockstep import Lockstep
 from .sharded_models import ShardedModels
 
 _PREFIX = "checkpoint_"
 
 
 class LoopState:
-    def __init__(self, accelerator: Any, topology: Topology, models: ShardedModels, loaders: Loaders) -> None:
+    def __init__(
+        self, accelerator: Any, topology: Topology, models: ShardedModels, loaders: Loaders, lockstep: Lockstep
+    ) -> None:
         self._accelerator, self._topology, self._models, self._loaders = accelerator, topology, models, loaders
+        self._lockstep, self._resumed = lockstep, False
 
     def save(self, output_dir: Any = None, safe_serialization: bool = True, **unused: Any) -> Path:
         """Every process must call this, between two optimizer steps."""
@@ -30,6 +37,7 @@ class LoopState:
         if project.automatic_checkpoint_naming:
             folder /= f"{_PREFIX}{project.iteration}"
         meet_to_save(self._topology.replica)
+        self._lockstep.meet(Place.SAVE)
         prepared = accelerate_internals.prepared(accelerator)
         models, optimizers = self._models_and_optimizers()
         if not accelerator.sync_gradients:
@@ -40,6 +48,7 @@ class LoopState:
             "random": get_random_state(accelerator.device),
             "step": accelerator.step,
             "iteration": project.iteration,
+            "setup": self._setup(),
         }
         with self._models.shared_weights():
             model_files = [ModelFiles(model, self._topology.replica) for model in models]
@@ -52,7 +61,8 @@ class LoopState:
         set_random_state(values["random"], accelerator.device)
         project.iteration += 1
         if project.automatic_checkpoint_naming:
-            checkpoint.rotate(self._topology.world, folder.parent, _PREFIX, project.total_limit, {folder.name})
+            world, spare_after = self._topology.world, project.iteration - 1 if self._resumed else None
+            checkpoint.rotate(world, folder.parent, _PREFIX, project.total_limit, {folder.name}, spare_after)
         return folder
 
     def load(self, input_dir: Any = None, load_kwargs: Any = None, **unused: Any) -> None:
@@ -75,6 +85,8 @@ class LoopState:
         for hook in prepared.load_hooks:
             hook([], str(choice.folder))
         saved.restore(checkpoint.Run(*self._models_and_optimizers()))
+        self._resumed = True
+        changes.warn_of(changes.differences(values.get("setup", {}), self._setup()))
         for kind, own in objects.items():
             for each, state in zip(own, values["objects"][kind], strict=False):
                 if state or kind != "scalers":
@@ -83,6 +95,21 @@ class LoopState:
             self._loaders.restore(loader, state)
         accelerator.step, accelerator.project_configuration.iteration = values["step"], values["iteration"] + 1
         set_random_state(values["random"], accelerator.device)
+
+    def _setup(self) -> changes.Facts:
+        """What the accelerator knows to affect the result, and no state restores."""
+        accelerator, prepared = self._accelerator, accelerate_internals.prepared(self._accelerator)
+        names = ("gradient_accumulation_steps", "mixed_precision", "split_batches", "step_scheduler_with_optimizer")
+        facts = {name: getattr(accelerator, name) for name in names}
+        for index, scheduler in enumerate(each.scheduler for each in prepared.schedulers):
+            facts[f"the kind of scheduler {index}"] = type(scheduler).__name__
+            # transformers' schedules keep their arguments here.
+            functions = getattr(scheduler, "lr_lambdas", None) or [None]
+            facts |= {f"{key} of scheduler {index}": own for key, own in getattr(functions[0], "keywords", {}).items()}
+        for index, loader in enumerate(prepared.loaders):
+            with suppress(AttributeError, TypeError):  # a batch sampler need not have a size
+                facts[f"the rows per batch of data loader {index}"] = loader.total_batch_size
+        return changes.facts_of(facts)
 
     def _root(self, given: Any) -> Path:
         project = self._accelerator.project_configuration

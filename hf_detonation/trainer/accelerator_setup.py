@@ -1,33 +1,49 @@
 """Gives a Trainer's `Accelerator` our plugin, and refuses the optimizers that cannot go with it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from transformers import Trainer
 
 from .._upstream import accelerate_internals, trainer_internals
-from ..config import DetonationConfig
+from ..config import DetonationConfig, settings_file
+from ..config.settings import Settings
+from ..config.validation import check_number
+from ..distributed import agreement
 from ..optimizer import FlexDeMo
 from ..plugin import DetonationPlugin, unsupported
 from ..plugin.launch import let_peers_connect
 
 
 class AcceleratorSetup:
-    """Building this is a collective. `optimizer` is the one that the Trainer's constructor was given, if any."""
+    """Building this is a collective. `optimizer_settings` are those of the FlexDeMo that the Trainer was given."""
 
     plugin: DetonationPlugin
     """Set by `add_plugin`."""
 
-    def __init__(self, trainer: Trainer, config: Any, optimizer: Any) -> None:
-        of_optimizer = isinstance(optimizer, FlexDeMo) and optimizer._given.get("timeout_seconds")
-        self.timeout_seconds = getattr(config, "timeout_seconds", None) or of_optimizer or trainer.args.ddp_timeout
+    def __init__(self, trainer: Trainer, config: Any, optimizer_settings: Settings) -> None:
+        self._refusal: ValueError | None = None
+        """Of the settings file, which one node alone may lack. It is raised once the others can hear of it."""
+        self._trainer, self._was_given = trainer, isinstance(config, DetonationConfig)
+        try:
+            self.config: DetonationConfig = config if self._was_given else DetonationConfig()
+        except ValueError as error:
+            with settings_file.left_unread():
+                self._refusal, self.config = error, DetonationConfig()
+        of_config, of_optimizer = self.config.timeout_seconds, optimizer_settings.get("timeout_seconds")
+        timeouts = of_config if self._was_given else None, of_optimizer, of_config, trainer.args.ddp_timeout
+        timeout = next(each for each in timeouts if each is not None)
+        self.timeout_seconds = check_number("timeout_seconds", timeout, positive=True)
         let_peers_connect(self.timeout_seconds)
         if not isinstance(config, DetonationConfig | None):
             raise ValueError(f"detonation={config!r} is not a DetonationConfig; pass DetonationConfig(...).")
         unsupported.check_training_arguments(trainer.args)
-        self._trainer, self.config = trainer, config or DetonationConfig()
+        with suppress(OSError):  # Trainer makes it on the first node alone, and get_last_checkpoint fails without it
+            Path(trainer.args.output_dir).mkdir(parents=True, exist_ok=True)
 
     def add_plugin(self, accelerator_args: dict[str, Any]) -> dict[str, Any]:
         args = self._trainer.args
@@ -38,6 +54,9 @@ class AcceleratorSetup:
         self.plugin = DetonationPlugin(
             shard_size=self.config.shard_size or configured, timeout_seconds=self.timeout_seconds, **fsdp_args
         )
+        with agreement.together(self.plugin._topology.world):
+            if self._refusal is not None:
+                raise self._refusal
         self.plugin._own_loop = False
         if self.plugin._device.type == "cpu":  # Trainer's own collectives; with use_cpu it ignores ddp_timeout
             dist.group.WORLD.set_timeout(timedelta(seconds=self.timeout_seconds))  # type: ignore[union-attr]
@@ -55,5 +74,10 @@ class AcceleratorSetup:
                 f"{given.__name__} exchanges nothing between nodes, so they would train independent models. "
                 "Leave the optimizer out, or pass a FlexDeMo; with method='dense' it is AdamW."
             )
-        if replace(self.config, shard_size=None, timeout_seconds=None) != DetonationConfig():
+        if self._was_given and _for_optimizer(self.config) != _for_optimizer(DetonationConfig()):
             raise ValueError("Both an optimizer and settings for one in `detonation` were given; keep one of them.")
+
+
+def _for_optimizer(config: DetonationConfig) -> DetonationConfig:
+    with settings_file.left_unread():
+        return replace(config, shard_size=None, timeout_seconds=None)

@@ -9,7 +9,6 @@ from typing import Any
 
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import has_length
 
 from .. import checkpoint
 from .._upstream import torch_internals, trainer_internals
@@ -17,18 +16,12 @@ from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed.topology import Topology
 from ..fsdp.model_files import ModelFiles
 from ..plugin.data_position import DataPosition
+from .argument_facts import describe_arguments, describe_as_text
 from .callbacks import flexdemo_in, shared_weights
 from .restarts import Launch
 
 PREFIX = "checkpoint-"
 STATE_FILE = "trainer_state.json"
-# A resume is bit-exact only if these arguments are as they were.
-_ARGUMENTS = (
-    *("seed", "data_seed", "per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
-    *("max_steps", "num_train_epochs", "lr_scheduler_type", "warmup_steps", "bf16", "fp16"),
-)
-# These are part of the optimizer's state, so the saved values win, as in a plain Trainer.
-RESTORED_ARGUMENTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
 class Checkpointing:
@@ -37,8 +30,8 @@ class Checkpointing:
     def __init__(self, trainer: Trainer, topology: Topology, launch: Launch) -> None:
         self._trainer, self._topology, self._launch = trainer, topology, launch
         self.saved_step = -1
-        self.passed_over: set[str] = set()
-        """Later checkpoints than the one that this run resumed from."""
+        self.resumed = False
+        self._setup = describe_arguments(trainer)  # now, as a resumed run does, since a callback may change them
 
     def save(self, position: DataPosition) -> None:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
@@ -58,11 +51,11 @@ class Checkpointing:
         checkpoint.save(self._topology, root / name, run, values, write, self._launch.names)
         set_random_state(values["random"], args.device)
         self.saved_step = state.global_step
-        self.passed_over.discard(name)
         if args.push_to_hub and args.hub_strategy != "end":
             trainer_internals.push_checkpoint(trainer, root / name)
         keep = {name, Path(state.best_model_checkpoint or name).name}
-        checkpoint.rotate(self._topology.world, root, PREFIX, args.save_total_limit, keep, self.passed_over)
+        spare_after = state.global_step if self.resumed else None
+        checkpoint.rotate(self._topology.world, root, PREFIX, args.save_total_limit, keep, spare_after)
 
     def note_if_best(self) -> None:
         """Before a save: the best step may be one that is never saved."""
@@ -100,7 +93,8 @@ class Checkpointing:
             "data_order": vars(position),
             "rows_per_batch": rows_per_batch(trainer, self._topology),
             "accumulation": trainer.args.gradient_accumulation_steps,
-            "arguments": facts_of_run(trainer),
+            "arguments": describe_as_text(trainer),
+            "setup": self._setup,
         }
 
 
@@ -109,11 +103,6 @@ def run_of(trainer: Trainer, left_out: Collection[int] = ()) -> checkpoint.Run:
     assert optimizer is not None
     models = [torch_internals.uncompiled(trainer.model), *trainer._integration.other_models()]
     return checkpoint.Run(models, [optimizer], left_out)
-
-
-def facts_of_run(trainer: Trainer) -> dict[str, Any]:
-    facts = {name: str(getattr(trainer.args, name, None)) for name in (*_ARGUMENTS, *RESTORED_ARGUMENTS)}
-    return facts | {"training rows": len(trainer.train_dataset) if has_length(trainer.train_dataset) else None}
 
 
 def rows_per_batch(trainer: Trainer, topology: Topology) -> int:

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from ..config import settings_file
 from ..config.detonation_config import DetonationConfig, optimizer_settings, overrides_of
 from ..config.settings import Settings, resolve
+from ..config.validation import plain_numbers
 from ..optimizer import FlexDeMo
 from ..optimizer.trained_params import Group
 
@@ -42,4 +44,18 @@ def build_optimizer(
             parts[choices.get(id(parameter))].append(parameter)
         for choice, parameters in parts.items():
             split.append(group | with_args({} if choice is None else overrides[choice][1]) | {"params": parameters})
-    return FlexDeMo(split, lr=args.learning_rate, **given)
+    with settings_file.left_unread():  # `config` holds what it says
+        return FlexDeMo(split, lr=_learning_rate(args), **given)
+
+
+def build_from_class(kind: type[FlexDeMo], kwargs: Settings, args: Any, groups: Sequence[Group]) -> FlexDeMo:
+    """For `optimizer_cls_and_kwargs`. Trainer's groups have a weight decay, which would beat that in `kwargs`."""
+    kwargs = {"lr": _learning_rate(args)} | kwargs
+    decay = {"weight_decay": kwargs["weight_decay"]} if "weight_decay" in kwargs else {}
+    params = kwargs.pop("params", None) or kwargs.pop("model", None) or [group | decay for group in groups]
+    return kind(params, **kwargs)
+
+
+def _learning_rate(args: Any) -> Any:
+    """A scheduler would change a tensor in place, and so the arguments."""
+    return plain_numbers(args.learning_rate)

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._upstream.classes import change_class
 from ..config import DetonationConfig
+from ..config.settings import Settings
 from ..optimizer import FlexDeMo
 from .callbacks import FinishAndLog
 from .sharded_trainer import ShardedTrainer
@@ -51,8 +52,16 @@ def construct(original: Callable[..., None], trainer: Any, /, *args: Any, **kwar
     if not isinstance(trainer, ShardedTrainer) and (callbacks or any(_is(each, FlexDeMo) for each in optimizers)):
         change_class(trainer, ShardedTrainer)
         ShardedTrainer.__init__(trainer, *args, **kwargs)  # which comes back here
-    else:
-        original(trainer, *args, **kwargs)
+        return
+    if isinstance(trainer, ShardedTrainer):
+        trainer._optimizer_settings = _settings_of_optimizer(given)
+    original(trainer, *args, **kwargs)
+
+
+def _settings_of_optimizer(given: dict[str, Any]) -> Settings:
+    optimizer = (given.get("optimizers") or [None])[0]
+    kind, kwargs = given.get("optimizer_cls_and_kwargs") or (None, {})
+    return optimizer._given if isinstance(optimizer, FlexDeMo) else kwargs if _is(kind, FlexDeMo) else {}
 
 
 def _is(value: Any, kind: type) -> bool:

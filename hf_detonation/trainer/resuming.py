@@ -11,22 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerState
-from transformers.trainer_utils import has_length
+from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from .. import checkpoint
 from .._upstream import trainer_internals
+from ..checkpoint import changes
 from ..distributed import agreement
+from ..distributed.channel import Channel
 from ..distributed.topology import Topology
 from ..plugin.data_position import DataPosition
-from .checkpointing import PREFIX, RESTORED_ARGUMENTS, STATE_FILE, facts_of_run, rows_per_batch, run_of
+from .argument_facts import RESTORED, describe_arguments, describe_as_text
+from .checkpointing import PREFIX, STATE_FILE, rows_per_batch, run_of
 from .restarts import Launch
 
 
 def choose_checkpoint(args: Any, topology: Topology, launch: Launch, asked: Any) -> checkpoint.Choice | None:
     """`asked` is `resume_from_checkpoint`. Every process must call this."""
     world, root = topology.world, Path(args.output_dir)
-    asked = {"true": True, "false": False}.get(str(asked).lower(), asked) or False  # a flag is always text
-    agreement.agree(world, {"resume_from_checkpoint": asked if isinstance(asked, bool) else "a folder"})
+    asked = _agree_on_request(world, root, asked)
     restarted = {name for names in world.gather_json(launch.restarted) for name in names}
     if restarted and asked is not True:
         choice = checkpoint.choose(topology, root, lambda saved: not restarted.isdisjoint(saved.launches))
@@ -40,7 +42,7 @@ def choose_checkpoint(args: Any, topology: Topology, launch: Launch, asked: Any)
                 stacklevel=2,
             )
         return None
-    path = root if asked is True else Path(asked).expanduser()
+    path = root if asked is True else asked
     if choice := checkpoint.choose(topology, path):
         return choice
     states = [path / STATE_FILE] * (asked is not True) + list(path.glob(f"{PREFIX}*/{STATE_FILE}"))
@@ -55,6 +57,32 @@ def choose_checkpoint(args: Any, topology: Topology, launch: Launch, asked: Any)
     return None
 
 
+def _agree_on_request(world: Channel, root: Path, asked: Any) -> bool | Path:
+    """A script may ask each node's own disk, with `get_last_checkpoint`, and the disks may differ."""
+    asked = {"true": True, "false": False}.get(str(asked).lower(), asked)  # a flag is always text
+    path = Path(asked).expanduser() if asked and not isinstance(asked, bool) else None
+    own = {"kind": asked if isinstance(asked, bool) else path and "a folder"}
+    if path is not None:
+        own |= {"name": path.name, "last": _is_last(path), "cut off": checkpoint.never_finished(path)}
+    said = [each for each in world.gather_json(own) if each["kind"] is not None]
+    if not said:
+        return False
+    first = said[0]
+    agreement.agree(world, {"resume_from_checkpoint": first["kind"] if own["kind"] is None else own["kind"]})
+    if isinstance(first["kind"], bool):
+        return first["kind"]
+    differ = any(each["name"] != first["name"] for each in said)
+    if all(each["last"] for each in said) and (differ or any(each["cut off"] for each in said)):
+        # Each node has named its last, so all want the last that they can use.
+        folder = root if path is None else path.parent
+        return folder if world.anywhere(folder.resolve() != root.resolve()) else True
+    return path or root / first["name"]
+
+
+def _is_last(path: Path) -> bool:
+    return path.is_dir() and Path(get_last_checkpoint(path.parent) or "").name == path.name
+
+
 class Resumption:
     """Its methods stand in the order in which Trainer needs them. Every process must build this, and call them."""
 
@@ -65,6 +93,10 @@ class Resumption:
         if "trainer_state" not in self._values:
             raise ValueError(f"{choice.folder} is from accelerator.save_state; use load_state for it.")
         self.position, self.random_state = DataPosition(**self._values["data_order"]), self._values["random"]
+        if "setup" in self._values:
+            self._changes = changes.differences(self._values["setup"], describe_arguments(trainer), RESTORED)
+        else:
+            self._changes = changes.differences(self._values["arguments"], describe_as_text(trainer), RESTORED)
 
     @contextmanager
     def state_folder(self) -> Iterator[str]:
@@ -100,13 +132,7 @@ class Resumption:
         trainer.lr_scheduler.load_state_dict(values["scheduler"])
         if trainer.accelerator.scaler is not None and values["scaler"]:
             trainer.accelerator.scaler.load_state_dict(values["scaler"])
-        changes = [
-            f"{name} was {was} and is {now}" + (", but the saved value holds" if name in RESTORED_ARGUMENTS else "")
-            for name, now in facts_of_run(trainer).items()
-            if (was := values["arguments"].get(name, now)) != now
-        ]
-        if changes:
-            warnings.warn(f"This run differs from the one that it resumes: {'; '.join(changes)}.", stacklevel=2)
+        changes.warn_of(self._changes)
 
     def begin(self) -> None:
         """What Trainer resets just before the first step."""

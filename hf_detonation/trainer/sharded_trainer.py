@@ -23,7 +23,7 @@ from .accelerator_setup import AcceleratorSetup
 from .callbacks import FinishAndLog, KeepBestModel, shared_weights
 from .evaluation import Evaluation
 from .integrations import Integration, integration_for
-from .param_groups import build_optimizer
+from .param_groups import build_from_class, build_optimizer
 from .step_counts import StepCounts
 from .training_logs import TrainingLogs
 from .training_run import TrainingRun
@@ -32,7 +32,8 @@ from .training_run import TrainingRun
 class ShardedTrainer(TrainerOverrides):
     _detonation: DetonationConfig | None = None
     """As the user gave it, to the mixin or to a `DetonationCallback`."""
-    _given_optimizer: Any = None
+    _optimizer_settings: dict[str, Any]
+    """Of a FlexDeMo that the constructor was given, as an object or as a class."""
     # These are made with the Accelerator.
     _topology: Topology
     _accelerator_setup: AcceleratorSetup
@@ -44,7 +45,6 @@ class ShardedTrainer(TrainerOverrides):
     """Of the latest call of `train`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._given_optimizer = (kwargs.get("optimizers") or [None])[0]
         super().__init__(*args, **kwargs)
         # First, so that the user's callbacks see our metrics, and the final weights at the end.
         ours = [FinishAndLog(), *[KeepBestModel()] * (self.args.load_best_model_at_end and self.args.save_only_model)]
@@ -53,7 +53,7 @@ class ShardedTrainer(TrainerOverrides):
         self.callback_handler.callbacks[:] = ours + theirs
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._accelerator_setup = AcceleratorSetup(self, self._detonation, self._given_optimizer)
+        self._accelerator_setup = AcceleratorSetup(self, self._detonation, self._optimizer_settings)
         # Trainer refuses this beside load_best_model_at_end, which `KeepBestModel` takes care of.
         with changed(self.args, "save_only_model", False):
             super().create_accelerator_and_postprocess()
@@ -64,15 +64,19 @@ class ShardedTrainer(TrainerOverrides):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         reshard(self.model)
-        if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
+        if self.optimizer is not None:
             return super().create_optimizer(*args, **kwargs)
+        given: Any = self.optimizer_cls_and_kwargs
         # Trainer chooses what decays, and shows its groups to an optimizer class only.
         self.optimizer_cls_and_kwargs: Any = torch.optim.Optimizer, {"defaults": {}}
         try:
             groups = self._integration.param_groups() or super().create_optimizer(*args, **kwargs).param_groups
         finally:
             self.optimizer: Any = None
-            self.optimizer_cls_and_kwargs = None
+            self.optimizer_cls_and_kwargs = given
+        if given is not None:
+            self.optimizer = build_from_class(given[0], given[1], self.args, groups)
+            return self.optimizer
         setup = self._accelerator_setup
         self.optimizer = build_optimizer(self.model, self.args, setup.config, setup.timeout_seconds, groups)
         if not any("betas" in group for group in self.optimizer.param_groups):

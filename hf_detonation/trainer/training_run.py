@@ -51,7 +51,7 @@ class TrainingRun(TrainerCallback):
             with self._preemption.watching(), waiting_for("the other processes", other_work=True):
                 if choice := choose_checkpoint(args, self._topology, self._launch, asked):
                     self._resumption = Resumption(self._trainer, self._topology, choice)
-                    self._checkpointing.passed_over = set(choice.passed_over)
+                    self._checkpointing.resumed = True
                 with self._resumption.state_folder() if self._resumption else nullcontext() as folder:
                     yield folder
         finally:

@@ -1,0 +1,115 @@
+"""The YAML file that `HF_DETONATION_CONFIG` names. It fills in the settings that a script leaves out."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .settings import SETTING_NAMES, Settings, resolve
+from .validation import suggest
+
+VARIABLE = "HF_DETONATION_CONFIG"
+_KEYS = (*SETTING_NAMES, "shard_size", "overrides")
+_unread = ContextVar("unread", default=False)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would let the last of two equal keys win."""
+        for index, (key, _) in enumerate(node.value):
+            if any(key.value == earlier.value for earlier, _ in node.value[:index]):
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read() -> Settings:
+    """Empty if the variable is not set."""
+    if not (name := _name()):
+        return {}
+    try:
+        values = yaml.load(Path(name).expanduser().read_bytes(), _Loader)
+    except OSError as error:
+        raise ValueError(
+            f"{VARIABLE} names {name}, which cannot be read: {error.strerror}. Copy the file to every node, or unset "
+            "the variable."
+        ) from error
+    except yaml.YAMLError as error:
+        raise ValueError(f"{VARIABLE} names {name}, which is not valid YAML: {error}") from error
+    if not isinstance(values, dict | None):
+        raise ValueError(f"{VARIABLE} names {name}, which must hold lines such as `method: diloco`.")
+    for key in values or ():
+        if key not in _KEYS:
+            raise ValueError(f"{VARIABLE} names {name}, and there is no setting {key!r}; {suggest(str(key), _KEYS)}")
+    return {key: _with_numbers(value) for key, value in (values or {}).items() if value is not None}
+
+
+def fill_in(given: Mapping[str, Any]) -> Settings:
+    """`given`, which beats the file setting by setting, and the rest from the file."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if not (file := read()):
+        return given
+    with blamed():
+        applying = resolve({}, file | given)
+        displaced = [name for name in file if name in SETTING_NAMES and name not in applying and name not in given]
+        # One that does not apply under the file's own choices either is a mistake, and stays to be refused.
+        displaced = [name for name in displaced if name in resolve({}, file)]
+    if displaced:
+        warnings.warn(
+            f"The script's own settings leave no use for {' and '.join(displaced)} from {VARIABLE}.", stacklevel=2
+        )
+    return {name: value for name, value in file.items() if name not in displaced} | given
+
+
+def fill_in_optimizer(given: Mapping[str, Any]) -> Settings:
+    """As `fill_in`, for an optimizer that the script builds itself. `shard_size` is the plugin's."""
+    filled = fill_in(given)
+    if "overrides" in filled.keys() - given.keys():
+        raise ValueError(
+            f"The overrides in {VARIABLE} apply only to an optimizer that the Trainer builds, and this script builds "
+            f"its own FlexDeMo. Take them out of {_name()}, and give the parameter groups those settings."
+        )
+    return {name: value for name, value in filled.items() if name in SETTING_NAMES} | {
+        name: value for name, value in given.items() if name not in SETTING_NAMES
+    }
+
+
+@contextmanager
+def blamed() -> Iterator[None]:
+    """A script's author knows nothing of the file, so an error in the settings must point to it."""
+    try:
+        yield
+    except ValueError as error:
+        if not _name():
+            raise
+        raise ValueError(f"{error} Some settings come from {_name()}, which {VARIABLE} names.") from error
+
+
+@contextmanager
+def left_unread() -> Iterator[None]:
+    """For settings that have been filled in already."""
+    token = _unread.set(True)
+    try:
+        yield
+    finally:
+        _unread.reset(token)
+
+
+def _name() -> str:
+    return "" if _unread.get() else os.environ.get(VARIABLE, "")
+
+
+def _with_numbers(value: Any) -> Any:
+    """PyYAML reads `1e-8` as text, since it has no decimal point."""
+    if isinstance(value, dict):
+        return {str(key): _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return kind(value)
+    return value

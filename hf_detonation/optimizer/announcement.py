@@ -1,0 +1,31 @@
+"""The line with which a run starts."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..config.settings import describe, resolve
+from ..distributed.topology import Topology
+
+
+def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: float) -> None:
+    """`bytes_per_step` is what a replica sends; of a lone one, what it would send to a second."""
+    preset = describe(resolve({"method": settings["method"]}))
+    changes = ", ".join(f"{name}={value}" for name, value in describe(settings).items() if preset.get(name) != value)
+    method = settings["method"] + (f" ({changes})" if changes else "")
+    layout, size = (
+        f"{topology.link.size} x {topology.replica.size} processes (replicas x shards)",
+        round(bytes_per_step),
+    )
+    traffic = f"{size:,} bytes per step from each replica"
+    if topology.link.size == 1:
+        traffic = f"0 bytes per step, or {size:,} with a second replica"
+    say(f"method {method}, {layout}, {traffic}.", topology)
+
+
+def say(text: str, topology: Topology) -> None:
+    """Once per node. Printed, since logging shows nothing below a warning, but the logger's level silences it."""
+    first = int(os.environ.get("LOCAL_RANK", topology.replica.index)) == 0
+    if first and logging.getLogger("hf_detonation").isEnabledFor(logging.WARNING):
+        print(f"hf_detonation: {text}", flush=True)

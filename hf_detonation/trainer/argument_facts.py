@@ -1,0 +1,45 @@
+"""The arguments of a Trainer that affect its result. Any that is not known to be harmless counts, a subclass's too."""
+
+import re
+from dataclasses import fields
+
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+
+from ..checkpoint.changes import Facts, facts_of
+
+# These are part of the optimizer's state, so the saved values win, as in a plain Trainer.
+RESTORED = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_HARMLESS = (
+    # What is logged, saved or published.
+    r"(logging|save|hub|push_to_hub|trackio|wandb|overwrite)(_.*)?|report_to|.*_to_print|run_name|project|debug",
+    r"log_(level|on_each_node|completions|multimodal|unique_prompts).*",
+    r"disable_tqdm|skip_memory_metrics|include_num_input_tokens_seen|enable_jit_checkpoint|load_best_model_at_end",
+    r"do_(train|eval|predict)|resume_from_checkpoint|restore_callback_states_from_checkpoint",
+    # How the model is evaluated.
+    r"(.*_)?eval(_.*)?|prediction_loss_only|include_for_metrics|predict_with_generate",
+    r"generation_(max_length|num_beams|config)",
+    # How a node spends its memory and its cores, and how it finds the others.
+    r"(activation|gradient)_checkpointing(_kwargs)?|activation_offloading|torch_empty_cache_steps|use_cache|use_cpu",
+    r"dataloader_(pin_memory|prefetch_factor|multiprocessing_context|num_workers)|.*_num_(proc|workers)",
+    r"local_rank|ddp_.*|fsdp(_config)?|parallelism_config|trust_remote_code|.*_timeout|vllm_gpu_memory_utilization",
+)
+
+
+def describe_arguments(trainer: Trainer) -> Facts:
+    args, data = trainer.args, trainer.train_dataset
+    names = [each.name for each in fields(args) if each.init and not re.fullmatch("|".join(_HARMLESS), each.name)]
+    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # these step at each evaluation
+        names += ["eval_strategy", "eval_steps", "eval_delay"]
+    rows = {"training rows": len(data) if has_length(data) else None}
+    return facts_of({name: getattr(args, name) for name in names} | rows)
+
+
+def describe_as_text(trainer: Trainer) -> Facts:
+    """What every checkpoint of format 1 holds, and all that the first ones hold."""
+    names = (
+        *("seed", "data_seed", "per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
+        *("max_steps", "num_train_epochs", "lr_scheduler_type", "warmup_steps", "bf16", "fp16", *RESTORED),
+    )
+    facts = {name: str(getattr(trainer.args, name, None)) for name in names}
+    return facts | {"training rows": len(trainer.train_dataset) if has_length(trainer.train_dataset) else None}
