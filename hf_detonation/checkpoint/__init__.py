@@ -55,7 +55,7 @@ from .manifest import Manifest, is_ours
 from .reading import Checkpoint
 from .rotation import inspect, never_finished, rotate, survey
 from .snapshot import Run
-from .writing import save
+from .writing import save, shelter
 
 __all__ = [
     "Checkpoint",
@@ -69,5 +69,6 @@ __all__ = [
     "never_finished",
     "rotate",
     "save",
+    "shelter",
     "survey",
 ]

@@ -18,7 +18,7 @@ from . import files, json_values, snapshot
 from .disk_history import DiskHistory
 from .manifest import NAME, REPLACED, SHARD_FILES, STAGING, Manifest, shard_files
 from .model_facts import describe_models
-from .rotation import survey
+from .rotation import inspect, survey
 
 
 def save(
@@ -101,6 +101,21 @@ def save(
         for path in folder.glob(SHARD_FILES):
             if path.name not in manifest.files:
                 path.unlink(missing_ok=True)
+
+
+def shelter(topology: Topology, folder: Path) -> None:
+    """Ahead of a script's own code that writes in `folder`, and may overwrite an earlier save's model files in place.
+
+    Every process must call this.
+    """
+    with agreement.together(topology.world), _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if topology.replica.index == 0 and isinstance(earlier := inspect(folder), Manifest):
+            aside = folder / f"{STAGING}{topology.world.index}-copy-{earlier.id}" / REPLACED
+            for name in earlier.model_files:
+                with suppress(files.Damaged, shutil.SameFileError):
+                    (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                    files.flush(Path(shutil.copyfile(earlier.model_file(folder, name), aside / name)))
 
 
 def _keep_aside(folder: Path, names: Iterable[str], aside: Path) -> None:

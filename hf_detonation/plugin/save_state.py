@@ -53,7 +53,7 @@ class LoopState:
         with self._models.shared_weights():
             model_files = [ModelFiles(model, self._topology.replica) for model in models]
         if prepared.save_hooks:
-            folder.mkdir(parents=True, exist_ok=True)
+            checkpoint.shelter(self._topology, folder)
         for hook in prepared.save_hooks:
             hook(prepared.models, [], str(folder))
         run = checkpoint.Run(models, optimizers, {key for each in model_files for key in each.left_out})

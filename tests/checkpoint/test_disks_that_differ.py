@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -130,6 +131,7 @@ def kill_a_loop(root):
     accelerator.backward(model(**batch(2, 2 * rank())).loss)
     optimizer.step()
     new, results = weights(model), []
+    accelerator.register_save_state_pre_hook(lambda *given: Path(given[-1], "README.md").write_text("The script's"))
     for number, copy in enumerate(disks_at_every_kill(folder, lambda: accelerator.save_state(folder))):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
