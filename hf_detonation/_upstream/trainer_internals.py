@@ -57,16 +57,10 @@ def use_one_gpu(args: Any) -> None:
     args._n_gpu = min(args.n_gpu, 1)
 
 
-def is_overridden(trainer: Any, *methods: str) -> bool:
-    """Whether a subclass from outside transformers and this package overrides any of them."""
+def is_overridden(trainer: Any, *methods: str, known: tuple[str, ...] = ()) -> bool:
+    """Whether any of them comes from outside transformers, this package and the modules that start with `known`."""
     modules = (getattr(type(trainer), name).__module__ for name in methods)
-    return any(module.partition(".")[0] not in ("transformers", "hf_detonation") for module in modules)
-
-
-def reads_predictions_itself(trainer: Any) -> bool:
-    """A subclass may use an evaluation's predictions on any process. TRL's trainers do not."""
-    modules = (getattr(type(trainer), name).__module__ for name in ("evaluate", "evaluation_loop"))
-    return any(module.partition(".")[0] not in ("transformers", "hf_detonation", "trl") for module in modules)
+    return any(not module.startswith(("transformers.", "hf_detonation.", *known)) for module in modules)
 
 
 def counts_labels_itself(trainer: Any) -> bool:

@@ -9,6 +9,8 @@ from .patching import wrap_method
 
 # Its stable trainers. What the experimental ones do with a gather is not known.
 STABLE_MODULES = "trl.trainer."
+# Its loss is a sum over the count of labels, as Trainer's is, unless it `adds_router_loss`.
+SFT_MODULE = "trl.trainer.sft_trainer"
 # What a trainer changes as it trains, where it has them.
 _STATE = ("_total_train_tokens", "entropy_coef", "_last_world_entropy")
 _ROLLOUTS = ("_step", "_buffered_inputs")
@@ -25,6 +27,10 @@ def wrap_prepare_fsdp(wrapper: Callable[..., Any]) -> None:
 def wrap_precompute(trainer: Any, wrapper: Callable[..., Any]) -> None:
     if hasattr(trainer, "_precompute_ref_logps"):
         wrap_method(trainer, "_precompute_ref_logps", wrapper)
+
+
+def adds_router_loss(trainer: Any) -> bool:
+    return getattr(trainer, "aux_loss_enabled", False)
 
 
 def training_metrics(trainer: Any) -> dict[str, list[float]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 
-_SPEEDS = ("_runtime", "_per_second", "_preparation_time")
+_COSTS = ("_runtime", "_per_second", "_preparation_time", "_bytes_sent")
 
 
 def train_and_report(trainer: Any) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def train_and_report(trainer: Any) -> dict[str, Any]:
     before: dict[str, Any] = next(at_start, {})
     after = trainer.evaluate()
     trainer.save_model()  # after that, since it gives every node the same buffers, such as BatchNorm's
-    names = [name for name in after if name in before and name.startswith("eval_") and not name.endswith(_SPEEDS)]
+    names = [name for name in after if name in before and name.startswith("eval_") and not name.endswith(_COSTS)]
     results |= after | {f"{name}_before": before[name] for name in names}
     if args.should_save:
         Path(args.output_dir, "all_results.json").write_text(json.dumps(results, indent=4, sort_keys=True) + "\n")

@@ -12,6 +12,7 @@ from transformers.trainer_utils import has_length
 
 from .._upstream import accelerate_internals, trainer_internals
 from .._upstream.patching import changed
+from .._upstream.trl_internals import STABLE_MODULES
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from .callbacks import flexdemo_in, shared_weights
@@ -43,7 +44,9 @@ class Evaluation:
         # A subclass's own loss may gather a value for each row, and then needs batches of one size.
         if not trainer_internals.is_overridden(trainer, "compute_loss", "prediction_step"):
             step = partial(self._step_without_padding, step)
-        used_by_all = predicting or not trainer.compute_metrics or trainer_internals.reads_predictions_itself(trainer)
+        # A subclass may use the predictions on any process. TRL's trainers do not.
+        own_use = trainer_internals.is_overridden(trainer, "evaluate", "evaluation_loop", known=(STABLE_MODULES,))
+        used_by_all = predicting or own_use or not trainer.compute_metrics
         outputs = EvaluationOutputs(trainer, self._topology, to_first=not used_by_all)
         with (
             changed(trainer.args, "average_tokens_across_devices", False),  # each batch gets its own mean

@@ -9,6 +9,7 @@ from transformers import Trainer
 
 from .._upstream import torch_internals, trainer_internals
 from .._upstream.patching import changed
+from .._upstream.trl_internals import SFT_MODULE, adds_router_loss
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
@@ -68,7 +69,8 @@ class StepCounts:
     def _divides_whole_loss(self) -> bool:
         """A loss of the user's may do anything with the count, and that of a router of experts does not use it."""
         trainer = self._trainer
-        if trainer_internals.is_overridden(trainer, "compute_loss", "training_step", "get_batch_samples"):
+        methods = "compute_loss", "training_step", "get_batch_samples"
+        if trainer_internals.is_overridden(trainer, *methods, known=(SFT_MODULE,)) or adds_router_loss(trainer):
             return False
         config = getattr(trainer.model, "config", None)
         configs = config, getattr(config, "text_config", None)

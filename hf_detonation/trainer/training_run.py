@@ -45,8 +45,8 @@ class TrainingRun(TrainerCallback):
         args, handler = self._trainer.args, self._trainer.callback_handler
         asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         ours = [ControlFlags(self._topology), self] if self._topology.world.size > 1 else [self]
-        handler.callbacks += ours
         self._integration.begin(self.load_best_model)
+        handler.callbacks += ours
         try:
             with self._preemption.watching(), waiting_for("the other processes", other_work=True):
                 if choice := choose_checkpoint(args, self._topology, self._launch, asked):

@@ -94,10 +94,10 @@ def test_from_trainer_to_flexdemo():
     for name, reports in ran.runs.items():
         (weights,) = {report["weights"] for report in reports}
         assert len(reports) == 4 and weights != ran.untrained
-        assert {report["held"] for report in reports} == {ran.parameters // (1 if name == "Stock Trainer" else 2)}
+        assert {report["held"] for report in reports} == {ran.parameters // (1 if name == "Plain Trainer" else 2)}
         assert ran.final[name] < 0.6 * reports[0]["losses"][0][1]
     # Clipping within each node is the one difference between these two.
-    assert ran.final["Dense"] == pytest.approx(ran.final["Stock Trainer"], rel=0.03)
+    assert ran.final["Dense"] == pytest.approx(ran.final["Plain Trainer"], rel=0.03)
     assert ran.sent["Dense"] == pytest.approx(4 * ran.parameters, rel=1e-3)  # a payload has a short trailer
     assert 0 < ran.sent["FlexDeMo"] < ran.sent["Dense"] / 20
 

@@ -27,10 +27,10 @@ class Trl(Integration):
         trl_internals.wrap_precompute(trainer, self._precompute)
         # GRPO and RLOO compare the completions of one prompt, so a replica must have them all.
         self._rows, self._group = (
-            getattr(trainer.args, name, 0) for name in ("generation_batch_size", "num_generations")
+            getattr(trainer.args, name, None) or 0 for name in ("generation_batch_size", "num_generations")
         )
         replicas = self._topology.link.size
-        self._in_replica = replicas > 1 and not (self._rows and self._group and self._rows // replicas % self._group)
+        self._in_replica = replicas > 1 and not (self._group and self._rows // replicas % self._group)
 
     def begin(self, load_best_model: Callable[[], None]) -> None:
         if (replicas := self._topology.link.size) > 1 and not self._in_replica:
@@ -58,7 +58,7 @@ class Trl(Integration):
         metrics.update(merge_metrics(everyone, self._rows))
         trainer.state.num_input_tokens_seen = sum(tokens) // link.size  # each replica counts its own for all
         for column in trl_internals.completion_columns(trainer):  # and its own rows stand in for the others'
-            while len(column) > self._rows // link.size:
+            while len(column) > column.maxlen // link.size:
                 column.popleft()
 
     def other_models(self) -> list[nn.Module]:

@@ -22,6 +22,7 @@ PAIRS = [
 # Two steps share a generation, so step 3 ends amid one, and in the second epoch.
 ONLINE = {"num_generations": 2, "max_completion_length": 3, "num_iterations": 2, "beta": 0.1}
 TRAINERS = {
+    "SFT": {},
     "DPO": {},
     "KTO": {},
     "Reward": {},
@@ -51,6 +52,8 @@ def build(name, base, folder, settings, lora=False, callbacks=None, size=2, **ch
     data = datasets.Dataset.from_list(PAIRS)
     if name in ("GRPO", "RLOO", "Distillation"):
         data = data.select_columns("prompt").select(range(8 if name == "Distillation" else 4))
+    if name == "SFT":
+        data = data.select_columns(["prompt", "chosen"]).rename_column("chosen", "completion")
     if not (folder / f"rows{rank()}").exists():
         data.save_to_disk(folder / f"rows{rank()}")
     options = {"max_steps": 5, "learning_rate": 3e-3, "per_device_train_batch_size": size, "max_grad_norm": 0}
