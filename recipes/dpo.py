@@ -1,6 +1,6 @@
 """Teach a language model which of two answers people prefer, with TRL's DPO (arXiv 2305.18290), on several machines.
 
-accelerate launch --config_file recipes/accelerate/emulated_nodes.yaml recipes/dpo.py \
+accelerate launch --config_file recipes/accelerate/emulated_pair.yaml recipes/dpo.py \
     --config recipes/dpo/smollm2_dpo.yaml --train_file my_preferences.jsonl
 
 A row has a prompt, a chosen answer and a rejected one: each a text, or a list of messages. It needs `pip install trl`.

@@ -1,6 +1,6 @@
 """Reward a language model for good answers, with TRL's GRPO (arXiv 2402.03300), on several machines.
 
-accelerate launch --config_file recipes/accelerate/emulated_nodes.yaml recipes/grpo.py \
+accelerate launch --config_file recipes/accelerate/emulated_pair.yaml recipes/grpo.py \
     --config recipes/grpo/smollm2_grpo.yaml --train_file my_questions.jsonl
 
 A row has a prompt and the right answer. Put your own measure in place of `word_overlap`. It needs `pip install trl`.

@@ -6,8 +6,8 @@ beta: 0.1
 method: demo
 
 output_dir: runs/smollm2_dpo
-per_device_train_batch_size: 4
-per_device_eval_batch_size: 16
+per_device_train_batch_size: 8
+per_device_eval_batch_size: 8
 num_train_epochs: 1
 learning_rate: 5.0e-4
 warmup_steps: 2

@@ -8,7 +8,7 @@ max_completion_length: 8
 method: demo
 
 output_dir: runs/smollm2_grpo
-per_device_train_batch_size: 8
+per_device_train_batch_size: 16
 per_device_eval_batch_size: 32
 max_steps: 16
 learning_rate: 1.0e-3

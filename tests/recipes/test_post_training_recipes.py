@@ -24,7 +24,9 @@ def train(folder, config, rows, template, *flags):
 
 def test_dpo_learns_to_prefer_the_chosen_answers(tmp_path):
     rows = [{"prompt": prompt, "chosen": answer, "rejected": answer.upper()} for prompt, answer in questions(64)]
-    results = train(tmp_path, "dpo/smollm2_dpo", rows, CHATML, "--learning_rate", 1e-2)
+    results = train(
+        tmp_path, "dpo/smollm2_dpo", rows, CHATML, "--learning_rate", 1e-2, "--per_device_train_batch_size", 4
+    )
     assert results["eval_rewards/accuracies"] > 0.9 and results["eval_loss"] < results["eval_loss_before"] - 0.1
     assert results["bytes_sent"] > 0
 
