@@ -15,6 +15,8 @@ from ..distributed.channel import as_bytes
 from ..distributed.topology import Topology
 from .patching import changed
 
+_GO_BETWEENS = ("accelerate.", "hf_detonation.plugin.prepare", __name__)
+
 
 @contextmanager
 def gathering_in_replica(accelerator: Any, topology: Topology, callers: str) -> Iterator[None]:
@@ -58,6 +60,6 @@ def gathering_in_replica(accelerator: Any, topology: Topology, callers: str) -> 
 def _caller() -> str:
     """The module that has called Accelerate. A user's own gather may be part of the loss, and must reach everyone."""
     frame = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith(("accelerate.", __name__)) and frame.f_back:
+    while frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS) and frame.f_back:
         frame = frame.f_back
     return frame.f_globals.get("__name__", "")

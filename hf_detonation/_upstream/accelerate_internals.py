@@ -72,6 +72,11 @@ def mark_prepared(accelerator: Accelerator, model: nn.Module) -> None:
         accelerator._models.append(model)
 
 
+def forget_optimizer(accelerator: Accelerator, wrapper: Any) -> None:
+    """Otherwise fp16 gradients would be unscaled for it too, and so twice."""
+    accelerator._optimizers[:] = [each for each in accelerator._optimizers if each is not wrapper]
+
+
 def register_sharded(accelerator: Accelerator, model: nn.Module) -> nn.Module:
     """The rest of `prepare`, which compiles the model if asked. Accelerate 1.15 refuses a model alone before that."""
     # It would shard a model that we have left plain, over all machines.

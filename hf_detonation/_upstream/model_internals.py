@@ -1,8 +1,7 @@
 """The private names of transformers' models and of bitsandbytes' layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -32,12 +31,12 @@ def keep_trainable_layout(module: nn.Module) -> None:
         vars(module)["support_avx512bf16_for_cpu"] = False
 
 
-def generate_within(model: nn.Module, anywhere: Callable[[bool], bool] = bool) -> None:
+def generate_alone(model: nn.Module) -> None:
     """With `synced_gpus`, `generate` would ask all machines after each token whether they have finished."""
     for module in model.modules():
         if hasattr(type(module), "_has_unfinished_sequences"):
-            vars(module)["_has_unfinished_sequences"] = partial(_has_unfinished, anywhere)
+            vars(module)["_has_unfinished_sequences"] = _has_unfinished
 
 
-def _has_unfinished(anywhere: Callable[[bool], bool], this_peer_finished: bool, synced_gpus: bool, device: Any) -> bool:
-    return anywhere(not this_peer_finished) if synced_gpus else not this_peer_finished
+def _has_unfinished(this_peer_finished: bool, *unused: Any, **also_unused: Any) -> bool:
+    return not this_peer_finished

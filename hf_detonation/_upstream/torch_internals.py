@@ -1,8 +1,7 @@
-"""torch's private names: FSDP's state, the GradScaler, autograd's engine and the hook on all optimizers."""
+"""torch's private names: the GradScaler, autograd's engine and the hook on all optimizers."""
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,24 +9,6 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..distributed.parameters import local
-
-
-def reduce_unused_gradients(layer: Any) -> None:
-    """Make FSDP reduce zeros for parameters without a gradient; otherwise a node's processes send different sizes.
-
-    torch has a switch for this from 2.13 on, which fails under accumulation with a `reduce_dtype`.
-    """
-
-    def fill_first(group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
-        for param in group.fsdp_params:
-            gathered = getattr(param, "_unsharded_param", None)
-            if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                gathered.grad = torch.zeros_like(gathered)
-        post_backward(*unused)
-
-    state = layer._get_fsdp_state()
-    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
-        group.post_backward = partial(fill_first, group, group.post_backward)
 
 
 def agree_on_overflow(scaler: Any, optimizer: torch.optim.Optimizer, anywhere: Callable[[bool], bool]) -> None:
@@ -50,6 +31,14 @@ def agree_on_overflow(scaler: Any, optimizer: torch.optim.Optimizer, anywhere: C
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, run `callback` when the pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, values)
 
 
 def tensors_in(output: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ replicas say travels ahead of the payloads, and is read only when the link is wa
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
@@ -66,10 +66,10 @@ class Answer(NamedTuple):
 
 
 class RollCall:
-    """`topology` must have groups of its own."""
+    """`topology` must have groups of its own. `before_call` serves the peers that still need this process's shards."""
 
-    def __init__(self, topology: Topology, steps: int = 0) -> None:
-        self._topology, self._steps = topology, steps
+    def __init__(self, topology: Topology, steps: int = 0, before_call: Callable[[], None] = lambda: None) -> None:
+        self._topology, self._steps, self._before_call = topology, steps, before_call
         self._backward_passes = self._discards = 0
         self._has_gradient = False
         self._batch = 0, 0, 0
@@ -86,6 +86,7 @@ class RollCall:
 
     def call(self, place: Place) -> None:
         """Waits for this replica alone."""
+        self._before_call()
         world, replica = self._topology.world, self._topology.replica
         own = Answer(world.index, place, self._steps, *self._batch, self._backward_passes, self._discards)
         rows = replica.gather_numbers([*own, self._has_bad_news()])

@@ -72,12 +72,12 @@ def writing_from(model: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
                 module.register_parameter(own_name, parameter)
 
     hold({name: nn.Parameter(state[name], shard.requires_grad) for name, shard in shards.items()})
-    _WHOLE.add(model)
+    _WHOLE.update(model.modules())
     try:
         with model_internals.saving_on_this_rank(model), without_example_outputs(model):
             yield
     finally:
-        _WHOLE.discard(model)
+        _WHOLE.difference_update(model.modules())
         hold(shards)
 
 

@@ -3,29 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-    register_fsdp_forward_method,
-)
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from .._upstream import model_internals, torch_internals
+from .._upstream import torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_packed, local, owners_of
 from ..distributed.topology import Topology
-from ..optimizer.uncopied import do_nothing
-from .execution_order import check_order
-from .precision import HALF, autocast, cast_inputs, fp32_norms, settle_policy
+from .precision import HALF, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
 
 
@@ -39,8 +30,8 @@ def shard_model(
     precision: MixedPrecisionPolicy | None,
     offload: OffloadPolicy,
     reshard_after_forward: bool,
-) -> None:
-    """Afterwards every replica holds rank 0's model, with its trainable weights in fp32."""
+) -> MixedPrecisionPolicy:
+    """Afterwards every replica holds rank 0's model, with its trainable weights in fp32. Returns the policy in use."""
     _check(model, topology)
     policy = settle_policy(model, precision)
     norms, owners = fp32_norms(model, policy), owners_of(model)
@@ -55,7 +46,7 @@ def shard_model(
         for old in [parameter for parameter in layer.parameters() if id(parameter) in owners]:
             stays = old.ndim == 0 and isinstance(offload, CPUOffloadPolicy)
             new = nn.Parameter(
-                _from_first_process(old, topology.replica).to("cpu" if stays else device), old.requires_grad
+                from_first_process(old, topology.replica).to("cpu" if stays else device), old.requires_grad
             )
             for module, name in owners.pop(id(old)):
                 module.register_parameter(name, new)
@@ -74,25 +65,9 @@ def shard_model(
             ignored_params={*scalars, *packed},
         )
         torch_internals.restore_class_name(layer, class_name)
-        torch_internals.reduce_unused_gradients(layer)
     tensors = (*model.parameters(), *model.buffers())
     agreement.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
-
-    autocast(model, policy.param_dtype, device)
-    if whole:
-        model_internals.generate_within(model)
-        # Accelerate calls the first on every model, and a script may call the others whatever its layout.
-        vars(model).update(dict.fromkeys(("set_requires_gradient_sync", "reshard", "unshard"), do_nothing))
-        return
-    model_internals.generate_within(model, topology.replica.anywhere)
-    model.register_forward_pre_hook(lambda _, *inputs: cast_inputs(policy.param_dtype, *inputs), with_kwargs=True)
-    model.register_forward_hook(_reshard_without_backward)
-    if scalars and topology.replica.size > 1:
-        model.register_forward_hook(partial(_average_after_backward, scalars, topology.replica))
-    if layers and topology.replica.size > 1:
-        check_order(model, layers, topology.replica)
-    if hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")
+    return policy
 
 
 def _check(model: nn.Module, topology: Topology) -> None:
@@ -136,7 +111,7 @@ def _configuration(model: nn.Module) -> dict[str, Any]:
     return {place: value for name, config in described.items() for place, value in flatten(name, config)}
 
 
-def _from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
+def from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
     """The node's other processes may have other seeds or, under low-RAM loading, weights that nothing initialised."""
     dtype = torch.float32 if tensor.requires_grad else tensor.dtype
     if replica.index == 0 and not tensor.is_meta:
@@ -152,30 +127,5 @@ def _share_buffers(model: nn.Module, replica: Channel, device: torch.device) -> 
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in shared:
-                shared[buffer] = _from_first_process(buffer, replica).to(device)
+                shared[buffer] = from_first_process(buffer, replica).to(device)
             setattr(module, name, shared[buffer])
-
-
-def _reshard_without_backward(model: Any, inputs: Any, output: Any) -> None:
-    """FSDP keeps the root gathered for a backward pass. Without one, a step would leave that copy stale."""
-    if not torch.is_grad_enabled():
-        model.reshard()
-
-
-@torch.compiler.disable
-def _average_after_backward(
-    scalars: Sequence[nn.Parameter], replica: Channel, model: nn.Module, inputs: Any, output: Any
-) -> None:
-    """Do for the scalars what FSDP does for the rest. Averaging a sum twice does no harm, so accumulation works."""
-    trainable = [scalar for scalar in scalars if scalar.requires_grad]
-    outputs = [tensor for tensor in torch_internals.tensors_in(output) if tensor.requires_grad]
-
-    def average() -> None:
-        own = torch.stack([torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in trainable])
-        for scalar, mean in zip(trainable, replica.start_sum(own).wait() / replica.size, strict=True):
-            scalar.grad = mean.clone()
-
-    if trainable and outputs:
-        torch.autograd.graph.register_multi_grad_hook(
-            outputs, lambda _: torch_internals.after_backward(average), mode="any"
-        )

@@ -1,5 +1,6 @@
 """Which modules FSDP gathers one at a time."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,8 +21,7 @@ def modules_to_wrap(model: nn.Module, is_block: Callable[[nn.Module], bool], lis
     uses = _uses(model)
 
     def search(parent: nn.Module) -> Iterator[nn.Module]:
-        # Under LayerDrop each process skips other layers, and would wait for a gather that its peers never start.
-        if getattr(parent, "layerdrop", 0) or _is_optional_tower(parent, model):
+        if _is_optional_tower(parent, model):
             return
         placed = not lists_only or isinstance(parent, nn.ModuleList | nn.Sequential)
         for child in parent.children():
@@ -35,10 +35,21 @@ def modules_to_wrap(model: nn.Module, is_block: Callable[[nn.Module], bool], lis
 
 
 def _is_optional_tower(module: nn.Module, model: nn.Module) -> bool:
-    """A model of text runs its encoder of images or sound only for the batches that have some."""
-    if not hasattr(type(module), "main_input_name") or getattr(model, "main_input_name", None) != "input_ids":
+    """A model of text runs its encoder of images or sound only for the batches that have some.
+
+    Block by block, a process without any would have to take part in each gather and each reduction of its peers.
+    """
+    if module is model or getattr(model, "main_input_name", None) != "input_ids":
         return False
-    return module.main_input_name != "input_ids" or "text" not in getattr(module, "input_modalities", "text")
+    if hasattr(type(module), "main_input_name") and (
+        module.main_input_name != "input_ids" or "text" not in getattr(module, "input_modalities", "text")
+    ):
+        return True
+    # Many towers inherit both declarations from their whole model, or make none. Their config gives them away.
+    config: Any = vars(module).get("config")
+    if not hasattr(config, "get_text_config") or hasattr(config.get_text_config(), "vocab_size"):
+        return False
+    return bool(re.search("Vision|Visual|Image|Video|Audio|Speech", type(config).__name__))
 
 
 def _uses(module: nn.Module) -> Counter[int]:

@@ -31,6 +31,11 @@ class SharedWeights:
         finally:
             self._swap()
 
+    def swapped(self) -> bool:
+        """Whether the model holds other weights than those that it trains."""
+        optimizer = self._optimizer() if self.showing else None
+        return optimizer is not None and any("anchor" in state for state in optimizer.state.values())
+
     def follow(self, model: nn.Module) -> None:
         """Show them by themselves while `model` is evaluated: in eval mode, and without gradients or generating."""
         if self._model is None:

@@ -17,6 +17,7 @@ from ..config import settings_file
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_number, check_whole
 from ..distributed.parameters import reshard
+from ..fsdp.prepared_model import PreparedModel
 from ..fsdp.sharding import shard_model
 from ..fsdp.wrap_policy import checkpoint_activations, modules_to_wrap
 from ..membership.launcher import connect_world
@@ -83,9 +84,9 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         self._checkpoint_layers, self.activation_checkpointing = self.activation_checkpointing, False  # type: ignore[has-type]
 
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
-        """Shard `model`, unless it is sharded already. Accelerate then leaves it alone."""
+        """Shard `model`, or else whatever it has gained since it was sharded. Accelerate then leaves it alone."""
         model = torch_internals.uncompiled(model)
-        if not isinstance(model, FSDPModule) and model not in self._models:
+        if not self._models.prepare_again(model) and not isinstance(model, FSDPModule):
             self._shard(model)
         reshard(model)
 
@@ -109,7 +110,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 "transformer_cls_names_to_wrap, with auto_wrap_policy='transformer_based_wrap'."
             )
         with self._models.sharding(model):
-            shard_model(
+            policy = shard_model(
                 model,
                 layers,
                 self._topology,
@@ -119,6 +120,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 offload=self.cpu_offload,
                 reshard_after_forward=self.reshard_after_forward,
             )
+        PreparedModel(model, self._models.run, self._device, policy)
         for layer in layers if self._checkpoint_layers else ():
             checkpoint_activations(layer)
 

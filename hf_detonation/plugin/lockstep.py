@@ -15,15 +15,24 @@ from ..membership.launcher import connect_lane
 class Lockstep:
     """It does nothing until a model is prepared, nor ever without `own_loop`."""
 
-    def __init__(self, accelerator: Any, topology: Topology, timeout_seconds: float, own_loop: bool) -> None:
+    def __init__(
+        self,
+        accelerator: Any,
+        topology: Topology,
+        timeout_seconds: float,
+        own_loop: bool,
+        before_call: Callable[[], None],
+    ) -> None:
         self._accelerator, self._topology, self._timeout_seconds = accelerator, topology, timeout_seconds
-        self._own_loop = own_loop
+        self._own_loop, self._before_call = own_loop, before_call
         self._roll: RollCall | None = None
 
     def follow(self, model: nn.Module) -> None:
         """Every process must call this."""
         if self._roll is None and self._own_loop and self._topology.world.size > 1:
-            self._roll = RollCall(connect_lane(self._topology, self._timeout_seconds, "roll call"))
+            self._roll = RollCall(
+                connect_lane(self._topology, self._timeout_seconds, "roll call"), before_call=self._before_call
+            )
             wrap_method(self._accelerator, "backward", self._backward)
             wrap_method(self._accelerator, "clip_grad_norm_", self._clip)
             wrap_method(self._accelerator, "wait_for_everyone", self._wait)

@@ -36,7 +36,7 @@ class Preparing:
     ) -> None:
         self._accelerator, self._topology, self._models = accelerator, topology, models
         self._shard, self._own_loop = shard, own_loop
-        self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop)
+        self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop, models.order.meet)
         self._scheduler_watch = SchedulerWatch(accelerator, topology)
 
     def install(self) -> None:
@@ -53,11 +53,20 @@ class Preparing:
         wrap_method(accelerator, "prepare_optimizer", self._prepare_optimizer)
         wrap_method(accelerator, "prepare_data_loader", loaders.prepare)
         wrap_method(accelerator, "skip_first_batches", loaders.skip_first_batches)
+        # In a plain loop, the roll call meets ahead of these.
+        with_roll_call = () if self._own_loop else ("wait_for_everyone", "gather", "reduce", "clip_grad_norm_")
+        for name in ("pad_across_processes", *with_roll_call):
+            wrap_method(accelerator, name, self._after_meeting)
         replace_method(accelerator, "save_state", state.save)
         replace_method(accelerator, "load_state", state.load)
         replace_method(
             accelerator, "get_state_dict", partial(self._models.state_dict, accelerator.is_local_main_process)
         )
+
+    def _after_meeting(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A peer that still runs the model needs this process's shards, and would never reach the collective."""
+        self._models.order.meet()
+        return original(*args, **kwargs)
 
     def _prepare(self, original: Any, *objects: Any, device_placement: list[Any] | None = None) -> Any:
         accelerator, results = self._accelerator, list(objects)

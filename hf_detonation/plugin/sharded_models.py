@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,8 +14,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._upstream import torch_internals
 from .._upstream.sentence_transformers_internals import is_their_model
+from ..distributed.parameters import owners_of
 from ..distributed.topology import Topology
+from ..fsdp.collective_order import CollectiveOrder
 from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_model
+from ..fsdp.prepared_model import Run, find_prepared
 from ..optimizer import FlexDeMo
 from ..optimizer.uncopied import wrap_uncopied
 
@@ -23,40 +26,65 @@ from ..optimizer.uncopied import wrap_uncopied
 class ShardedModels:
     def __init__(self, topology: Topology, mesh: DeviceMesh) -> None:
         self._topology, self._mesh = topology, mesh
-        # For each parameter that sharding replaced, its model and its name there.
+        # For each parameter that sharding replaced, a module that holds its successor, and the name there.
         self._replaced = WeakIdKeyDictionary()
+        self._replaced_later = WeakIdKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._savers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._rebound: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[FlexDeMo] = weakref.WeakSet()
-        torch_internals.before_every_step(self.check)  # for the optimizers that never go through `prepare`
-
-    def __contains__(self, model: nn.Module) -> bool:
-        return model in self._models
+        self.order = CollectiveOrder(topology.replica, lambda: any(each._shared.swapped() for each in self.optimizers))
+        self.run = Run(topology, self.order, self._on_replaced)
+        torch_internals.before_every_step(self._before_step)  # also of the optimizers that never go through `prepare`
 
     @contextmanager
     def sharding(self, model: nn.Module) -> Iterator[None]:
-        before = [(name, weakref.ref(parameter)) for name, parameter in model.named_parameters()]
+        owners = owners_of(model)
+        before = [(weakref.ref(parameter), *owners[id(parameter)][0]) for parameter in model.parameters()]
         yield
-        for name, reference in before:
-            if (parameter := reference()) is not None and parameter is not model.get_parameter(name):
-                self._replaced[parameter] = weakref.ref(model), name
-        if hasattr(model, "save_pretrained"):
-            wrap_uncopied(model, "save_pretrained", partial(self._save_pretrained, model))
-        if is_their_model(model):
-            wrap_uncopied(model, "save", partial(self._save_pretrained, model))
+        for reference, module, name in before:
+            if (parameter := reference()) is not None and parameter is not getattr(module, name):
+                self._replaced[parameter] = weakref.ref(module), name
+        self._add(model)
+
+    def prepare_again(self, model: nn.Module) -> bool:
+        """Returns whether `model` was prepared before, by this plugin or an earlier one, and needs no more."""
+        found = find_prepared(model)
+        if len(found) == 1 and (found[0].units or (found[0].model is model and self._mesh.size() == 1)):
+            if found[0].run.topology.replica_ranks == self._topology.replica_ranks:
+                found[0].prepare_again(model, self.run)
+                self._add(model)
+            return True
+        for prepared in found:
+            if not prepared.units:
+                prepared.retire()
+        return False
+
+    def _add(self, model: nn.Module) -> None:
         self._models.add(model)
+        for module in model.modules():  # `merge_and_unload` returns one of these
+            if hasattr(type(module), "save_pretrained") and module not in self._savers:
+                wrap_uncopied(module, "save_pretrained", partial(self._save_pretrained, module))
+                if is_their_model(module):
+                    wrap_uncopied(module, "save", partial(self._save_pretrained, module))
+                self._savers.add(module)
+
+    def _on_replaced(self, replaced: Sequence[tuple[Tensor, nn.Module, str]]) -> None:
+        for parameter, module, name in replaced:
+            self._replaced_later[parameter] = weakref.ref(module), name
+        for optimizer in {*self._rebound, *self.optimizers}:
+            _rebind(optimizer, self._replaced_later)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._replaced_later:
+            _rebind(optimizer, self._replaced_later)
+        self.check(optimizer)
 
     def rebind(self, optimizer: torch.optim.Optimizer) -> None:
         """Point an optimizer that was built before sharding at the sharded parameters."""
-        for group in optimizer.param_groups:
-            for index, parameter in enumerate(group["params"]):
-                if parameter in self._replaced:
-                    if parameter in optimizer.state:
-                        raise ValueError(
-                            "The optimizer has state for the model as it was before sharding. "
-                            "Prepare the model before the first step, and load any state after that."
-                        )
-                    model, name = self._replaced[parameter]
-                    group["params"][index] = model().get_parameter(name)
+        _rebind(optimizer, self._replaced)
+        _rebind(optimizer, self._replaced_later)
+        self._rebound.add(optimizer)
         self.check(optimizer)
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
@@ -110,3 +138,16 @@ class ShardedModels:
 
         with self.shared_weights():
             save_full_model(model, self._topology.replica, folder, None if self._topology.world.index else write)
+
+
+def _rebind(optimizer: torch.optim.Optimizer, replaced: WeakIdKeyDictionary) -> None:
+    for group in optimizer.param_groups:
+        for index, parameter in enumerate(group["params"]):
+            if parameter in replaced:
+                if parameter in optimizer.state:
+                    raise ValueError(
+                        "The optimizer has state for the model as it was before sharding. "
+                        "Prepare the model before the first step, and load any state after that."
+                    )
+                module, name = replaced[parameter]
+                group["params"][index] = getattr(module(), name, parameter)

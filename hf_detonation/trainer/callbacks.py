@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from ..distributed.parameters import local, reshard
+from ..fsdp.collective_order import CollectiveOrder
 from ..optimizer import FlexDeMo
 
 
@@ -19,6 +20,19 @@ def flexdemo_in(optimizer: Any) -> FlexDeMo | None:
 def shared_weights(optimizer: Any) -> AbstractContextManager[None]:
     flexdemo = flexdemo_in(optimizer)
     return nullcontext() if flexdemo is None else flexdemo.shared_weights()
+
+
+class LendShards(TrainerCallback):
+    """Comes after the user's callbacks, of which one may run the model on rank 0 alone, as to print a sample."""
+
+    def __init__(self, order: CollectiveOrder) -> None:
+        self._order = order
+
+    def _meet(self, *args: Any, **kwargs: Any) -> None:
+        self._order.meet()
+
+    on_train_begin = on_epoch_begin = on_pre_optimizer_step = on_step_end = _meet
+    on_epoch_end = on_evaluate = on_save = on_train_end = _meet
 
 
 class FinishAndLog(TrainerCallback):

@@ -59,3 +59,11 @@ def build_from_class(kind: type[FlexDeMo], kwargs: Settings, args: Any, groups: 
 def _learning_rate(args: Any) -> Any:
     """A scheduler would change a tensor in place, and so the arguments."""
     return plain_numbers(args.learning_rate)
+
+
+def is_outgrown(built: Any, in_use: Any, model: nn.Module) -> bool:
+    """Whether Accelerate's wrapper holds the optimizer that we built, and that lacks a trainable parameter."""
+    if not hasattr(in_use, "optimizer") or in_use.optimizer is not built:
+        return False
+    held = {id(parameter) for group in built.param_groups for parameter in group["params"]}
+    return any(parameter.requires_grad and id(parameter) not in held for parameter in model.parameters())

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._upstream import torch_internals, trainer_internals
+from .._upstream import accelerate_internals, torch_internals, trainer_internals
 from .._upstream.patching import changed
 from .._upstream.trainer_overrides import TrainerOverrides
 from ..config import DetonationConfig
@@ -23,7 +23,7 @@ from .accelerator_setup import AcceleratorSetup
 from .callbacks import FinishAndLog, KeepBestModel, shared_weights
 from .evaluation import Evaluation
 from .integrations import Integration, integration_for
-from .param_groups import build_from_class, build_optimizer
+from .param_groups import build_from_class, build_optimizer, is_outgrown
 from .step_counts import StepCounts
 from .training_logs import TrainingLogs
 from .training_run import TrainingRun
@@ -34,6 +34,8 @@ class ShardedTrainer(TrainerOverrides):
     """As the user gave it, to the mixin or to a `DetonationCallback`."""
     _optimizer_settings: dict[str, Any]
     """Of a FlexDeMo that the constructor was given, as an object or as a class."""
+    _built_optimizer: Any = None
+    optimizer: Any
     # These are made with the Accelerator.
     _topology: Topology
     _accelerator_setup: AcceleratorSetup
@@ -64,6 +66,10 @@ class ShardedTrainer(TrainerOverrides):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         reshard(self.model)
+        # A scheduler of the user's own would stay with the old optimizer.
+        if self.lr_scheduler is None and is_outgrown(self._built_optimizer, self.optimizer, self.model):
+            accelerate_internals.forget_optimizer(self.accelerator, self.optimizer)
+            self.optimizer = None
         if self.optimizer is not None:
             return super().create_optimizer(*args, **kwargs)
         given: Any = self.optimizer_cls_and_kwargs
@@ -72,13 +78,14 @@ class ShardedTrainer(TrainerOverrides):
         try:
             groups = self._integration.param_groups() or super().create_optimizer(*args, **kwargs).param_groups
         finally:
-            self.optimizer: Any = None
+            self.optimizer = None
             self.optimizer_cls_and_kwargs = given
         if given is not None:
-            self.optimizer = build_from_class(given[0], given[1], self.args, groups)
+            self.optimizer = self._built_optimizer = build_from_class(given[0], given[1], self.args, groups)
             return self.optimizer
         setup = self._accelerator_setup
         self.optimizer = build_optimizer(self.model, self.args, setup.config, setup.timeout_seconds, groups)
+        self._built_optimizer = self.optimizer
         if not any("betas" in group for group in self.optimizer.param_groups):
             unsupported.warn_of_unused_adam_arguments(self.args)
         return self.optimizer

@@ -15,7 +15,7 @@ from ..distributed.channel import waiting_for
 from ..distributed.topology import Topology
 from ..plugin.data_position import DataPosition
 from .batches import Batches
-from .callbacks import flexdemo_in
+from .callbacks import LendShards, flexdemo_in
 from .checkpointing import Checkpointing
 from .control_flags import ControlFlags
 from .integrations import Integration
@@ -44,7 +44,8 @@ class TrainingRun(TrainerCallback):
         """Gives the folder that Trainer is to resume from."""
         args, handler = self._trainer.args, self._trainer.callback_handler
         asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        ours = [ControlFlags(self._topology), self] if self._topology.world.size > 1 else [self]
+        lending = LendShards(self._trainer.accelerator.state.fsdp_plugin._models.order)
+        ours = [lending, ControlFlags(self._topology), self] if self._topology.world.size > 1 else [self]
         self._integration.begin(self.load_best_model)
         handler.callbacks += ours
         try:

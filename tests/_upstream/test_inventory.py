@@ -132,8 +132,41 @@ PINS = {
     "TrainingArguments._n_gpu": ("transformers:TrainingArguments.n_gpu.fget", "return self._n_gpu"),
     "PreTrainedModel._no_split_modules": ("transformers:LlamaPreTrainedModel", '_no_split_modules = ["LlamaDecoder'),
     "FSDPModule._get_fsdp_state": ("torch.distributed.fsdp:FSDPModule.reshard", "self._get_fsdp_state()"),
-    "FSDPState._fsdp_param_groups": (f"{FSDP}._fsdp_state:FSDPState", "self._fsdp_param_group"),
     "FSDPState._fsdp_param_group": (f"{FSDP}._fsdp_state:FSDPState", "_fsdp_param_group"),
+    "fsdp._fully_shard": (f"{FSDP}:fully_shard", "_init_param_group("),
+    "_fully_shard._fsdp_common": (f"{FSDP}._fsdp_common:TrainingState", "IDLE = ", "PRE_BACKWARD = "),
+    "_fully_shard._fsdp_param": (
+        f"{FSDP}._fsdp_param_group:FSDPParamGroup.__init__",
+        "FSDPParam(param, module_info, mesh_info, post_forward_mesh_info, device, shard_placement_fn, mp_policy,",
+    ),
+    **{
+        f"FSDPState.{name}": (f"{FSDP}._fsdp_state:FSDPState", f"def {name}(self")
+        for name in ("_lazy_init", "_pre_forward", "_post_forward", "_reset_iter_state")
+    },
+    **{
+        f"FSDPState.{name}": (f"{FSDP}._fsdp_state:FSDPState.init", f"self.{name} = ")
+        for name in ("_pre_forward_hook_handle", "_post_forward_hook_handle", "_mp_policy")
+    },
+    "FSDPParamGroup.unshard": (f"{FSDP}._fsdp_param_group:FSDPParamGroup", "self.unshard(", "param_group.unshard("),
+    "FSDPParamGroup._to_sharded": (f"{FSDP}._fsdp_param_group:FSDPParamGroup._to_sharded", "fsdp_param.to_sharded()"),
+    "FSDPParamGroup._all_gather_result": (
+        f"{FSDP}._fsdp_param_group:FSDPParamGroup.unshard",
+        "if self._all_gather_result is not None:",
+    ),
+    **{
+        f"FSDPParamGroup.{name}": (f"{FSDP}._fsdp_param_group:FSDPParamGroup.post_backward", f"self.{name}")
+        for name in ("_training_state", "_orig_dtype", "_reduce_dtype")
+    },
+    "FSDPParam._module_info": (f"{FSDP}._fsdp_param:FSDPParam._setattr_on_modules", "self._module_info.module"),
+    "FSDPParam._setattr_on_modules": (f"{FSDP}._fsdp_param:FSDPParam.to_sharded", "self._setattr_on_modules("),
+    "FSDPParam._post_load_hook_handle": (f"{FSDP}._fsdp_param:FSDPParam.__init__", "self._post_load_hook_handle = "),
+    "DTensor.__class__": ("torch.distributed.tensor:DTensor.__torch_dispatch__", "type(t) is not DTensor"),
+    "_C.DisableTorchFunctionSubclass": ("torch:Tensor.__torch_function__", "_C.DisableTorchFunctionSubclass()"),
+    "Tensor._backward_hooks": ("torch:Tensor.register_hook", "self._backward_hooks = OrderedDict()"),
+    "_C._current_graph_task_id": (f"{FSDP}._fsdp_common:is_bw", "torch._C._current_graph_task_id() != -1"),
+    "Accelerator.pad_across_processes": (f"{TRAINER}.evaluation_loop", "self.accelerator.pad_across_processes("),
+    "BaseTunerLayer.merge": ("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge", "target.merge("),
+    "BaseTunerLayer.unmerge": ("peft.tuners.tuners_utils:BaseTuner.unmerge_adapter", "module.unmerge()"),
     "FSDPParam._unsharded_param": (f"{FSDP}._fsdp_param:FSDPParam", "self._unsharded_param = "),
     "torch._amp_foreach_non_finite_check_and_unscale_": ("torch.amp:GradScaler._unscale_grads_", "torch._amp_foreach_"),
     "Variable._execution_engine": (f"{FSDP}._fsdp_state:FSDPState", "Variable._execution_engine.queue_callback("),

@@ -1,12 +1,13 @@
 """`generate` waits for the processes of its own replica, and for no others."""
 
 import torch
+import transformers
 from accelerate import Accelerator
 from families import build, with_lora
 from processes import rank, run
-from training import batch, language_model
+from training import arguments, assert_trained, batch, language_model, rows, weights
 
-from hf_detonation import DetonationPlugin
+from hf_detonation import DetonationPlugin, DetonationTrainer
 
 
 def generate_with(prepare, process):
@@ -17,6 +18,7 @@ def generate_with(prepare, process):
     tokens = [model.generate(**options) for model in models]
     tokens.append(models[0].generate(**options, num_beams=2))
     tokens.append(models[0].train().generate(**options, synced_gpus=torch.distributed.is_initialized()))
+    tokens.append(models[2].get_base_model().generate(**options, synced_gpus=False))
     return [each.tolist() for each in tokens]
 
 
@@ -30,3 +32,22 @@ def generate_on_one_replica():
 def test_one_replica_generates_alone_to_unequal_lengths():
     everyone = run(generate_on_one_replica, nodes=2, per_node=2)
     assert everyone == [generate_with(lambda model: model, process) for process in range(4)]
+
+
+class Sampling(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.is_world_process_zero:
+            self.tokens = model.generate(batch(1)["input_ids"], max_new_tokens=2)
+
+
+def train_and_sample():
+    model, sampling = language_model(), Sampling()
+    DetonationTrainer(model, arguments(max_steps=2), train_dataset=rows(8), callbacks=[sampling]).train()
+    return weights(model), getattr(sampling, "tokens", None)
+
+
+def test_a_callback_generates_on_rank_0_alone():
+    everyone, tokens = zip(*run(train_and_sample, per_node=2), strict=True)
+    assert_trained(weights(model := language_model()), everyone)
+    model.load_state_dict(everyone[0])
+    assert torch.equal(tokens[0], model.generate(batch(1)["input_ids"], max_new_tokens=2))

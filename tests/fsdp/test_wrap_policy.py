@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from processes import Failure, rank, run
+from processes import rank, run
 from torch import nn
 from training import assert_identical, batch, language_model, weights
 
@@ -68,12 +68,16 @@ class Choosing(nn.Module):
 
 def run_blocks(choices):
     plugin = DetonationPlugin(transformer_cls_names_to_wrap=["Linear"], timeout_seconds=60)
-    Accelerator(fsdp_plugin=plugin).prepare(Choosing())(choices[rank()])
+    accelerator, results = Accelerator(fsdp_plugin=plugin), []
+    for chosen in choices:
+        torch.manual_seed(0)
+        model = Choosing()
+        expected = model(chosen[rank()]).item()
+        results.append((accelerator.prepare(model)(chosen[rank()]).item(), expected))
+    return results
 
 
 @pytest.mark.quick
-def test_processes_that_run_different_blocks_are_stopped():
-    for result in run(run_blocks, ([0, 1], [0, 2]), per_node=2, may_fail=True):
-        assert "run different blocks: layers.1 and layers.2" in result.message
-    short, long = run(run_blocks, ([0], [0, 1]), per_node=2, may_fail=True)
-    assert "nothing more and layers.1" in short.message and isinstance(long, Failure)
+def test_processes_that_run_different_blocks_get_their_own_weights():
+    for results in run(run_blocks, [([0, 1], [0, 2]), ([0], [0, 1])], per_node=2):
+        assert all(got == expected for got, expected in results)

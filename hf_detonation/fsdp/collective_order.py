@@ -1,0 +1,138 @@
+"""Keeps the collectives of a replica's processes in one order, whatever each one's data makes it run.
+
+FSDP matches collectives by their order alone, so processes that run different blocks would mix weights or gradients in
+silence, or wait for ever. Here each process first tells the others what it needs next. If they differ, all take part
+in the most urgent request, and those that did not ask for it go on waiting for their own. That is always possible:
+any process can lend its shard, and a gradient may be reduced in several parts.
+
+The requests are a few bytes between the hosts of one node. They wait for no device, and never cross the link.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from .._upstream import torch_internals
+from ..distributed import agreement
+from ..distributed.channel import Channel
+
+LAST = 1 << 40
+_ALL = -1
+_PEERS = "the other processes of this node, which must run the model too, since each holds only a shard of it"
+
+
+class Stage(IntEnum):
+    """The earlier, the more urgent, so a process that is ahead lets the others catch up."""
+
+    FORWARD = 0
+    END_OF_FORWARD = 1
+    BACKWARD = 2
+    END_OF_BACKWARD = 3
+    ELSEWHERE = 4
+
+
+class Service:
+    """A collective in which a process can take part without needing it. All of a replica build theirs in one order."""
+
+    def __init__(self, name: str, take_part: Callable[[], object], layout: Callable[[], int] = int) -> None:
+        """`layout` is a checksum of what this process would send."""
+        self.name, self.take_part, self.layout = name, take_part, layout
+        self.number = next(_numbers)
+        _services[self.number] = self
+
+
+_numbers = itertools.count(1)
+_services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
+
+
+class _Request(NamedTuple):
+    stage: int
+    place: int
+    service: int
+    """Or 0 for a mere meeting, or `_ALL` for something that no process can do for another."""
+    layout: int
+
+
+class CollectiveOrder:
+    def __init__(self, replica: Channel, weights_swapped: Callable[[], bool]) -> None:
+        self._replica, self._weights_swapped = Channel(replica.group, _PEERS), weights_swapped
+        self._end_is_queued = False
+        self.in_use = False
+
+    def continue_as(self, other: "CollectiveOrder") -> None:
+        """For a model that goes on under a later plugin."""
+        self._replica, self._weights_swapped, other.in_use = other._replica, other._weights_swapped, True
+
+    def ask(self, service: Service, place: int = 0) -> None:
+        """Return when all are ready for the collective of `service`. Within a stage, the lowest `place` goes first."""
+        self._wait(_Request(self._stage(), place, service.number, service.layout()), service.name)
+
+    def require_all(self, action: str) -> None:
+        """Return when all are about to do `action`, and stop all if one is not."""
+        self._wait(_Request(self._stage(), LAST, _ALL, int(agreement.text_checksum(action)[:15], 16)), action)
+
+    def begin_forward(self) -> None:
+        self._end_is_queued = False  # a backward pass that failed has dropped its callbacks
+
+    def end_forward(self, depth: int, needs_backward: bool) -> bool:
+        """Serve the others until their passes end too. Returns whether any of those needs a backward pass."""
+        return self._wait(_Request(Stage.END_OF_FORWARD, -depth, 0, 0), "end a pass", needs_backward)
+
+    @torch.compiler.disable
+    def begin_backward(self) -> None:
+        """From inside a backward pass: at its very end, serve the others until theirs end too."""
+        if not self._end_is_queued:
+            self._end_is_queued = True
+            # In two steps, which puts it behind the callback in which FSDP reduces what is left.
+            torch_internals.after_backward(lambda: torch_internals.after_backward(self._end_backward))
+
+    def meet(self) -> None:
+        """Ahead of any other collective: serve the processes that run the model more often than this one."""
+        if self.in_use:
+            self._wait(_Request(Stage.ELSEWHERE, 0, 0, 0), "go on")
+
+    def _end_backward(self) -> None:
+        self._end_is_queued = False
+        self._wait(_Request(Stage.END_OF_BACKWARD, 0, 0, 0), "end a backward pass")
+
+    def _stage(self) -> Stage:
+        if not torch_internals.in_backward():
+            return Stage.FORWARD
+        self.begin_backward()
+        return Stage.BACKWARD
+
+    @torch.compiler.disable
+    def _wait(self, own: _Request, action: str, flag: bool = False) -> bool:
+        """Whether any process that made the same request passed `flag`."""
+        while self._replica.size > 1:
+            rows = self._replica.gather_numbers([*own, self._weights_swapped(), flag])
+            requests = [_Request(*row[:-2]) for row in rows]
+            chosen = min(requests)
+            if chosen.service and len({row[-2] for row in rows}) > 1:
+                raise RuntimeError(
+                    "Some processes of this node evaluate the weights that the replicas share, while others hold the "
+                    "node's own. Each has only a shard of them, so evaluate and generate on every process."
+                )
+            if len(set(requests)) > 1 and chosen.service:
+                self._check(chosen, action if own == chosen else None)
+            if own == chosen:
+                return any(row[-1] for row, request in zip(rows, requests, strict=True) if request == own)
+            if chosen.service:
+                _services[chosen.service].take_part()
+        return flag
+
+    def _check(self, chosen: _Request, action: str | None) -> None:
+        """Stop all processes unless each can take part."""
+        service = _services.get(chosen.service)
+        if not self._replica.anywhere(service is None or service.layout() != chosen.layout):
+            return
+        action = next(filter(None, self._replica.gather_json(action)))
+        raise RuntimeError(
+            f"A process of this node is about to {action}, and another cannot join in. Each holds only a shard of the "
+            "model, so all must change, freeze and read its weights alike. Do so on every process, or choose "
+            "shard_size=1."
+        )

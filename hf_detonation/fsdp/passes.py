@@ -1,0 +1,100 @@
+"""What happens around a pass through a sharded model: a call of the model, of a model inside it, or of `generate`.
+
+Between passes the modules hold their real parameters, and never FSDP's gathered copies. So whatever a script freezes,
+reads or changes there is what gets trained.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import convert_to_fp32
+from torch import Tensor, nn
+
+from .._upstream import torch_internals
+from ..optimizer.uncopied import Uncopied, wrap_uncopied
+from .precision import HALF, cast_inputs
+from .units import Units
+
+
+class Passes:
+    def __init__(self, units: Units, before: Callable[[nn.Module], torch.dtype | None]) -> None:
+        """`before` is called ahead of each pass, with the module that starts it, and gives the type to compute in."""
+        self._units, self._before = units, before
+        self._depths: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._open = 0
+        self._dtype: torch.dtype | None = None
+
+    def allow_from(self, module: nn.Module, depth: int) -> None:
+        """Let a pass start at `module`, which lies `depth` levels inside the whole model."""
+        if module not in self._depths:
+            module.register_forward_pre_hook(Uncopied(self._enter), prepend=True, with_kwargs=True)
+            module.register_forward_hook(Uncopied(self._leave), always_call=True)
+            if hasattr(type(module), "generate"):
+                wrap_uncopied(module, "generate", partial(self._generate, module))
+        self._depths[module] = depth
+
+    def _generate(self, module: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A process that has finished lends its shards to the others, so they need not stop together."""
+        output = None
+        try:
+            args, kwargs = self._enter(module, args, kwargs) or (args, kwargs)
+            output = generate(*args, **kwargs)
+        finally:
+            ended = self._leave(module, args, output, generating=True)
+        return output if ended is None else ended
+
+    @torch.compiler.disable
+    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        units = self._units
+        self._open += 1
+        if self._open > 1:
+            return None
+        if not torch_internals.in_backward():
+            units.order.begin_forward()
+            units.free()  # the shards may have changed since they were gathered
+            self._dtype = self._before(module)
+        elif module is not units.root_module:  # activation checkpointing, within the root's backward pass
+            return None
+        return units.root.begin(module, *cast_inputs(self._dtype, args, kwargs))
+
+    @torch.compiler.disable
+    def _leave(self, module: nn.Module, args: Any, output: Any, generating: bool = False) -> Any:
+        """`output` is `None` after an exception."""
+        units, was_outermost = self._units, self._open == 1
+        self._open = max(self._open - 1, 0)
+        if not was_outermost:
+            return None
+        if torch_internals.in_backward():
+            return self._end(module, output) if module is units.root_module else None
+        if output is None:
+            units.root.abandon()
+            return None
+        own = bool(_differentiable(output))
+        if units.order.end_forward(self._depths[module], own) and not own and torch.is_grad_enabled():
+            # The data of this process has met no trained weight, and yet it must take part in the backward pass.
+            output = torch_internals.map_tensors(_with_gradient, output)
+        if self._dtype in HALF and not generating:
+            output = convert_to_fp32(output)
+        output = self._end(module, output)
+        if torch.is_grad_enabled() and (own or not generating):
+            units.show_shards()
+        else:
+            units.free()
+        return output
+
+    def _end(self, module: nn.Module, output: Any) -> Any:
+        output = self._units.root.end(module, output)
+        if tensors := _differentiable(output):
+            torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: self._units.begin_backward(), mode="any")
+        return output
+
+
+def _differentiable(output: Any) -> list[Tensor]:
+    return [each for each in torch_internals.tensors_in(output) if each.requires_grad and torch.is_grad_enabled()]
+
+
+def _with_gradient(tensor: Tensor) -> Tensor:
+    return tensor + tensor.new_zeros((), requires_grad=True) if tensor.is_floating_point() else tensor

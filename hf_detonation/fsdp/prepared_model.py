@@ -1,0 +1,217 @@
+"""A model after `prepare`. It catches up with what a script does to it later: new, removed and unfrozen parameters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+
+from .._upstream import fsdp_internals, model_internals, torch_internals
+from ..distributed import agreement
+from ..distributed.parameters import is_packed, local, owners_of
+from ..distributed.topology import Topology
+from ..optimizer.uncopied import Uncopied, do_nothing, wrap_uncopied
+from .collective_order import CollectiveOrder
+from .merging import allow_merging
+from .outside_reads import OutsideReads, gather
+from .passes import Passes
+from .precision import HALF, autocast, settle_policy
+from .sharding import from_first_process
+from .units import Units
+
+_KEY = "_detonation"
+# Accelerate calls the first on every model, and a script may call the others whatever its layout.
+_FSDP_METHODS = ("set_requires_gradient_sync", "reshard", "unshard")
+
+
+class Run(NamedTuple):
+    """What a model needs of the plugin that has prepared it last."""
+
+    topology: Topology
+    order: CollectiveOrder
+    on_replaced: Callable[[Sequence[tuple[Tensor, nn.Module, str]]], None]
+    """Gets each parameter that a shard has replaced, with a module and a name under which to find that."""
+
+
+def find_prepared(model: nn.Module) -> list["PreparedModel"]:
+    """What `model` is, is part of, or contains."""
+    return list(dict.fromkeys(filter(None, (vars(module).get(_KEY) for module in model.modules()))))
+
+
+class PreparedModel:
+    """Every process must build this, for a model that `shard_model` has just been through."""
+
+    def __init__(self, model: nn.Module, run: Run, device: torch.device, policy: MixedPrecisionPolicy) -> None:
+        self.model, self.run, self._device, self._policy = model, run, device, policy
+        self._unequal: list[Tensor] = []
+        """New tensors that are equal within this replica only."""
+        self._stock: list[tuple[str, int]] = []
+        """The name and the `id` of each parameter, when the model was last looked at."""
+        self.units = Units(model, run.order, run.topology.replica) if isinstance(model, FSDPModule) else None
+        autocast(model, policy.param_dtype, device)
+        if self.units:
+            self._reads, self._passes = OutsideReads(run.order), Passes(self.units, self._before_pass)
+        else:
+            model.register_forward_pre_hook(Uncopied(self._before_plain_pass), with_kwargs=True)
+            if device.type != "cpu" and hasattr(type(model), "generate"):
+                wrap_uncopied(model, "generate", partial(_call_on_device, model))
+            vars(model).update(dict.fromkeys(_FSDP_METHODS, do_nothing) | {_KEY: self})
+        self._take_stock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is not prepared."""
+        return do_nothing, ()
+
+    def retire(self) -> None:
+        """For a plain model, which can simply be prepared anew."""
+        vars(self.model).pop(_KEY)
+
+    def prepare_again(self, model: nn.Module, run: Run) -> None:
+        """`model` may be a part, as after `merge_and_unload`, or a new wrapper. Every process must call this."""
+        self.run = run
+        if self.units:
+            self.units.order.continue_as(run.order)
+            self.units.free()
+            if model not in set(self.model.modules()):
+                self.model, self._stock = model, []
+                autocast(model, self._policy.param_dtype, self._device)
+        self._catch_up(training=True)
+
+    def _before_pass(self, module: nn.Module) -> torch.dtype | None:
+        self._reads.forget_copies()
+        self._catch_up(module.training and torch.is_grad_enabled())
+        return self._policy.param_dtype
+
+    @torch.compiler.disable
+    def _before_plain_pass(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if vars(model).get(_KEY) is self and model.training and torch.is_grad_enabled():
+            self._catch_up(training=True)
+        return None if self._device.type == "cpu" else _on_device(model, (args, kwargs))
+
+    def _catch_up(self, training: bool) -> None:
+        """Only `training` waits for other replicas, or changes a type: one may evaluate alone, or try an adapter."""
+        stock = [(name, id(parameter)) for name, parameter in self.model.named_parameters(remove_duplicate=False)]
+        if stock != self._stock or (training and any(parameter.requires_grad for parameter in self._narrow)):
+            self._take_in(training)
+            self._take_stock()
+        if training and self._unequal:
+            tensors, self._unequal = self._unequal, []
+            link = self.run.topology.link
+            agreement.agree(link, {"the tensors added to the model": [list(tensor.shape) for tensor in tensors]})
+            agreement.equalise(link, [local(tensor) for tensor in tensors])
+
+    def _take_stock(self) -> None:
+        model, units = self.model, self.units
+        named = list(model.named_parameters(remove_duplicate=False))
+        self._stock = [(name, id(parameter)) for name, parameter in named]
+        self._known = {id(parameter): parameter for _, parameter in named}  # which keeps their ids from being reused
+        self._narrow = [p for p in self._known.values() if p.dtype in HALF and not _is_quantised(p)]
+        self._buffer_names = {name for name, _ in model.named_buffers()}
+        model_internals.generate_alone(model)
+        if units is None:
+            return
+        units.scalars = [parameter for parameter in self._known.values() if parameter.ndim == 0]
+        self._reads.watch(model.named_parameters())
+        allow_merging(model, units)
+        for name, module in _models_within(model):
+            self._passes.allow_from(module, len(name.split(".")) if name else 0)
+            vars(module)[_KEY] = self
+            if not isinstance(module, FSDPModule):
+                for method in _FSDP_METHODS:
+                    own = getattr(units.root_module, method)
+                    vars(module)[method] = Uncopied(own)
+
+    def _take_in(self, training: bool) -> None:
+        model, units, replica = self.model, self.units, self.run.topology.replica
+        named = {name: parameter for name, parameter in model.named_parameters() if not _is_quantised(parameter)}
+        new = {name for name, parameter in named.items() if id(parameter) not in self._known}
+        widened = {name for name, p in named.items() if training and p.requires_grad and p.dtype in HALF}
+        buffers = [buffer for name, buffer in model.named_buffers() if new and name not in self._buffer_names]
+        if units:
+            shapes = {name: (tuple(named[name].shape), named[name].dtype) for name in sorted(new | widened)}
+            digest = agreement.text_checksum(f"{shapes} {list(named)} {[each.shape for each in buffers]}")
+            units.order.require_all(f"take in changes to the model's parameters (checksum {digest})")
+        if widened:
+            self._settle_precision()
+        owners, replaced = owners_of(model), []
+        homes = dict(self._homes(model, units.by_module.get(units.root_module))) if units else {}
+        for name, old in named.items():
+            if name not in new and name not in widened:
+                continue
+            if old.is_meta:
+                raise ValueError(f"{name} is on the meta device. Load or initialise it on every process.")
+            value = gather(old) if isinstance(old, DTensor) else old.detach()
+            value = value.float() if name in widened else value
+            if name in new:
+                value = from_first_process(value, replica)
+            places, current = owners[id(old)], old
+            if units is None or old.ndim == 0:
+                old.data = value.to(self._device)
+            elif (home := homes[places[0][0]]) is None:
+                raise ValueError(f"{name} lies outside every sharded block. Add it before the model is prepared.")
+            else:
+                home.add(nn.Parameter(value.to(self._device), old.requires_grad), places)
+                current = places[0][0].get_parameter(places[0][1])
+                replaced.append((old, *places[0]))
+            if name in new or any(old is each for each in self._unequal):
+                self._unequal.append(current)
+        owners = owners_of(model)
+        for unit in units.by_module.values() if units else ():
+            unit.keep(lambda shard: owners.get(id(shard), ()))
+        for buffer in buffers:
+            buffer.data = from_first_process(buffer, replica).to(self._device)
+        present = owners.keys() | map(id, model.buffers())
+        self._unequal = [tensor for tensor in (*self._unequal, *buffers) if id(tensor) in present]
+        self.run.on_replaced(replaced)
+
+    def _settle_precision(self) -> None:
+        """Weights that were frozen in 16 bits are about to become fp32, and the others must be able to meet them."""
+        policy = settle_policy(self.model, self._policy)
+        if policy == self._policy:
+            return
+        self._policy = policy
+        autocast(self.model, policy.param_dtype, self._device)
+        if self.units:
+            self.units.set_precision(policy)
+        elif policy.param_dtype == torch.float32:
+            for parameter in self._narrow:
+                parameter.data = parameter.data.float()
+
+    def _homes(self, module: nn.Module, unit: fsdp_internals.Unit | None) -> Iterator[tuple[nn.Module, Any]]:
+        """Each module with the innermost unit around it."""
+        assert self.units
+        unit = self.units.by_module.get(module, unit)
+        yield module, unit
+        for child in module.children():
+            yield from self._homes(child, unit)
+
+
+def _is_quantised(parameter: Tensor) -> bool:
+    return not isinstance(parameter, DTensor) and is_packed(parameter)
+
+
+def _models_within(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """`model` itself, and the models in it that a script may call or keep on their own, such as an adapter's base."""
+    blocks: tuple[str, ...] = ()
+    for name, module in model.named_modules():
+        root = _KEY in vars(module) or module is model
+        if isinstance(module, FSDPModule) and not root:
+            blocks += (f"{name}.",)
+        elif root or (hasattr(type(module), "save_pretrained") and not name.startswith(blocks)):
+            yield name, module
+
+
+def _on_device(model: nn.Module, inputs: Any) -> Any:
+    """As FSDP moves them, so that a script works in every layout."""
+    device = next(model.parameters()).device
+    if all(tensor.device == device for tensor in torch_internals.tensors_in(inputs)):
+        return inputs
+    return torch_internals.map_tensors(lambda tensor: tensor.to(device), inputs)
+
+
+def _call_on_device(model: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _on_device(model, (args, kwargs))
+    return method(*args, **kwargs)

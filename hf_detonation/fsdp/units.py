@@ -1,0 +1,67 @@
+"""The parts of a model that FSDP gathers one at a time, and the scalars that it refuses, with their collectives."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from .._upstream import fsdp_internals, torch_internals
+from ..distributed.channel import Channel
+from .collective_order import LAST, CollectiveOrder, Service
+
+
+class Units:
+    def __init__(self, model: nn.Module, order: CollectiveOrder, replica: Channel) -> None:
+        self.root_module, self.root = model, fsdp_internals.Root(model)
+        self.order, self._replica = order, replica
+        self.by_module: dict[nn.Module, fsdp_internals.Unit] = {}
+        for name, module in model.named_modules():
+            if fsdp_internals.has_own_parameters(module):
+                self.by_module[module] = self._connect(module, name or "the model", len(self.by_module))
+        self.scalars: Sequence[nn.Parameter] = ()
+        self._averaging = Service("average the scalars' gradients", self._average, self._trained_scalars)
+        order.in_use = True
+
+    def _connect(self, module: nn.Module, name: str, number: int) -> fsdp_internals.Unit:
+        # The places follow FSDP's own order, so processes that have parted find together again. Going backward, it
+        # gathers a block ahead of reducing the one above.
+        def before_gather() -> None:
+            self.order.ask(gathering, -2 * number - 3 if torch_internals.in_backward() else number)
+
+        unit = fsdp_internals.Unit(module, before_gather, lambda: self.order.ask(reducing, -2 * number))
+        gathering = Service(f"gather {name}", unit.help_gather)
+        reducing = Service(f"reduce the gradients of {name}", unit.help_reduce, lambda: hash(unit.reduced()))
+        return unit
+
+    def free(self) -> None:
+        for unit in self.by_module.values():
+            unit.free()
+
+    def show_shards(self) -> None:
+        for unit in self.by_module.values():
+            unit.show_shards()
+
+    def set_precision(self, policy: MixedPrecisionPolicy) -> None:
+        for module, unit in self.by_module.items():
+            unit.set_precision(replace(policy, cast_forward_inputs=False) if module is self.root_module else policy)
+
+    def begin_backward(self) -> None:
+        self.order.begin_backward()
+        if any(scalar.requires_grad for scalar in self.scalars):
+            torch_internals.after_backward(self._average_in_turn)
+
+    def _average_in_turn(self) -> None:
+        self.order.ask(self._averaging, LAST)
+        self._average()
+
+    def _trained_scalars(self) -> int:
+        return hash(tuple(scalar.requires_grad for scalar in self.scalars))
+
+    def _average(self) -> None:
+        """Do for the scalars what FSDP does for the rest. Averaging a sum twice does no harm, so accumulation works."""
+        trained = [scalar for scalar in self.scalars if scalar.requires_grad]
+        own = torch.stack([torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in trained])
+        for scalar, mean in zip(trained, self._replica.start_sum(own).wait() / self._replica.size, strict=True):
+            scalar.grad = mean.clone()
