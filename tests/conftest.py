@@ -49,3 +49,12 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.freeze()
     gc.callbacks.clear()  # sitecustomize.py's would hide a test's own objects from the collector
+
+
+@pytest.fixture(scope="module")
+def reused_workers():
+    """For a file whose tests need no new process, and start no process group themselves."""
+    from processes import reusing_workers
+
+    with reusing_workers():
+        yield

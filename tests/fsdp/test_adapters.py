@@ -12,6 +12,8 @@ from training import ENGLISH, arguments, assert_identical, assert_trained, batch
 
 from hf_detonation import DetonationConfig, DetonationTrainer, DetonationTrainerMixin
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 LOW_RAM = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}  # the launcher's defaults
 BASES = {
     "fp32": {},

@@ -12,6 +12,8 @@ from training import arguments, assert_identical, assert_trained, batch, languag
 
 from hf_detonation import DetonationTrainer
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 
 def evaluate_saved(family, folder):
     model, data = build(family)

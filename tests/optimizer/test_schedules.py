@@ -15,6 +15,8 @@ from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer,
 from hf_detonation.cli import main
 from hf_detonation.optimizer.schedules import split_evenly
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 LOCAL = {"sync_every": 5}
 METHODS = {
     **{name: {"replicator": name, "rate": 1 / 4} for name in ("random", "striding", "slicing")},

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 from hf_detonation import DetonationPlugin, FlexDeMo
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 FIXTURE = ROOT / "tests/fixtures/format-1/plain-loop"
 ROWS = [{"labels": torch.arange(32) + 100 * row} for row in range(16)]
 LOADERS = {

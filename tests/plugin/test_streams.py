@@ -13,6 +13,8 @@ from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationPlugin, DetonationTrainer, FlexDeMo
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 
 def read(files):
     for start, count in files:

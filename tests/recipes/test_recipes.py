@@ -28,6 +28,8 @@ from transformers import (
 
 from hf_detonation.data import ImageModelArguments, ModelArguments, load_model
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 
 def train_and_resume(folder, config, flags, steps, resume):
     flags = [*flags, "--max_steps", steps, "--warmup_steps", 1, "--save_on_each_node"]

@@ -1,7 +1,5 @@
 """Runs a function on real processes, with the environment that torchrun would give them."""
 
-import faulthandler
-import multiprocessing
 import os
 import random
 import signal
@@ -10,26 +8,28 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
+from workers import Failure, Workers
+from workers import attempt as attempt
 
 ROOT = Path(__file__).parents[2]
-# Workers fork from a server that has run preload.py, and so start in milliseconds.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["preload"])
 _CHANCE = random.SystemRandom()  # tests seed the global generator
+_pools = None
 
 
-@dataclass
-class Failure:
-    kind: str
-    message: str
-    trace: str
+@contextmanager
+def reusing_workers():
+    """`run` then keeps a group for each layout, which spares a third of a second per process and call."""
+    global _pools
+    _pools = {}
+    try:
+        yield
+    finally:
+        for workers in _pools.values():
+            workers.close()
+        _pools = None
 
 
 def run(function, *args, nodes=1, per_node=1, may_fail=False, cuda=False, timeout=150):
@@ -37,67 +37,19 @@ def run(function, *args, nodes=1, per_node=1, may_fail=False, cuda=False, timeou
 
     `per_node` may be a list, for machines of unequal size.
     """
-    sizes = per_node if isinstance(per_node, list) else [per_node] * nodes
-    places = [(local_rank, size) for size in sizes for local_rank in range(size)]
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    with tempfile.TemporaryDirectory() as folder:
-        workers = []
-        for rank, (local_rank, size) in enumerate(places):
-            environment = {
-                "RANK": rank,
-                "WORLD_SIZE": len(places),
-                "LOCAL_RANK": local_rank,
-                "LOCAL_WORLD_SIZE": size,
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": store.port,
-                "TORCHELASTIC_USE_AGENT_STORE": True,
-            }
-            environment = (environment if len(places) > 1 else {}) | {"GLOO_SOCKET_IFNAME": "lo"}
-            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-            environment |= {"NCCL_HOSTID": rank, "NCCL_SOCKET_IFNAME": "lo"} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
-            work = function, args, environment, Path(folder, str(rank)), timeout
-            workers.append(_CONTEXT.Process(target=_work, args=work))
-            workers[-1].start()
-        results = _collect(workers, Path(folder), timeout)
+    sizes = tuple(per_node if isinstance(per_node, list) else [per_node] * nodes)
+    reuse = _pools is not None and sum(sizes) > 1 and not (may_fail or cuda)
+    workers = (reuse and _pools.pop(sizes, None)) or Workers(sizes, cuda)
+    try:
+        results = workers.call(function, args, timeout, last=not reuse)
+    finally:
+        if workers.reusable:
+            _pools[sizes] = workers
+        else:
+            workers.close()
     failures = [result.trace for result in results if isinstance(result, Failure)]
     assert may_fail or not failures, "\n".join(failures)
     return results
-
-
-def _work(function, args, environment, path, timeout):
-    faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
-    os.environ.update({name: str(value) for name, value in environment.items()})
-    os.chdir(path.parent)
-    multiprocessing.set_start_method(None, force=True)  # or a DataLoader would start a fork server of its own
-    torch.set_num_threads(1)
-    torch.save(attempt(function, *args), path)
-    sys.stdout.flush()
-
-
-def attempt(function, *args, **kwargs):
-    """The result, or a `Failure`."""
-    try:
-        return function(*args, **kwargs)
-    except (Exception, SystemExit) as error:
-        return Failure(type(error).__name__, str(error), traceback.format_exc())
-
-
-def _collect(workers, folder, timeout):
-    deadline = time.monotonic() + timeout
-    try:
-        for worker in workers:
-            worker.join(max(0, deadline - time.monotonic()))
-        paths = [folder / str(rank) for rank in range(len(workers))]
-        results = [
-            torch.load(path, weights_only=False) if path.exists() else Failure("Died", "", f"{worker} gave no result")
-            for path, worker in zip(paths, workers, strict=True)
-        ]
-        hung = [rank for rank, worker in enumerate(workers) if worker.is_alive()]
-        assert not hung, f"ranks {hung} hung; {[result.trace for result in results if isinstance(result, Failure)]}"
-        return results
-    finally:
-        for worker in workers:
-            worker.kill()
 
 
 def rank():

@@ -10,6 +10,8 @@ from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationSeq2SeqTrainer, DetonationTrainer
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 END = 1
 
 

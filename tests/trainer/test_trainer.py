@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 METRICS = ("bytes_sent", "bytes_per_step", "saving_over_dense", "compress_seconds", "wait_seconds")
 
 

@@ -14,6 +14,8 @@ from training import ENGLISH, assert_identical, assert_trained, language_model, 
 
 from hf_detonation import DetonationConfig, DetonationTrainerMixin
 
+pytestmark = pytest.mark.usefixtures("reused_workers")
+
 WORDS = [word for word in ENGLISH.split() if word.isalpha()]
 PAIRS = [
     {"prompt": " ".join(WORDS[i : i + 2]), "chosen": f" {WORDS[i + 2]}", "rejected": f" {WORDS[i + 3].upper()}"}
