@@ -18,7 +18,7 @@ _KEYS = (*SETTING_NAMES, "shard_size", "overrides")
 _unread = ContextVar("unread", default=False)
 
 
-class _Loader(yaml.SafeLoader):
+class UniqueKeyLoader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """PyYAML would let the last of two equal keys win."""
         for index, (key, _) in enumerate(node.value):
@@ -32,7 +32,7 @@ def read() -> Settings:
     if not (name := _name()):
         return {}
     try:
-        values = yaml.load(Path(name).expanduser().read_bytes(), _Loader)
+        values = yaml.load(Path(name).expanduser().read_bytes(), UniqueKeyLoader)
     except OSError as error:
         raise ValueError(
             f"{VARIABLE} names {name}, which cannot be read: {error.strerror}. Copy the file to every node, or unset "

@@ -14,6 +14,7 @@ from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
 from ..config.settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
+from ..config.settings_file import UniqueKeyLoader
 from ..config.validation import suggest
 from ..plugin.launch import meet_on_cpu, on_cpu
 
@@ -30,13 +31,7 @@ _RIVALS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        for index, (key, _) in enumerate(node.value):
-            if any(key.value == earlier.value for earlier, _ in node.value[:index]):
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
+class _Loader(UniqueKeyLoader):
     def construct_document(self, node: Any) -> Any:
         """Leave top-level scalars as typed, for the flag's own parser: YAML would read `save_strategy: no` as false."""
         for _, value in node.value if isinstance(node, yaml.MappingNode) else ():

@@ -46,8 +46,9 @@ class Answer(NamedTuple):
     """That batch's number in its epoch."""
     batches: int
     """All that this loader has given."""
+    drawn: int
     backward_passes: int
-    """Since the last step."""
+    """With the batches `drawn`, since the last step."""
     discards: int
     """How often, since the last step, `zero_grad` has thrown away what those computed."""
 
@@ -55,7 +56,8 @@ class Answer(NamedTuple):
         """Replicas may accumulate over unequal numbers of backward passes, and may step with an emptied gradient."""
         if (self.place, self.steps) != (other.place, other.steps):
             return False
-        other_batch = self.loader == other.loader and self.batch != other.batch
+        left_out = self.drawn - self.backward_passes != other.drawn - other.backward_passes
+        other_batch = self.loader == other.loader and self.batch != other.batch and left_out
         discarded = self.discards != other.discards and self.backward_passes != other.backward_passes
         return self.place != Place.STEP or not (other_batch or discarded)
 
@@ -70,13 +72,13 @@ class RollCall:
 
     def __init__(self, topology: Topology, steps: int = 0, before_call: Callable[[], None] = lambda: None) -> None:
         self._topology, self._steps, self._before_call = topology, steps, before_call
-        self._backward_passes = self._discards = 0
+        self._drawn = self._backward_passes = self._discards = 0
         self._has_gradient = False
         self._batch = 0, 0, 0
         self._travelling: deque[Transfer] = deque()
 
     def note_batch(self, loader: int, batch: int, batches: int) -> None:
-        self._batch = loader, batch, batches
+        self._batch, self._drawn = (loader, batch, batches), self._drawn + 1
 
     def note_backward(self) -> None:
         self._backward_passes, self._has_gradient = self._backward_passes + 1, True
@@ -88,7 +90,7 @@ class RollCall:
         """Waits for this replica alone."""
         self._before_call()
         world, replica = self._topology.world, self._topology.replica
-        own = Answer(world.index, place, self._steps, *self._batch, self._backward_passes, self._discards)
+        own = Answer(world.index, place, self._steps, *self._batch, self._drawn, self._backward_passes, self._discards)
         rows = replica.gather_numbers([*own, self._has_bad_news()])
         if any(row[-1] for row in rows):  # it reaches a replica's processes at different times, and all must stop
             self.settle()
@@ -102,7 +104,8 @@ class RollCall:
                 self.settle()
             raise _out_of_step(*odd)
         if place == Place.STEP:
-            self._steps, self._backward_passes, self._discards, self._has_gradient = self._steps + 1, 0, 0, False
+            self._steps, self._has_gradient = self._steps + 1, False
+            self._drawn = self._backward_passes = self._discards = 0
 
     def settle(self, leave: int = 0) -> None:
         """Wait for the other replicas' answers to all calls but the last `leave`."""

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from processes import Failure, attempt, rank, run
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
-from training import assert_identical, language_model, rows, weights
+from training import assert_identical, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationPlugin, FlexDeMo
 
@@ -76,6 +76,22 @@ def test_a_skipped_step_stops_all_with_the_rank_and_the_counts(case):
     for result in results:
         assert isinstance(result, Failure) and words in result.message, result
         assert f"as if rank {len(results) - 1} had skipped" in result.message
+
+
+def accumulate_unequally():
+    accelerator, model = Accelerator(fsdp_plugin=DetonationPlugin()), small_model()
+    model, optimizer, loader = accelerator.prepare(model, FlexDeMo(model, lr=0.01), DataLoader(rows(16)))
+    batches = iter(loader)
+    for _ in range(3):
+        for _ in range(1 + rank()):
+            accelerator.backward(model(**next(batches)).loss)
+        optimizer.step(), optimizer.zero_grad()
+    optimizer.finish()
+    return weights(model)
+
+
+def test_replicas_may_accumulate_over_unequal_numbers_of_batches():
+    assert_trained(weights(small_model()), run(accumulate_unequally, nodes=2))
 
 
 SCHEDULES = {
