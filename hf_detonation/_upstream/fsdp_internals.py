@@ -11,6 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo
 
 from .patching import changed, replace_method
+from .torch_internals import outside_inference_mode
 
 Places = Sequence[tuple[nn.Module, str]]
 
@@ -81,7 +82,8 @@ class Unit:
         with changed(group, "_all_gather_result", None), group.use_training_state(TrainingState.IDLE):
             self.free()
             type(group).unshard(group)
-            group.wait_for_unshard()
+            with outside_inference_mode():
+                group.wait_for_unshard()
         if not was_whole:
             self.free()
         elif showing:
@@ -144,6 +146,9 @@ class Unit:
                 return
             self.before_gather()
             type(group).unshard(group, async_op)
+            if torch.is_inference_mode_enabled():
+                with outside_inference_mode():
+                    group.wait_for_unshard()
         self.showing_shards = False
 
     def post_backward(self, *unused: Any) -> None:

@@ -1,7 +1,8 @@
 """torch's private names: the GradScaler, autograd's engine and the hook on all optimizers."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,6 +32,16 @@ def agree_on_overflow(scaler: Any, optimizer: torch.optim.Optimizer, anywhere: C
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, run `callback` when the pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """In that mode a `DTensor` can make no view of itself, and FSDP makes buffers that training cannot fill."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def in_backward() -> bool:

@@ -4,6 +4,7 @@ A weight, and whatever is computed from weights alone, stays a `DTensor`. When i
 and in the backward pass its gradient is averaged over the replica, as FSDP does for a block.
 """
 
+import re
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -31,7 +32,7 @@ _ELEMENTWISE_WRITES = frozenset(("copy_", "add_", "sub_", "mul_", "div_", "lerp_
 
 def gather(shard: Any) -> Tensor:
     """The whole of a `DTensor`, on the device that computes. A collective of the replica."""
-    with torch.no_grad():
+    with torch_internals.outside_inference_mode(), torch.no_grad():
         return shard.detach().to(shard.device_mesh.device_type).full_tensor()
 
 
@@ -73,12 +74,8 @@ class OutsideReads:
 
     def _on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name == "__get__":
-            result = function(*args)
-            if type(result) is DTensor and function.__self__.__name__ in _VIEWS:
-                self._note_use(args[0])
-                dtensor_internals.watch(result, self._kind)
-            return result
+        if name == "__get__" and function.__self__.__name__ not in _VIEWS:
+            return function(*args)
         if name == "__set__" and function.__self__.__name__ == "data" and _assign(*args):
             return None
         if name.startswith(_PASSED_ON) or (name in _NO_READS and not (args and isinstance(args[0], DTensor))):
@@ -93,7 +90,19 @@ class OutsideReads:
             self._note_use(tensor)
         if name not in _NO_READS and _is_mixed(tensors):
             return self._call_whole(function, args, kwargs, tensors)
-        result = function(*args, **kwargs)
+        try:
+            with torch_internals.outside_inference_mode():
+                result = function(*args, **kwargs)
+        except RuntimeError as error:
+            # Such as flattening uneven shards. It follows from shapes, so all processes come here.
+            if not re.search("Sharding propagation failed|sharding strategy", str(error)):
+                raise
+            result = self._call_whole(function, args, kwargs, tensors)
+            if _is_differentiable(tensors):
+                return result
+            # A write to this copy would be lost in silence. torch refuses one to a tensor made in inference mode.
+            with torch.inference_mode():
+                return torch_internals.map_tensors(Tensor.clone, result)
         for each in result if isinstance(result, tuple | list) else (result,):
             dtensor_internals.watch(each, self._kind)
         return result
@@ -184,13 +193,22 @@ def _is_plain_array(value: Any) -> bool:
 def _is_mixed(tensors: list[Tensor]) -> bool:
     """A plain number that merely scales a weight leaves it sharded."""
     plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
-    differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in plain)
-    return bool(plain) and (differentiable or any(map(_is_plain_array, plain)) or not any(t.ndim for t in tensors))
+    only_numbers = not any(tensor.ndim for tensor in tensors)
+    return bool(plain) and (_is_differentiable(plain) or any(map(_is_plain_array, plain)) or only_numbers)
+
+
+def _is_differentiable(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _assign(shard: Any, value: Tensor) -> bool:
     """`weight.data = value`, which on a `DTensor` changes nothing that FSDP reads. Returns whether it is done."""
-    if not isinstance(shard, DTensor) or (value.shape, value.dtype) != (shard.shape, shard.dtype):
+    if isinstance(shard, DTensor) and value.shape != shard.shape:
+        raise ValueError(
+            f"A sharded weight of shape {tuple(shard.shape)} cannot take the shape {tuple(value.shape)}. Resize it, "
+            "as with resize_token_embeddings, before the model is prepared, trained or evaluated."
+        )
+    if not isinstance(shard, DTensor) or value.dtype != shard.dtype:
         return False
     if isinstance(value, DTensor):
         local(shard).copy_(local(value.redistribute(placements=shard.placements)))

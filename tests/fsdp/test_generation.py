@@ -35,9 +35,12 @@ def test_one_replica_generates_alone_to_unequal_lengths():
 
 
 class Sampling(transformers.TrainerCallback):
+    @torch.inference_mode()
     def on_step_end(self, args, state, control, model, **kwargs):
         if state.is_world_process_zero:
             self.tokens = model.generate(batch(1)["input_ids"], max_new_tokens=2)
+
+    on_train_begin = on_step_end
 
 
 def train_and_sample():

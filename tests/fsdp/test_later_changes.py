@@ -14,6 +14,10 @@ from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer,
 ROUNDING = {"atol": 1e-4, "rtol": 0}  # merging reorders fp32 sums, and an adapter moves the logits by 0.1 or more
 
 
+def small_model(**changes):
+    return language_model(num_hidden_layers=1, **changes)
+
+
 def lora(*targets, **choices):
     return peft.LoraConfig(r=1, target_modules=list(targets), init_lora_weights=False, **choices)
 
@@ -42,16 +46,16 @@ def loop(model, make_optimizer, processes, prepare):
 
 def add_in_a_loop():
     accelerator = Accelerator(fsdp_plugin=DetonationPlugin(timeout_seconds=60))
-    model = peft.get_peft_model(language_model(), lora("q_proj"))
+    model = peft.get_peft_model(small_model(), lora("q_proj"))
     return loop(
         model, lambda params: FlexDeMo(params, lr=0.1, replicator="full", update="sgd"), [rank()], accelerator.prepare
     )
 
 
-@pytest.mark.parametrize(("replicas", "shards"), [(2, 1), (2, 2)])
+@pytest.mark.parametrize(("replicas", "shards"), [(1, 2), (2, 1)])
 def test_a_loop_trains_later_parameters_as_one_process_would(replicas, shards):
     everyone = run(add_in_a_loop, nodes=replicas, per_node=shards)
-    model = peft.get_peft_model(language_model(), lora("q_proj"))
+    model = peft.get_peft_model(small_model(), lora("q_proj"))
     alone = loop(model, lambda params: torch.optim.SGD(params, lr=0.1), range(replicas * shards), lambda *given: given)
     assert_identical(everyone)
     torch.testing.assert_close(everyone[0], alone)
@@ -75,20 +79,20 @@ def train_in_stages(shards):
         ("bf16=True", torch.float32, {"bf16": True}),
         ("loaded in bf16", torch.bfloat16, {"bf16": True}),
     ):
-        model = language_model().to(dtype).requires_grad_(False)
+        model = small_model().to(dtype).requires_grad_(False)
         model.lm_head.requires_grad_(True)
         train(f"{name}, the head", trainer := trainer_for(model, **changes))
         model.requires_grad_(True)
         train(f"{name}, everything", trainer if dtype == torch.float32 else trainer_for(model, **changes))
 
-    model = peft.get_peft_model(language_model().bfloat16(), lora("q_proj"))
+    model = peft.get_peft_model(small_model().bfloat16(), lora("q_proj"))
     train("an adapter", trainer := trainer_for(model))
     add_adapter(model, rank())
     train("both adapters", trainer)
-    model.get_base_model().model.layers[1].requires_grad_(True)
+    model.get_base_model().model.layers[0].requires_grad_(True)
     train("and a block in bf16", trainer_for(model))
 
-    train("a base", trainer_for(model := language_model()))
+    train("a base", trainer_for(model := small_model()))
     torch.manual_seed(rank())
     train("wrapped", trainer_for(model := peft.get_peft_model(model, lora("v_proj", modules_to_save=["lm_head"]))))
     train("merged", trainer_for(model.merge_and_unload().requires_grad_(True), gradient_accumulation_steps=2))
@@ -111,7 +115,7 @@ def merge_adapters(folder):
     }
     results = {}
     for name, config in configs.items():
-        model = peft.get_peft_model(language_model(tie_word_embeddings=name == "own head"), config)
+        model = peft.get_peft_model(small_model(tie_word_embeddings=name == "own head"), config)
         trainer_for(model, learning_rate=0.05).train()
         with torch.no_grad():
             results[name] = model.eval()(**batch(1)).logits

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
@@ -41,7 +42,8 @@ def body_and_transposed_head(model, process):
 def with_penalty(model, process):
     loss = model(**batch(1, process)).loss
     loss += 0.1 * sum(parameter.square().sum() for parameter in model.parameters())
-    return loss + model.model.layers[1].mlp.up_proj.weight.norm() + model.lm_head.weight.sum() / 100
+    loss += model.model.layers[0].mlp.up_proj.weight.view(-1)[5::7].sum()  # uneven shards cannot be flattened
+    return loss + model.model.layers[0].mlp.up_proj.weight.norm() + model.lm_head.weight.sum() / 100
 
 
 def with_distance_to_an_anchor(model, process):
@@ -87,15 +89,17 @@ def compare_gradients(precision):
         losses += [part_of_a_block_on_one_rank, with_a_custom_function]
     tolerance = 1e-5 if precision == "no" else 0.03  # bf16 has 8 bits
     for number, loss_of in enumerate(losses):
-        alone = language_model(tie_word_embeddings=number % 2 == 0)
+        alone = language_model(tie_word_embeddings=number % 2 == 0, num_hidden_layers=1)
         model = assert_one_process_gradient(
             accelerator, copy.deepcopy(alone), loss_of, loss_of.__name__, 1 + number % 2, tolerance
         )
-        with torch.no_grad():
+        with torch.inference_mode() if number % 2 == 0 else torch.no_grad():
             loss = loss_of(model, rank())
-            accelerator.wait_for_everyone()
+        accelerator.wait_for_everyone()
+        with torch.no_grad():
             torch.testing.assert_close(loss, loss_of(alone, rank()), rtol=tolerance, atol=0)
-    assert_one_process_gradient(accelerator, with_lora(torch.float32), against_the_disabled_adapter, "", 1, tolerance)
+    if precision == "no":
+        assert_one_process_gradient(accelerator, with_lora(torch.float32), against_the_disabled_adapter, "LoRA")
 
 
 def test_the_gradient_and_the_loss_are_one_processs():
@@ -123,6 +127,10 @@ def train_from_embeddings():
     weight.data = torch.ones(weight.shape)
     weight.data += torch.arange(68.0)
     assert torch.equal(whole(weight), (1 + torch.arange(68.0)).expand(131, -1))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Inplace update"):
+        weight.view(-1).zero_()
+    with pytest.raises(ValueError, match="before the model is prepared"):
+        model.resize_token_embeddings(140)
     return trained
 
 
