@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from ..distributed.parameters import local, owners_of
 from ..optimizer.uncopied import Uncopied, wrap_uncopied
 from .outside_reads import cut_like, gather
-from .units import Units
+from .sharded_blocks import Units
 
 _METHODS = ("merge", "unmerge")
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._upstream import torch_internals
 from ..optimizer.uncopied import Uncopied, wrap_uncopied
 from .precision import HALF, cast_inputs
-from .units import Units
+from .sharded_blocks import Units
 
 
 class Passes:

@@ -20,7 +20,7 @@ from .outside_reads import OutsideReads, gather
 from .passes import Passes
 from .precision import HALF, autocast, settle_policy
 from .sharding import from_first_process
-from .units import Units
+from .sharded_blocks import Units
 
 _KEY = "_detonation"
 # Accelerate calls the first on every model, and a script may call the others whatever its layout.
