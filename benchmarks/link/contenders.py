@@ -70,8 +70,8 @@ def _in_loop(pause, name, model, data, rows):
 
 
 def _shard(model, mesh, **options):
-    for unit in (*model.model.layers, model) if mesh.size() > 1 else ():
-        fully_shard(unit, mesh=mesh, **options)
+    for block in (*model.model.layers, model) if mesh.size() > 1 else ():
+        fully_shard(block, mesh=mesh, **options)
 
 
 def _adamw(name, model, mesh):

@@ -41,7 +41,7 @@ def has_own_parameters(module: Any) -> bool:
     return isinstance(module, FSDPModule) and module._get_fsdp_state()._fsdp_param_group is not None
 
 
-class Unit:
+class Block:
     """The parameters of one sharded module. FSDP calls `before_gather` and `before_reduce` ahead of its collectives."""
 
     def __init__(self, module: Any, before_gather: Callable[[], object], before_reduce: Callable[[], object]) -> None:

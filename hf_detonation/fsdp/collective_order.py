@@ -67,7 +67,7 @@ class CollectiveOrder:
         """For a model that goes on under a later plugin."""
         self._replica, self._weights_swapped, other.in_use = other._replica, other._weights_swapped, True
 
-    def ask(self, service: Service, place: int = 0) -> None:
+    def request(self, service: Service, place: int = 0) -> None:
         """Return when all are ready for the collective of `service`. Within a stage, the lowest `place` goes first."""
         self._wait(_Request(self._stage(), place, service.number, service.layout()), service.name)
 

@@ -138,7 +138,7 @@ class OutsideReads:
 
     def _announce(self, service: Service | None, tensor: Tensor) -> None:
         if service:
-            self._order.ask(service)
+            self._order.request(service)
         else:
             self._order.require_all(f"use a tensor of shape {tuple(tensor.shape)} that is computed from weights")
 

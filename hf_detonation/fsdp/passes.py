@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from .._upstream import torch_internals
 from ..optimizer.uncopied import Uncopied, wrap_uncopied
 from .precision import HALF, cast_inputs
-from .sharded_blocks import Units
+from .sharded_blocks import ShardedBlocks
 
 
 class Passes:
-    def __init__(self, units: Units, before: Callable[[nn.Module], torch.dtype | None]) -> None:
+    def __init__(self, blocks: ShardedBlocks, before: Callable[[nn.Module], torch.dtype | None]) -> None:
         """`before` is called ahead of each pass, with the module that starts it, and gives the type to compute in."""
-        self._units, self._before = units, before
+        self._blocks, self._before = blocks, before
         self._depths: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._open = 0
         self._dtype: torch.dtype | None = None
@@ -48,47 +48,47 @@ class Passes:
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        units = self._units
+        blocks = self._blocks
         self._open += 1
         if self._open > 1:
             return None
         if not torch_internals.in_backward():
-            units.order.begin_forward()
-            units.free()  # the shards may have changed since they were gathered
+            blocks.order.begin_forward()
+            blocks.free()  # the shards may have changed since they were gathered
             self._dtype = self._before(module)
-        elif module is not units.root_module:  # activation checkpointing, within the root's backward pass
+        elif module is not blocks.root_module:  # activation checkpointing, within the root's backward pass
             return None
-        return units.root.begin(module, *cast_inputs(self._dtype, args, kwargs))
+        return blocks.root.begin(module, *cast_inputs(self._dtype, args, kwargs))
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any, generating: bool = False) -> Any:
         """`output` is `None` after an exception."""
-        units, was_outermost = self._units, self._open == 1
+        blocks, was_outermost = self._blocks, self._open == 1
         self._open = max(self._open - 1, 0)
         if not was_outermost:
             return None
         if torch_internals.in_backward():
-            return self._end(module, output) if module is units.root_module else None
+            return self._end(module, output) if module is blocks.root_module else None
         if output is None:
-            units.root.abandon()
+            blocks.root.abandon()
             return None
         own = bool(_differentiable(output))
-        if units.order.end_forward(self._depths[module], own) and not own and torch.is_grad_enabled():
+        if blocks.order.end_forward(self._depths[module], own) and not own and torch.is_grad_enabled():
             # The data of this process has met no trained weight, and yet it must take part in the backward pass.
             output = torch_internals.map_tensors(_with_gradient, output)
         if self._dtype in HALF and not generating:
             output = convert_to_fp32(output)
         output = self._end(module, output)
         if torch.is_grad_enabled() and (own or not generating):
-            units.show_shards()
+            blocks.show_shards()
         else:
-            units.free()
+            blocks.free()
         return output
 
     def _end(self, module: nn.Module, output: Any) -> Any:
-        output = self._units.root.end(module, output)
+        output = self._blocks.root.end(module, output)
         if tensors := _differentiable(output):
-            torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: self._units.begin_backward(), mode="any")
+            torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: self._blocks.begin_backward(), mode="any")
         return output
 
 

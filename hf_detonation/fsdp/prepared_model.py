@@ -19,15 +19,15 @@ from .merging import allow_merging
 from .outside_reads import OutsideReads, gather
 from .passes import Passes
 from .precision import HALF, autocast, settle_policy
+from .sharded_blocks import ShardedBlocks
 from .sharding import from_first_process
-from .sharded_blocks import Units
 
 _KEY = "_detonation"
 # Accelerate calls the first on every model, and a script may call the others whatever its layout.
 _FSDP_METHODS = ("set_requires_gradient_sync", "reshard", "unshard")
 
 
-class Run(NamedTuple):
+class PluginContext(NamedTuple):
     """What a model needs of the plugin that has prepared it last."""
 
     topology: Topology
@@ -44,22 +44,26 @@ def find_prepared(model: nn.Module) -> list["PreparedModel"]:
 class PreparedModel:
     """Every process must build this, for a model that `shard_model` has just been through."""
 
-    def __init__(self, model: nn.Module, run: Run, device: torch.device, policy: MixedPrecisionPolicy) -> None:
-        self.model, self.run, self._device, self._policy = model, run, device, policy
+    def __init__(
+        self, model: nn.Module, context: PluginContext, device: torch.device, policy: MixedPrecisionPolicy
+    ) -> None:
+        self.model, self.context, self._device, self._policy = model, context, device, policy
         self._unequal: list[Tensor] = []
         """New tensors that are equal within this replica only."""
-        self._stock: list[tuple[str, int]] = []
+        self._noted: list[tuple[str, int]] = []
         """The name and the `id` of each parameter, when the model was last looked at."""
-        self.units = Units(model, run.order, run.topology.replica) if isinstance(model, FSDPModule) else None
+        self.blocks = (
+            ShardedBlocks(model, context.order, context.topology.replica) if isinstance(model, FSDPModule) else None
+        )
         autocast(model, policy.param_dtype, device)
-        if self.units:
-            self._reads, self._passes = OutsideReads(run.order), Passes(self.units, self._before_pass)
+        if self.blocks:
+            self._reads, self._passes = OutsideReads(context.order), Passes(self.blocks, self._before_pass)
         else:
             model.register_forward_pre_hook(Uncopied(self._before_plain_pass), with_kwargs=True)
             if device.type != "cpu" and hasattr(type(model), "generate"):
                 wrap_uncopied(model, "generate", partial(_call_on_device, model))
             vars(model).update(dict.fromkeys(_FSDP_METHODS, do_nothing) | {_KEY: self})
-        self._take_stock()
+        self._note_parameters()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is not prepared."""
@@ -69,14 +73,14 @@ class PreparedModel:
         """For a plain model, which can simply be prepared anew."""
         vars(self.model).pop(_KEY)
 
-    def prepare_again(self, model: nn.Module, run: Run) -> None:
+    def prepare_again(self, model: nn.Module, context: PluginContext) -> None:
         """`model` may be a part, as after `merge_and_unload`, or a new wrapper. Every process must call this."""
-        self.run = run
-        if self.units:
-            self.units.order.continue_as(run.order)
-            self.units.free()
+        self.context = context
+        if self.blocks:
+            self.blocks.order.continue_as(context.order)
+            self.blocks.free()
             if model not in set(self.model.modules()):
-                self.model, self._stock = model, []
+                self.model, self._noted = model, []
                 autocast(model, self._policy.param_dtype, self._device)
         self._catch_up(training=True)
 
@@ -93,51 +97,51 @@ class PreparedModel:
 
     def _catch_up(self, training: bool) -> None:
         """Only `training` waits for other replicas, or changes a type: one may evaluate alone, or try an adapter."""
-        stock = [(name, id(parameter)) for name, parameter in self.model.named_parameters(remove_duplicate=False)]
-        if stock != self._stock or (training and any(parameter.requires_grad for parameter in self._narrow)):
+        present = [(name, id(parameter)) for name, parameter in self.model.named_parameters(remove_duplicate=False)]
+        if present != self._noted or (training and any(parameter.requires_grad for parameter in self._narrow)):
             self._take_in(training)
-            self._take_stock()
+            self._note_parameters()
         if training and self._unequal:
             tensors, self._unequal = self._unequal, []
-            link = self.run.topology.link
+            link = self.context.topology.link
             agreement.agree(link, {"the tensors added to the model": [list(tensor.shape) for tensor in tensors]})
             agreement.equalise(link, [local(tensor) for tensor in tensors])
 
-    def _take_stock(self) -> None:
-        model, units = self.model, self.units
+    def _note_parameters(self) -> None:
+        model, blocks = self.model, self.blocks
         named = list(model.named_parameters(remove_duplicate=False))
-        self._stock = [(name, id(parameter)) for name, parameter in named]
+        self._noted = [(name, id(parameter)) for name, parameter in named]
         self._known = {id(parameter): parameter for _, parameter in named}  # which keeps their ids from being reused
         self._narrow = [p for p in self._known.values() if p.dtype in HALF and not _is_quantised(p)]
         self._buffer_names = {name for name, _ in model.named_buffers()}
         model_internals.generate_alone(model)
-        if units is None:
+        if blocks is None:
             return
-        units.scalars = [parameter for parameter in self._known.values() if parameter.ndim == 0]
+        blocks.scalars = [parameter for parameter in self._known.values() if parameter.ndim == 0]
         self._reads.watch(model.named_parameters())
-        allow_merging(model, units)
+        allow_merging(model, blocks)
         for name, module in _models_within(model):
             self._passes.allow_from(module, len(name.split(".")) if name else 0)
             vars(module)[_KEY] = self
             if not isinstance(module, FSDPModule):
                 for method in _FSDP_METHODS:
-                    own = getattr(units.root_module, method)
+                    own = getattr(blocks.root_module, method)
                     vars(module)[method] = Uncopied(own)
 
     def _take_in(self, training: bool) -> None:
-        model, units, replica = self.model, self.units, self.run.topology.replica
+        model, blocks, replica = self.model, self.blocks, self.context.topology.replica
         named = {name: parameter for name, parameter in model.named_parameters() if not _is_quantised(parameter)}
         new = {name for name, parameter in named.items() if id(parameter) not in self._known}
         widened = {name for name, p in named.items() if training and p.requires_grad and p.dtype in HALF}
         buffers = [buffer for name, buffer in model.named_buffers() if new and name not in self._buffer_names]
-        if units:
+        if blocks:
             shapes = {name: (tuple(named[name].shape), named[name].dtype) for name in sorted(new | widened)}
             digest = agreement.text_checksum(f"{shapes} {list(named)} {[each.shape for each in buffers]}")
-            units.order.require_all(f"take in changes to the model's parameters (checksum {digest})")
+            blocks.order.require_all(f"take in changes to the model's parameters (checksum {digest})")
         if widened:
             self._settle_precision()
         owners, replaced = owners_of(model), []
-        homes = dict(self._homes(model, units.by_module.get(units.root_module))) if units else {}
+        homes = dict(self._homes(model, blocks.by_module.get(blocks.root_module))) if blocks else {}
         for name, old in named.items():
             if name not in new and name not in widened:
                 continue
@@ -148,7 +152,7 @@ class PreparedModel:
             if name in new:
                 value = from_first_process(value, replica)
             places, current = owners[id(old)], old
-            if units is None or old.ndim == 0:
+            if blocks is None or old.ndim == 0:
                 old.data = value.to(self._device)
             elif (home := homes[places[0][0]]) is None:
                 raise ValueError(f"{name} lies outside every sharded block. Add it before the model is prepared.")
@@ -159,13 +163,13 @@ class PreparedModel:
             if name in new or any(old is each for each in self._unequal):
                 self._unequal.append(current)
         owners = owners_of(model)
-        for unit in units.by_module.values() if units else ():
-            unit.keep(lambda shard: owners.get(id(shard), ()))
+        for block in blocks.by_module.values() if blocks else ():
+            block.keep(lambda shard: owners.get(id(shard), ()))
         for buffer in buffers:
             buffer.data = from_first_process(buffer, replica).to(self._device)
         present = owners.keys() | map(id, model.buffers())
         self._unequal = [tensor for tensor in (*self._unequal, *buffers) if id(tensor) in present]
-        self.run.on_replaced(replaced)
+        self.context.on_replaced(replaced)
 
     def _settle_precision(self) -> None:
         """Weights that were frozen in 16 bits are about to become fp32, and the others must be able to meet them."""
@@ -174,19 +178,19 @@ class PreparedModel:
             return
         self._policy = policy
         autocast(self.model, policy.param_dtype, self._device)
-        if self.units:
-            self.units.set_precision(policy)
+        if self.blocks:
+            self.blocks.set_precision(policy)
         elif policy.param_dtype == torch.float32:
             for parameter in self._narrow:
                 parameter.data = parameter.data.float()
 
-    def _homes(self, module: nn.Module, unit: fsdp_internals.Unit | None) -> Iterator[tuple[nn.Module, Any]]:
-        """Each module with the innermost unit around it."""
-        assert self.units
-        unit = self.units.by_module.get(module, unit)
-        yield module, unit
+    def _homes(self, module: nn.Module, block: fsdp_internals.Block | None) -> Iterator[tuple[nn.Module, Any]]:
+        """Each module with the innermost block around it."""
+        assert self.blocks
+        block = self.blocks.by_module.get(module, block)
+        yield module, block
         for child in module.children():
-            yield from self._homes(child, unit)
+            yield from self._homes(child, block)
 
 
 def _is_quantised(parameter: Tensor) -> bool:

@@ -12,11 +12,11 @@ from ..distributed.channel import Channel
 from .collective_order import LAST, CollectiveOrder, Service
 
 
-class Units:
+class ShardedBlocks:
     def __init__(self, model: nn.Module, order: CollectiveOrder, replica: Channel) -> None:
         self.root_module, self.root = model, fsdp_internals.Root(model)
         self.order, self._replica = order, replica
-        self.by_module: dict[nn.Module, fsdp_internals.Unit] = {}
+        self.by_module: dict[nn.Module, fsdp_internals.Block] = {}
         for name, module in model.named_modules():
             if fsdp_internals.has_own_parameters(module):
                 self.by_module[module] = self._connect(module, name or "the model", len(self.by_module))
@@ -24,36 +24,36 @@ class Units:
         self._averaging = Service("average the scalars' gradients", self._average, self._trained_scalars)
         order.in_use = True
 
-    def _connect(self, module: nn.Module, name: str, number: int) -> fsdp_internals.Unit:
+    def _connect(self, module: nn.Module, name: str, number: int) -> fsdp_internals.Block:
         # The places follow FSDP's own order, so processes that have parted find together again. Going backward, it
         # gathers a block ahead of reducing the one above.
         def before_gather() -> None:
-            self.order.ask(gathering, -2 * number - 3 if torch_internals.in_backward() else number)
+            self.order.request(gathering, -2 * number - 3 if torch_internals.in_backward() else number)
 
-        unit = fsdp_internals.Unit(module, before_gather, lambda: self.order.ask(reducing, -2 * number))
-        gathering = Service(f"gather {name}", unit.help_gather)
-        reducing = Service(f"reduce the gradients of {name}", unit.help_reduce, lambda: hash(unit.reduced()))
-        return unit
+        block = fsdp_internals.Block(module, before_gather, lambda: self.order.request(reducing, -2 * number))
+        gathering = Service(f"gather {name}", block.help_gather)
+        reducing = Service(f"reduce the gradients of {name}", block.help_reduce, lambda: hash(block.reduced()))
+        return block
 
     def free(self) -> None:
-        for unit in self.by_module.values():
-            unit.free()
+        for block in self.by_module.values():
+            block.free()
 
     def show_shards(self) -> None:
-        for unit in self.by_module.values():
-            unit.show_shards()
+        for block in self.by_module.values():
+            block.show_shards()
 
     def set_precision(self, policy: MixedPrecisionPolicy) -> None:
-        for module, unit in self.by_module.items():
-            unit.set_precision(replace(policy, cast_forward_inputs=False) if module is self.root_module else policy)
+        for module, block in self.by_module.items():
+            block.set_precision(replace(policy, cast_forward_inputs=False) if module is self.root_module else policy)
 
     def begin_backward(self) -> None:
         self.order.begin_backward()
         if any(scalar.requires_grad for scalar in self.scalars):
-            torch_internals.after_backward(self._average_in_turn)
+            torch_internals.after_backward(self._average_in_order)
 
-    def _average_in_turn(self) -> None:
-        self.order.ask(self._averaging, LAST)
+    def _average_in_order(self) -> None:
+        self.order.request(self._averaging, LAST)
         self._average()
 
     def _trained_scalars(self) -> int:

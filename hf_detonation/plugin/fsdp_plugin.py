@@ -120,7 +120,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 offload=self.cpu_offload,
                 reshard_after_forward=self.reshard_after_forward,
             )
-        PreparedModel(model, self._models.run, self._device, policy)
+        PreparedModel(model, self._models.context, self._device, policy)
         for layer in layers if self._checkpoint_layers else ():
             checkpoint_activations(layer)
 

@@ -18,7 +18,7 @@ from ..distributed.parameters import owners_of
 from ..distributed.topology import Topology
 from ..fsdp.collective_order import CollectiveOrder
 from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_model
-from ..fsdp.prepared_model import Run, find_prepared
+from ..fsdp.prepared_model import PluginContext, find_prepared
 from ..optimizer import FlexDeMo
 from ..optimizer.uncopied import wrap_uncopied
 
@@ -34,7 +34,7 @@ class ShardedModels:
         self._rebound: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[FlexDeMo] = weakref.WeakSet()
         self.order = CollectiveOrder(topology.replica, lambda: any(each._shared.swapped() for each in self.optimizers))
-        self.run = Run(topology, self.order, self._on_replaced)
+        self.context = PluginContext(topology, self.order, self._on_replaced)
         torch_internals.before_every_step(self._before_step)  # also of the optimizers that never go through `prepare`
 
     @contextmanager
@@ -50,13 +50,13 @@ class ShardedModels:
     def prepare_again(self, model: nn.Module) -> bool:
         """Returns whether `model` was prepared before, by this plugin or an earlier one, and needs no more."""
         found = find_prepared(model)
-        if len(found) == 1 and (found[0].units or (found[0].model is model and self._mesh.size() == 1)):
-            if found[0].run.topology.replica_ranks == self._topology.replica_ranks:
-                found[0].prepare_again(model, self.run)
+        if len(found) == 1 and (found[0].blocks or (found[0].model is model and self._mesh.size() == 1)):
+            if found[0].context.topology.replica_ranks == self._topology.replica_ranks:
+                found[0].prepare_again(model, self.context)
                 self._add(model)
             return True
         for prepared in found:
-            if not prepared.units:
+            if not prepared.blocks:
                 prepared.retire()
         return False
 

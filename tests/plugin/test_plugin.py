@@ -90,17 +90,17 @@ def prepare_model(seed_by_rank):
     nn.init.normal_(model.lm_head.weight)
     model.register_buffer("statistic", torch.randn(5))
     model = Accelerator(fsdp_plugin=plugin).prepare(model)
-    units = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
-    return weights(model) | {"statistic": model.statistic}, plugin._topology.link.bytes_sent, units
+    blocks = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+    return weights(model) | {"statistic": model.statistic}, plugin._topology.link.bytes_sent, blocks
 
 
 def test_replicas_start_equal_and_only_what_differs_crosses_the_link():
     _, sent_if_equal, _ = zip(*run(prepare_model, False, nodes=2, per_node=2), strict=True)
-    everyone, sent, units = zip(*run(prepare_model, True, nodes=2, per_node=2), strict=True)
+    everyone, sent, blocks = zip(*run(prepare_model, True, nodes=2, per_node=2), strict=True)
     assert_identical(everyone)
     assert max(sent_if_equal) == 8 * (len(everyone[0]) + len(list(language_model().buffers())))  # the checksums
     assert sum(sent) - sum(sent_if_equal) == everyone[0]["lm_head.weight"].nbytes + 2 * everyone[0]["statistic"].nbytes
-    assert units[0] == ["", "model.layers.0", "model.layers.1"]
+    assert blocks[0] == ["", "model.layers.0", "model.layers.1"]
 
 
 class Branches(nn.Module):
