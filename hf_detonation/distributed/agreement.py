@@ -46,8 +46,11 @@ def together(world: Channel) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        world.anywhere(True)
         world.gather_json([isinstance(error, OSError), str(error)])
         raise
+    if not world.anywhere(False):
+        return
     for rank, failure in enumerate(world.gather_json(None)):
         if failure:
             raise (OSError if failure[0] else ValueError)(f"On rank {rank}: {failure[1]}")
