@@ -27,7 +27,7 @@ from hf_detonation.config.settings import resolve
 from hf_detonation.replicators import build_replicator
 
 CPU, SHAPE, MBIT = torch.device("cpu"), (1024, 1024), 5
-EXCHANGES = {"demo": {}, "random": {"replicator": "random"}}
+EXCHANGES = {"demo": {"method": "demo"}, "random": {"replicator": "random"}}
 
 
 def step_optimizer(pause, settings):

@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from detonation import DeMoReplicator, DeToSGD
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import wire
@@ -31,10 +30,13 @@ SHAPES = {
     "embedding": [(32000, 256)],
 }
 PEER, ADAMW = "detonation 0.5.2 (the peer)", "Fused AdamW, no exchange"
+AS_THE_PEER = {"method": "demo", "topk": 32, "value_bits": 32}
 LIMIT = "Our memory traffic alone"
 
 
 def peer(parameters):
+    from detonation import DeMoReplicator, DeToSGD
+
     alone, _ = dist.new_subgroups(1)
     replicator = DeMoReplicator(compression_topk=32, compression_chunk=64)
     with contextlib.redirect_stdout(io.StringIO()):
@@ -42,8 +44,8 @@ def peer(parameters):
         return DeToSGD(parameters, lr=1e-3, replicator=replicator, **groups)
 
 
-def ours(parameters, back_end, topk=32, value_bits=32):
-    optimizer = FlexDeMo(parameters, lr=1e-3, topk=topk, value_bits=value_bits, chunk=64, update="sign")
+def ours(parameters, back_end, settings=AS_THE_PEER):
+    optimizer = FlexDeMo(parameters, lr=1e-3, **settings)
     forced = patch("hf_detonation.optimizer.flexdemo.choose_kernel", lambda device, world: TorchKernel(device))
     with forced if back_end == "torch" else contextlib.nullcontext():
         optimizer.step()
@@ -60,10 +62,11 @@ def without_exchange(parameters, **settings):
     def step():
         gradients = [parameter.grad for parameter in parameters]
         assert kernel.all_finite(gradients)
-        with schedule.stepper.updating(gradients, schedule.progress.lrs) as shards:
+        own = {number: param.to_encode(gradients[number]) for number, param in enumerate(schedule.params)}
+        with schedule.updater.updating(gradients, schedule.progress.lrs, shared=True) as shards:
             for replicator, bucket in schedule.exchanges[0].buckets:
                 payload = wire.new_payload(bucket.payload_bytes, parameters[0].device)
-                replicator.encode(kernel, bucket, shards, payload, 0)
+                replicator.encode(kernel, bucket, own, payload, 0)
                 replicator.apply(kernel, bucket, shards, payload.expand(replicas, -1), 0, replicas)
         kernel.check_applied()
 
@@ -107,12 +110,12 @@ def measure(builders, gradients, steps):
         for name, build in builders.items()
     }
     seconds = {name: [] for name in optimizers}
-    for _ in range(steps + 1):
+    for _ in range(steps + 2):
         for gradient in gradients:
             gradient.normal_()
         for name, optimizer in optimizers.items():
             seconds[name].append(timed_step(optimizer, gradients))
-    return {name: (statistics.median(times[1:]), state_bytes(optimizers[name])) for name, times in seconds.items()}
+    return {name: (statistics.median(times[2:]), state_bytes(optimizers[name])) for name, times in seconds.items()}
 
 
 def main():
@@ -133,12 +136,13 @@ def main():
     builders = {} if arguments.quick else builders
     if arguments.device == "cpu":
         builders["CPU kernel"] = partial(ours, back_end="cpu")
-        builders["CPU kernel, topk=128, 1 bit"] = partial(ours, back_end="cpu", topk=128, value_bits=1)
+        builders["CPU kernel at the default settings"] = partial(ours, back_end="cpu", settings={})
+        builders["The same with delay=1"] = partial(ours, back_end="cpu", settings={"delay": 1})
         builders[LIMIT] = MemoryTraffic
     else:
-        for label, settings in (("Triton", {}), ("Triton, topk=128, 1 bit", {"topk": 128, "value_bits": 1})):
-            builders[label] = partial(ours, back_end="triton", **settings)
-            builders[f"{label}, no exchange"] = partial(without_exchange, back_end="triton", **settings)
+        for label, settings in (("Triton", AS_THE_PEER), ("Triton at the default settings", {})):
+            builders[label] = partial(ours, back_end="triton", settings=settings)
+            builders[f"{label}, no exchange"] = partial(without_exchange, back_end="triton", settings=settings)
     builders[ADAMW] = partial(torch.optim.AdamW, fused=True)
     shapes = SHAPES[arguments.shapes] * arguments.blocks
     if arguments.shapes == "embedding":

@@ -97,6 +97,16 @@ def terms(subjects):
     return {term: tag for term, tag in found.items() if term}
 
 
+def translated_terms(subjects):
+    """The first English term of each such entry, with its first German one."""
+    found = {}
+    for sides in _entries():
+        if set(re.findall(r"\[(\w+)\.\]", sides[0])) & set(subjects):
+            german, english = (re.split(r" ?[;|\[{(/<]", side)[0] for side in sides)
+            found[english] = german
+    return {english: german for english, german in found.items() if english and german}
+
+
 def dictionary():
     write_rows("translations", [{"de": de, "en": en} for en, de in sentences().items()], 1280, 256)
     rows = [{"text": term, "label": SUBJECTS[tag]} for term, tag in terms(SUBJECTS).items()]

@@ -30,7 +30,7 @@ def parse():
     add("--shards", type=int, nargs="+", default=[1, 2], help="processes per node")
     add("--mbit", type=int, nargs="+", default=[1000, 100, 10])
     add("--delay_ms", type=int, nargs="+", default=[0, 50], help="in each direction")
-    add("--only", nargs="+", choices=[*OURS, *PEERS], default=["demo", "demo, delay=1", "sparseloco", *PEERS])
+    add("--only", nargs="+", choices=[*OURS, *PEERS], default=[*list(OURS)[:3], *PEERS])
     add("--width", type=int, default=512)
     add("--layers", type=int, default=4)
     add("--tokens", type=int, default=512, help="per step and node")

@@ -20,8 +20,11 @@ from hf_detonation import DetonationConfig, DetonationTrainer
 NO_LINK, DENSE_16 = "No link", "Dense AdamW, 16-bit"
 PEERS = ["Dense AdamW, fp32", DENSE_16, "PowerSGD, rank 4", "detonation, DeMo", "detonation, Random"]
 OURS = {
-    "demo": {},
-    "demo, delay=1": {"delay": 1},
+    "adaptive_demo": {},
+    "adaptive_demo, delay=1": {"delay": 1},
+    "muon_demo": {"method": "muon_demo"},
+    "demo": {"method": "demo"},
+    "demo, delay=1": {"method": "demo", "delay": 1},
     "sparseloco": {"method": "sparseloco"},
     "sparseloco, muon": {"method": "sparseloco", "update": "muon"},
     "streaming_diloco": {"method": "streaming_diloco"},

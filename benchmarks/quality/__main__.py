@@ -9,6 +9,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from . import plots, report
+from .comparisons import COMPARISONS, compare
 from .runs import Runs
 from .study import MAIN_TASKS, PARTS
 from .tasks import TASKS
@@ -17,7 +18,7 @@ from .tasks import TASKS
 def main():
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--parts", nargs="+", choices=[*COMPARISONS, *PARTS], default=[*COMPARISONS, *PARTS])
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     add(
         "--trial", type=json.loads, help="settings as JSON: search their rate on each task, and print the search losses"
@@ -31,12 +32,13 @@ def main():
         print(report.trial(runs, [task for task in MAIN_TASKS if task in arguments.tasks], arguments.trial))
         return
 
-    tables = [table for part in arguments.parts for table in PARTS[part] if table.task in arguments.tasks]
+    tables = [table for part in arguments.parts for table in PARTS.get(part, ()) if table.task in arguments.tasks]
     timed = {table.task: report.timed(runs, table.task) for table in tables if table in PARTS["tasks"]}
     timed = {task: outcomes for task, outcomes in timed.items() if outcomes}
-    parts = [report.losses(runs, table) for table in tables]
+    wanted = [each for part in arguments.parts for each in COMPARISONS.get(part, ()) if each.task in arguments.tasks]
+    parts = [compare(runs, wanted), *(report.losses(runs, table) for table in tables)]
     if timed:
-        parts += [report.rates(runs, timed), report.times(timed)]
+        parts += [report.times(timed)]
         plots.all_curves(timed, arguments.output / "curves.png")
     if "pretraining" in timed:
         plots.headline(timed["pretraining"], arguments.output / "headline.png")

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from .outcomes import MBIT, Outcome
 from .runs import NotMeasured
-from .study import ADAMW, DEFAULT, FACTORS, MAIN, METHODS
+from .study import ADAMW, MAIN, METHODS
 from .tasks import TASKS
 
 
-def _table(title, heads, rows):
+def table(title, heads, rows):
     lines = [f"| {' | '.join(cells)} |" for cells in (heads, *rows)]
     return "\n".join([title, "", lines[0], "|---" * len(heads) + "|", *lines[1:], ""]) if rows else ""
 
@@ -30,29 +30,15 @@ def timed(runs, task):
     return {}
 
 
-def losses(runs, table):
-    adamw, rows = _outcomes(runs, table.task, (2, 1), [ADAMW]).get(ADAMW), []
-    for name, own in _outcomes(runs, *table).items():
+def losses(runs, wanted):
+    adamw, rows = _outcomes(runs, wanted.task, (2, 1), [ADAMW]).get(ADAMW), []
+    for name, own in _outcomes(runs, *wanted).items():
         loss = f"{own.loss:.3f} " + ("(one seed)" if own.spread is None else f"± {own.spread:.3f}")
         ratio = f"{own.loss / adamw.loss:.3f}" if adamw else ""
         saving = f"{own.saving:.0f}x" if own.saving > 2 else ""
         rows.append([name, f"{own.lr:g}", loss, ratio, f"{own.accuracy:.1%}" if own.accuracy else "", saving])
-    title = "{}, {} x {}".format(TASKS[table.task].title, *table.layout)
-    return _table(title, ["", "Rate", "Test loss", "Over AdamW", "Accuracy", "Fewer bytes"], rows)
-
-
-def rates(runs, tasks):
-    rows = []
-    for task, outcomes in tasks.items():
-        adamw = outcomes[ADAMW]
-        rows.append([TASKS[task].title, f"{adamw.lr:g}"])
-        for factor in FACTORS:
-            rows[-1].append("")
-            with suppress(NotMeasured):
-                own = runs.one(task, (2, 1), METHODS[DEFAULT], round(factor * adamw.lr, 12))
-                rows[-1][-1] = f"{own['curve'][-1] / adamw.rows[0]['curve'][-1]:.3f}"
-    title = "The default at multiples of AdamW's best rate: test loss over AdamW's, with one seed"
-    return _table(title, ["", "AdamW's rate", *(f"{factor:g}x" for factor in FACTORS)], rows)
+    title = "{}, {} x {}".format(TASKS[wanted.task].title, *wanted.layout)
+    return table(title, ["", "Rate", "Test loss", "Over AdamW", "Accuracy", "Fewer bytes"], rows)
 
 
 def times(tasks):
@@ -63,7 +49,7 @@ def times(tasks):
             cells = [f"{steps * own.step_seconds(mbit):.0f}" if steps else "never" for mbit in MBIT]
             rows.append([TASKS[task].title, name, f"{1000 * own.compute_seconds:.0f}", *cells])
     heads = ["", "", "Step here, ms", *(f"{mbit} Mbit/s" for mbit in MBIT)]
-    return _table("Computed seconds until AdamW's final loss", heads, rows)
+    return table("Computed seconds until AdamW's final loss", heads, rows)
 
 
 def trial(runs, tasks, settings):
@@ -75,4 +61,4 @@ def trial(runs, tasks, settings):
         )
         figures = f"{ours['search_loss'] / adamw['search_loss']:.3f}", f"{Outcome([ours]).saving:.0f}x"
         rows.append([TASKS[task].title, f"{ours['run']['lr']:g}", *figures])
-    return _table(str(settings), ["", "Rate", "Search loss over AdamW", "Fewer bytes"], rows)
+    return table(str(settings), ["", "Rate", "Search loss over AdamW", "Fewer bytes"], rows)

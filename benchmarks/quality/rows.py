@@ -10,11 +10,14 @@ from pathlib import Path
 
 import sample_data
 import torch
+from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 ENCODER = "google/bert_uncased_L-2_H-128_A-2"
 SUBJECTS = ("med", "chem", "geogr", "zool", "bot", "comp", "fin", "electr", "jur", "min", "cook", "mus")
 TEXT_LENGTH, TERM_LENGTH, SENTENCE_LENGTH = 64, 12, 40
+VOCABULARY, T5_LENGTH = 8192, 20
+SMOLLM2, T5 = "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"
 
 
 def _split(columns, held_out):
@@ -23,20 +26,62 @@ def _split(columns, held_out):
     return {split: {name: column[rows] for name, column in columns.items()} for split, rows in parts.items()}
 
 
-def manual():
-    """Python's manual, a token per byte. Each page goes to one split."""
+def _pages():
+    """Python's manual. Each page goes to one split."""
     sources = max(Path("/usr/share/doc").glob("python3.*[0-9]/html/_sources"), default=None)
     if sources is None:
         raise FileNotFoundError("/usr/share/doc/python3.*/html")
     pages = sorted(sources.rglob("*.txt"))
     random.Random(0).shuffle(pages)
-    splits = {}
-    for split, own, most in (("search", pages[:40], 384), ("test", pages[40:80], 384), ("train", pages[80:], None)):
-        text = b" ".join(word for page in own for word in page.read_bytes().split())
-        rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, TEXT_LENGTH, TEXT_LENGTH)
-        rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:most]]
-        splits[split] = {"input_ids": rows, "labels": rows}
-    return splits
+    splits = {"search": pages[:40], "test": pages[40:80], "train": pages[80:]}
+    return {split: [b" ".join(page.read_bytes().split()) for page in own] for split, own in splits.items()}
+
+
+def _text_rows(tokens, most):
+    rows = tokens.unfold(0, TEXT_LENGTH, TEXT_LENGTH)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:most]]
+    return {"input_ids": rows, "labels": rows}
+
+
+def manual():
+    """A token per byte."""
+    texts = {split: bytearray(b" ".join(filter(None, pages))) for split, pages in _pages().items()}
+    return {
+        split: _text_rows(torch.frombuffer(text, dtype=torch.uint8), None if split == "train" else 384)
+        for split, text in texts.items()
+    }
+
+
+def word_pieces():
+    """The manual in a vocabulary that is learnt from its training pages. Most tokens are in few batches."""
+    texts = {split: [page.decode() for page in pages] for split, pages in _pages().items()}
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts["train"], VOCABULARY, show_progress=False)
+    tokens = {split: [i for page in tokenizer.encode_batch(own) for i in page.ids] for split, own in texts.items()}
+    return {split: _text_rows(torch.tensor(own), None if split == "train" else 384) for split, own in tokens.items()}
+
+
+def manual_for_smollm2():
+    """With the dictionary's English examples as text from another domain."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    texts = {split: b" ".join(pages[:100]).decode() for split, pages in _pages().items()}
+    texts["other"] = " ".join(sample_data.sentences())
+    tokens = {split: torch.tensor(tokenizer(text, verbose=False)["input_ids"]) for split, text in texts.items()}
+    return {split: _text_rows(own, None if split == "train" else 64) for split, own in tokens.items()}
+
+
+def sentences_for_t5():
+    """The dictionary's examples from English to German. The other domain is its technical terms."""
+    tokenizer = AutoTokenizer.from_pretrained(T5)
+
+    def columns(pairs):
+        english, german = [f"translate English to German: {text}" for text in pairs], list(pairs.values())
+        options = {"padding": "max_length", "truncation": True, "max_length": T5_LENGTH, "return_tensors": "pt"}
+        tokens = tokenizer(english, text_target=german, **options)
+        return {**tokens, "labels": tokens["labels"].masked_fill(tokens["labels"] == tokenizer.pad_token_id, -100)}
+
+    other = _split(columns(sample_data.translated_terms(SUBJECTS)), 256)["test"]
+    return _split(columns(sample_data.sentences()), 256) | {"other": other}
 
 
 def terms():

@@ -49,18 +49,22 @@ class Runs:
             return loss if math.isfinite(loss) else math.inf
 
         lr = TASKS[task].lr  # unless there are several dips, the start changes only the number of runs
-        lr *= TASKS[task].muon_factor if settings.get("update") == "muon" else 1
+        lr *= TASKS[task].muon_factor if spelled_out(settings).get("update") == "muon" else 1
         for factor in (2, 0.5):
             while loss(lr * factor) < loss(lr):
                 lr *= factor
         return lr
 
     def tuned(self, task, layout, settings):
-        """A run for each seed, at the best rate of the first."""
-        lr = self.best_rate(task, layout, settings)
-        rows = [self.one(task, layout, settings, lr)]
+        """At the best rate of the first seed. The default keeps AdamW's."""
+        searched = (task, layout, settings) if settings else (task, TASKS[task].adamw_layout, {"peer": "adamw"})
+        return self.seeds(task, layout, settings, self.best_rate(*searched))
+
+    def seeds(self, task, layout, settings, lr, count=SEEDS):
+        rows = [self.one(task, layout, settings, round(lr, 12))]
         with suppress(NotMeasured):
-            rows += [self.one(task, layout, settings, lr, seed) for seed in range(1, SEEDS)]
+            for seed in range(1, count):
+                rows.append(self.one(task, layout, settings, round(lr, 12), seed))
         return rows
 
     def _result(self, run, function, *args):

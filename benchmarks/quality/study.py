@@ -2,27 +2,26 @@
 
 from typing import NamedTuple
 
-ADAMW, MUON, DEFAULT, BEST = "Dense AdamW", "Dense Muon", "The default", "sparseloco with Muon"
+ADAMW, MUON, DEFAULT, BEST = "Dense AdamW", "Dense Muon", "The default", "muon_demo"
 PUBLISHED = {"topk": 32, "value_bits": 32, "momentum_decay": 0.999}
 METHODS = {
     ADAMW: {"peer": "adamw"},
     DEFAULT: {},
-    BEST: {"method": "sparseloco", "update": "muon"},
+    BEST: {"method": "muon_demo"},
     MUON: {"method": "dense", "update": "muon", "rest": {"update": "adamw"}},
     "PowerSGD, rank 4": {"peer": "powersgd", "rank": 4},
     "Published DeMo": PUBLISHED,
-    "The default, delay 1": {"delay": 1},
+    "demo": {"method": "demo"},
     "sparseloco": {"method": "sparseloco"},
+    "sparseloco with Muon": {"method": "sparseloco", "update": "muon"},
     "diloco": {"method": "diloco"},
     "streaming_diloco": {"method": "streaming_diloco"},
     "Published DeMo, topk 8": PUBLISHED | {"topk": 8},
     "DeMo, 1/32": PUBLISHED | {"topk": 128},
     "Random, 1/32": {"replicator": "random"},
 }
-MAIN, OTHERS = list(METHODS)[:6], list(METHODS)[6:10]
+MAIN, OTHERS = list(METHODS)[:6], list(METHODS)[6:11]
 MAIN_TASKS = ("pretraining", "finetuning", "lora", "vit")
-# The default is also run at these multiples of AdamW's best learning rate.
-FACTORS = (0.5, 1, 1.5, 2)
 
 
 class Table(NamedTuple):
@@ -37,7 +36,6 @@ PARTS = {
     "replicas": [Table("pretraining", (8, 1), [DEFAULT, BEST])],
     "claims": [
         Table("pretraining", (2, 1), ["Published DeMo, topk 8"]),
-        Table("pretraining", (2, 2), [DEFAULT]),
         *(Table(task, (2, 1), ["DeMo, 1/32", "Random, 1/32"]) for task in ("t5", "vit", "pretraining")),
     ],
     "others": [Table(task, (2, 1), OTHERS) for task in MAIN_TASKS],

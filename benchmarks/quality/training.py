@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections import deque
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -21,21 +22,21 @@ from hf_detonation.optimizer.muon_parameters import muon_parameter_ids
 
 from .tasks import TASKS
 
-WARM_UP, POINTS = 0.05, 6
+WARM_UP = 0.05
 _TIMED_STEPS = 30
 
 
 def train(task_name, data_path, settings, lr, seed):
     task, data = _join(task_name, data_path)
     run, curve = _Run(task, data["train"], settings, lr, seed), []
-    for _ in range(POINTS):
-        for _ in range(task.steps // POINTS):
+    for _ in range(task.points):
+        for _ in range(task.steps // task.points):
             run.step()
         with run.optimizer.shared_weights() if run.ours else contextlib.nullcontext():
-            loss, accuracy = _evaluate(run.model, data["test"])
+            loss, accuracy = _evaluate(run, data["test"])
         curve.append(loss)
     return {
-        "search_loss": _evaluate(run.model, data["search"])[0],
+        **{f"{split}_loss": _evaluate(run, data[split])[0] for split in ("search", "other") if split in data},
         "curve": curve,
         "accuracy": accuracy,
         "bytes_per_step": round(run.bytes_per_step()),
@@ -70,6 +71,7 @@ class _Run:
         rank, processes, shards = dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
         torch.manual_seed(seed)
         self.model, self.ours, self._rows = task.model().train(), "peer" not in settings, rows
+        self.precision = partial(torch.autocast, "cpu", torch.bfloat16, enabled=task.bf16)
         count = len(rows["labels"])
         order = torch.cat([torch.randperm(count) for _ in range(-(-task.steps * task.batch // count))])
         self._batches = deque(batch[rank::processes] for batch in order.split(task.batch)[: task.steps])
@@ -82,7 +84,9 @@ class _Run:
         self._scheduler = get_linear_schedule_with_warmup(self.optimizer, round(WARM_UP * task.steps), task.steps)
 
     def step(self):
-        self._wrapped(**_batch(self._rows, self._batches.popleft())).loss.backward()
+        with self.precision():
+            loss = self._wrapped(**_batch(self._rows, self._batches.popleft())).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         if self.ours and not self._batches:
@@ -99,12 +103,13 @@ def _batch(split, rows):
 
 
 @torch.no_grad()
-def _evaluate(model, split):
+def _evaluate(run, split):
     """The mean loss, and for a classifier its accuracy. The batches do not depend on the number of processes."""
     batches, sums = torch.arange(len(split["labels"])).chunk(16), torch.zeros(2)
-    model.eval()
+    model = run.model.eval()
     for rows in batches[dist.get_rank() :: dist.get_world_size()]:
-        output = model(**(batch := _batch(split, rows)))
+        with run.precision():
+            output = model(**(batch := _batch(split, rows)))
         sums[0] += output.loss
         if classifier := batch["labels"].ndim == 1:
             sums[1] += (output.logits.argmax(-1) == batch["labels"]).float().mean()
@@ -140,11 +145,16 @@ def _ours(model, settings, lr, task):
 def _torch(model, settings, lr, task):
     """torch's own AdamW under DDP. Its bytes are those of a ring's all-reduce: dense ones at 16 bits."""
     # PowerSGD's hook starts collectives from callbacks, and on gloo several buckets would mix up their order.
-    wrapped = DistributedDataParallel(model, bucket_cap_mb=10**4, forward_sync_buffers=False)
+    options = {"bucket_cap_mb": 10**4, "forward_sync_buffers": False}
+    wrapped = DistributedDataParallel(model, **options) if dist.get_world_size() > 1 else model
     optimizer = torch.optim.AdamW(_groups(model, task), lr, fused=True)
     ring = 2 - 2 / dist.get_world_size()
     if settings["peer"] == "adamw":
-        return wrapped, optimizer, lambda: 2 * ring * sum(p.numel() for p in model.parameters() if p.requires_grad)
+        return (
+            wrapped,
+            optimizer,
+            lambda: 2 * max(ring, 1) * sum(p.numel() for p in model.parameters() if p.requires_grad),
+        )
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=settings["rank"], start_powerSGD_iter=2)
     wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return wrapped, optimizer, lambda: 4 * ring * state.compression_stats()[2] / (task.steps - 2)

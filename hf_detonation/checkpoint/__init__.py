@@ -1,8 +1,8 @@
 """Checkpoints that each node writes to its own disk.
 
-This is format 1. Every later release must open it, and `tests/fixtures/format-1` holds two samples. A newer format is
-refused by its number. Nothing in a checkpoint is a pickle, and loading never follows a name or a symbolic link out of
-its folder.
+This is format 2. Every later release must open it and format 1, and `tests/fixtures` holds samples of both. A newer
+format is refused by its number. Nothing in a checkpoint is a pickle, and loading never follows a name or a symbolic
+link out of its folder.
 
 The files:
 - `manifest.json` describes the checkpoint, and is the same on every node.
@@ -15,7 +15,7 @@ The files:
   Trainer's state for people to read.
 
 The keys of the manifest:
-- `format_version` is 1.
+- `format_version` is 2.
 - `id` is the time of the save in nanoseconds, raised if needed to be later than that of the checkpoints beside it.
 - `replicas` and `shard_size` give the layout.
 - `launches` lets a restarted command recognise its own checkpoints.
@@ -31,14 +31,25 @@ The keys of the manifest:
 The keys of the tensors:
 - `weights/NAME` is a parameter as all replicas share it, or this process's buffer.
 - `own-weights/NAME` is this replica's own copy, in the middle of a round of local steps.
-- `optimizer-I/KIND/NAME` is optimizer state. KIND is `momentum`, `exp_avg`, `exp_avg_sq`, `velocity`, `outer_velocity`
-  or `pending_N`, the direction of an exchange that is applied at step N.
+- `optimizer-I/KIND/NAME` is optimizer state. KIND is one of these:
+  - `momentum`, `exp_avg`, `exp_avg_sq`, `velocity` or `outer_velocity`;
+  - `scales`, the running means of `compression/kernels/contract.py`, with a row for each block, band after band;
+  - `marks`, 1 for each row that may move, and under local steps `own_marks` for those that this replica knows of;
+  - for an exchange that is applied at step N, its direction `pending_N`, the rows that it marks `marks_pending_N`, and
+    this replica's own direction `own_pending_N` if it is still to look ahead along that.
 - `values/N` is a tensor that the JSON file refers to as `{"$type": "tensor", "value": "values/N"}`. `$type` also marks
   tuples, sets and the like.
 
-A sharded tensor is cut along its first axis, as by `torch.chunk`; with a `shard_size` of 1, into one part. A momentum
-is flat. Under `demo` and `topk` it lists the shard's blocks, each row by row: the full ones, then the right edge, the
-bottom edge and the corner. Under `demo` a block holds its DCT coefficients.
+A sharded tensor is cut along its first axis, as by `torch.chunk`; with a `shard_size` of 1, into one part. Under `demo`
+and `topk`, the momentum, the scales and the pending directions are cut instead into the rows that each process owns,
+which `compression/tiling.py` defines. A momentum is flat. Under those two it lists the blocks of the bands inside the
+shard, and then those of the straddling band. Either part has the full blocks, then the right edge, the bottom edge and
+the corner, each block row by row; a stack whose matrices do not end with a band has that for each matrix. Under `demo`
+a block holds its DCT coefficients.
+
+Format 1 differs in three ways, which reading mends. Its blocks tile each shard by itself, a stack as one matrix of
+`shape[0]` rows, and all is cut as the weights are. It has no marks, so every row counts as marked. And its settings
+lack the `LATER_SETTINGS` of `config/settings.py`.
 
 A save commits in three steps, so that an interrupted one never harms an earlier checkpoint:
 1. Each process writes its files in a folder `.unfinished-*`, flushes them, and moves them up. Their names hold the

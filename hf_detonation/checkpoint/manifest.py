@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from .files import Damaged, Entry, inside, verify
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 SHARD_FILES = "replica-*-shard-*"
 STAGING = ".unfinished-"
@@ -45,6 +45,7 @@ class Manifest:
     """Configs, tokenizer and adapter. Replicas that share a disk write one name, so any one's entry is right."""
     follows: list[str] | None = None
     """What the saving disks held of the checkpoint before, as `replica-R-ID`. The first checkpoints lack it."""
+    format_version: int = FORMAT_VERSION
 
     def shard_files(self, replica: int, shard: int) -> tuple[str, str]:
         return shard_files(self.id, replica, shard)
@@ -66,7 +67,7 @@ class Manifest:
         return (folder / NAME).exists() and any(folder.glob(f"{STAGING}*-{self.id}/{NAME}"))
 
     def encode(self) -> bytes:
-        body = {"format_version": FORMAT_VERSION} | asdict(self)
+        body = {"format_version": self.format_version} | asdict(self)
         return json.dumps(body | {"sha256": _checksum(body)}, indent=1).encode()
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from ..distributed import agreement
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
-from ..optimizer.trained_params import private_state
+from ..optimizer import FlexDeMo
+from ..optimizer.announcement import say
+from ..optimizer.state_kinds import is_private
 from . import changes, json_values
 from .choosing import Choice
 from .files import Damaged
 from .model_facts import compare_models, describe_models
-from .shards import SavedReplica, Tiling
+from .shards import Layout, SavedReplica
 from .snapshot import Run, state_key
 
 
@@ -50,13 +52,18 @@ class Checkpoint:
         self._check_models(run)
         with agreement.together(self._topology.world):
             changed = self._check_configs(run)
-            self._keep_saved_bits(run)
-            self._check_optimizers(run)
+            anew = self._take_saved_settings(run)
+            self._check_optimizers(run, anew)
         changes.warn_of(changed + self._take_first_rates(run))
         self._warn_unless_exact()
         shared: list[Tensor] = []
         with self._reading() as saved:
-            states = [self._read_optimizer(saved, run, index, shared) for index in range(len(run.optimizers))]
+            states = [
+                self._fresh_state(optimizer, index)
+                if index in anew
+                else self._read_optimizer(saved, run, index, shared)
+                for index, optimizer in enumerate(run.optimizers)
+            ]
             weights = self._read_weights(saved, run)
         agreement.equalise(self._topology.link, weights + shared, self._chain)
         with self._reading() as saved:
@@ -68,7 +75,7 @@ class Checkpoint:
                         own["anchor"].copy_(weight)
                         if self._owns_state:
                             self._read_into(weight, saved, f"own-weights/{names[number]}", names[number])
-                optimizer.load_state_dict(state | {"owner": optimizer._owner()})
+                optimizer.load_state_dict(state | {"owner": optimizer._owner(), "tiles_shards": False})
 
     def restore_weights(self, run: Run) -> None:
         """Only the weights that all replicas share."""
@@ -89,12 +96,14 @@ class Checkpoint:
                 raise Damaged(f"The files of {self._choice.folder} do not fit its manifest: {error!r}") from error
 
     def _read_into(
-        self, target: Tensor, saved: SavedReplica | None, key: str, name: str, tiling: Tiling | None = None
+        self, target: Tensor, saved: SavedReplica | None, key: str, name: str, layout: Layout | None = None
     ) -> None:
         if saved is not None:
             replica = self._topology.replica
             target.copy_(
-                saved.read(key, self._manifest.tensors[name], replica.index, replica.size, tiling).view_as(target)
+                saved.read(key, self._manifest.tensors[name], replica.index, replica.size, layout or Layout()).view_as(
+                    target
+                )
             )
 
     def _read_weights(self, saved: SavedReplica | None, run: Run) -> list[Tensor]:
@@ -109,21 +118,20 @@ class Checkpoint:
     def _read_optimizer(self, saved: SavedReplica | None, run: Run, index: int, shared: list[Tensor]) -> dict[str, Any]:
         """Adds to `shared` what a replica may need from a peer. Without saved private state, it starts with zeros."""
         optimizer, values = run.optimizers[index], self.values["optimizers"][index]
-        groups = zip(run.groups_of(optimizer), optimizer._group_settings, strict=True)
+        groups = zip(run.groups_of(optimizer), optimizer._run.groups, strict=True)
         states = {}
         for number, (name, settings) in enumerate((name, own.resolved) for names, own in groups for name in names):
             if name not in values["state"]:
                 continue
-            weight, private = local(run.tensors[name]), private_state(settings)
-            fresh = not self._owns_state and "step" in private
+            weight, info, replica = local(run.tensors[name]), self._manifest.tensors[name], self._topology.replica
+            fresh = not self._owns_state and is_private("step", settings)
             state = states[number] = {"step": 0 if fresh else values["state"][name]["step"]}
-            tiling = Tiling(settings["chunk"], settings["replicator"] == "demo") if "chunk" in settings else None
             for kind in values["state"][name]["tensors"]:
-                tensor = state[kind] = weight.new_zeros(weight.numel() if kind == "momentum" else weight.shape)
-                if kind != "anchor" and (self._owns_state or kind not in private):
-                    key = state_key(index, kind, name)
-                    self._read_into(tensor, saved, key, name, tiling if kind == "momentum" else None)
-                if kind != "anchor" and kind not in private:
+                layout = Layout(kind, settings.get("chunk"), settings["replicator"] == "demo")
+                tensor = state[kind] = weight.new_zeros(layout.local_shape(info, replica.index, replica.size))
+                if kind != "anchor" and (self._owns_state or not is_private(kind, settings)):
+                    self._read_into(tensor, saved, state_key(index, kind, name), name, layout)
+                if kind != "anchor" and not is_private(kind, settings):
                     shared.append(tensor)
         progress = values["progress"] | ({} if self._owns_state else {"unreported_drops": 0})
         return values | {"state": states, "progress": progress}
@@ -163,33 +171,55 @@ class Checkpoint:
             )
         return slight
 
-    def _keep_saved_bits(self, run: Run) -> None:
-        """The first release gave a preset's `value_bits` to every replicator, and its runs go on as they began."""
-        for optimizer, saved, values in zip(
-            run.optimizers, self._manifest.optimizers, self.values["optimizers"], strict=False
-        ):
-            if values.get("presets_bits", True) and optimizer._keep_presets_bits(saved["settings"]):
-                warnings.warn(
-                    f"The run in {self._choice.folder} began when every replicator took its method's value_bits, so "
-                    "it keeps them. A new run would give each replicator its own.",
-                    stacklevel=2,
+    def _take_saved_settings(self, run: Run) -> list[int]:
+        """Where the script left them to defaults that have changed. Gives the optimizers that change their method."""
+        anew = []
+        everyone = zip(run.optimizers, self._manifest.optimizers, self.values["optimizers"], strict=False)
+        for index, (optimizer, saved, values) in enumerate(everyone):
+            settings, said = optimizer._run, ""
+            before = settings.describe()
+            if settings.changes_method(saved["settings"]):
+                anew.append(index)
+                said = (
+                    f"had method={saved['settings']['method']!r}, and goes on with method={before['method']!r}. It "
+                    "keeps the shared weights and its place in the run, and the optimizer's state starts anew."
                 )
+            elif settings.adopt(saved["settings"]):
+                if taken := [
+                    f"{k}={v!r}" for k, v in settings.describe().items() if " " not in k and before.get(k) != v
+                ]:
+                    say(f"The run goes on with its saved settings: {', '.join(taken)}.", self._topology)
+            elif values.get("presets_bits", True) and settings.keep_presets_bits(saved["settings"]):
+                said = (
+                    "began when every replicator took its method's value_bits, so it keeps them. A new run would give "
+                    "each replicator its own."
+                )
+            if said:
+                warnings.warn(f"The run in {self._choice.folder} {said}", stacklevel=2)
+        return anew
+
+    def _fresh_state(self, optimizer: FlexDeMo, index: int) -> dict[str, Any]:
+        """For another method, which may need rates that the saved groups lack."""
+        values = self.values["optimizers"][index]
+        groups = zip(optimizer.param_groups, values["param_groups"], strict=True)
+        return values | {"state": {}, "param_groups": [own | saved for own, saved in groups]}
 
     def _take_first_rates(self, run: Run) -> list[str]:
         """The saved parameter groups replace this run's. Gives what the user asked for in vain."""
         changed: dict[str, None] = {}
         for optimizer, values in zip(run.optimizers, self.values["optimizers"], strict=True):
             saved = values.get("first_rates") or map(_unscheduled, values["param_groups"])
-            for group, rates in zip(optimizer._group_settings, saved, strict=True):
+            for group, rates in zip(optimizer._run.groups, saved, strict=True):
                 changed |= dict.fromkeys(changes.differences(rates, group.first_rates, restored=rates))
                 group.first_rates |= rates
         return list(changed)
 
-    def _check_optimizers(self, run: Run) -> None:
+    def _check_optimizers(self, run: Run, anew: Collection[int]) -> None:
         def described(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
             facts: dict[str, Any] = {"the number of optimizers": len(optimizers)}
             for index, each in enumerate(optimizers):
-                own = each["settings"] | {
+                settings = {} if index in anew else each["settings"]
+                own = settings | {
                     f"parameter {place} of group {group}": name
                     for group, names in enumerate(each["groups"])
                     for place, name in enumerate(names)
@@ -198,10 +228,14 @@ class Checkpoint:
                 facts |= {f"{name} of optimizer {index}" if index else name: value for name, value in own.items()}
             return facts
 
+        saved = [dict(each) for each in self._manifest.optimizers]
+        for optimizer, each in zip(run.optimizers, saved, strict=False):
+            each["settings"] = optimizer._run.upgraded(each["settings"])
         self._compare(
-            described(self._manifest.optimizers),
+            described(saved),
             described(run.describe_optimizers()),
-            "Resume with the saved settings, or start a new run from the model that `hf-detonation export` gives.",
+            "Resume with the saved settings, name another method to change to it, or start a new run from the model "
+            "that `hf-detonation export` gives.",
         )
 
     def _compare(self, theirs: Mapping[str, Any], ours: Mapping[str, Any], way_out: str) -> None:

@@ -9,17 +9,33 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..compression.buckets import Block, fold, plan_blocks, rows_of
-from ..compression.kernels.contract import dct_basis
+from ..compression.momentum_layout import first_format_shape, retile
+from ..compression.tiling import Ownership, Shape, is_stack
+from ..optimizer.state_kinds import SCALING_CHUNK, is_owned, state_shape
 from .files import Damaged, inside
 from .manifest import Manifest, TensorInfo
 
 
-class Tiling(NamedTuple):
-    """How `demo` and `topk` store a momentum."""
+class Layout(NamedTuple):
+    """How a kind of tensor lies on the processes of a replica. By default, as the weights do."""
 
-    chunk: int
-    dct: bool
+    kind: str = "weights"
+    chunk: int | None = None
+    """Of its blocks, if the replicator has any."""
+    dct: bool = False
+
+    def runs(self, shape: Shape, shard: int, shards: int) -> list[range]:
+        """Of the first axis. A process stores them one after the other."""
+        own = Ownership.of(shape, self.chunk if self.chunk and is_owned(self.kind) else 1, shard, shards)
+        return [own.inside, own.straddling]
+
+    def shape(self, info: TensorInfo, rows: int | None) -> tuple[int, ...]:
+        """Of so many rows of the first axis."""
+        part = info.shape if rows is None else (rows, *info.shape[1:])
+        return state_shape(self.kind, info.shape, part, part, self.chunk or SCALING_CHUNK)
+
+    def local_shape(self, info: TensorInfo, shard: int, shards: int) -> tuple[int, ...]:
+        return self.shape(info, sum(map(len, self.runs(info.shape, shard, shards))) if info.sharded else None)
 
 
 class SavedReplica(ExitStack):
@@ -38,46 +54,41 @@ class SavedReplica(ExitStack):
             self._open[shard] = self.enter_context(safe_open(self.path(shard), "pt"))
         return self._open[shard]
 
-    def read(self, key: str, info: TensorInfo, shard: int, shards: int, tiling: Tiling | None = None) -> Tensor:
+    def read(self, key: str, info: TensorInfo, shard: int, shards: int, layout: Layout = Layout()) -> Tensor:  # noqa: B008
         """The `shard`-th of `shards` parts, flat. It may be backed by the file."""
         before = self._manifest.shard_size
         if not info.sharded:
-            return self._get(key, shard % before, math.prod(info.shape))
-        rest, wanted = info.shape[1:], rows_of(info.shape[0], shard, shards)
-        if shards == before:
-            return self._get(key, shard, len(wanted) * math.prod(rest))
+            return self._get(key, shard % before, math.prod(layout.shape(info, None)))
+        if layout.kind == "scales" and layout.chunk is None and shards != before:  # they tile a shard, and start anew
+            return torch.zeros(math.prod(layout.local_shape(info, shard, shards)))
+        parts = [self._read_run(key, info, run, layout) for run in layout.runs(info.shape, shard, shards) if run]
+        return parts[0] if len(parts) == 1 else torch.cat([torch.zeros(0), *parts])
+
+    def _read_run(self, key: str, info: TensorInfo, wanted: range, layout: Layout) -> Tensor:
+        def entries(rows: int) -> int:
+            return math.prod(layout.shape(info, rows))
+
+        first_format, before = self._manifest.format_version == 1, self._manifest.shard_size
+        saved = layout._replace(chunk=None) if first_format else layout
+        saved_rest = (first_format_shape(info.shape) if first_format else info.shape)[1:]
+        # Between layouts, whole blocks only change places. Format 1 has other blocks, which must be transformed.
+        tiling = (layout.chunk, layout.dct and first_format) if layout.kind == "momentum" and layout.chunk else None
         parts = []
         for old in range(before):
-            rows = rows_of(info.shape[0], old, before)
-            first, last = max(rows.start, wanted.start), min(rows.stop, wanted.stop)
-            if first < last:
-                whole = _retile(self._get(key, old, len(rows) * math.prod(rest)), (len(rows), *rest), tiling, True)
-                parts.append(whole.view(len(rows), *rest)[first - rows.start : last - rows.start].flatten())
-        return _retile(torch.cat(parts), (len(wanted), *rest), tiling, False) if parts else torch.zeros(0)
+            runs, start = saved.runs(info.shape, old, before), 0
+            for run in runs:
+                first, last = max(run.start, wanted.start), min(run.stop, wanted.stop)
+                if first < last:
+                    part = self._get(key, old, sum(entries(len(each)) for each in runs))[start:][: entries(len(run))]
+                    if run == wanted and not (tiling and first_format and is_stack(info.shape)):
+                        return part
+                    part = retile(part, (len(run), *saved_rest), *tiling, undo=True) if tiling else part
+                    parts.append(part[entries(first - run.start) : entries(last - run.start)])
+                start += entries(len(run))
+        return retile(torch.cat(parts), (len(wanted), *info.shape[1:]), *tiling) if tiling else torch.cat(parts)
 
     def _get(self, key: str, shard: int, entries: int) -> Tensor:
         tensor = self.file(shard).get_tensor(key)
         if tensor.numel() != entries:
             raise Damaged(f"{key} in {self.path(shard)} has {tensor.numel()} entries, and the manifest says {entries}.")
         return tensor.flatten()
-
-
-def _retile(flat: Tensor, shape: tuple[int, ...], tiling: Tiling | None, undo: bool) -> Tensor:
-    """From row-major order to blocks and their coefficients or, with `undo`, back."""
-    if tiling is None:
-        return flat
-    result = torch.empty_like(flat)
-    plain, tiled = (result, flat) if undo else (flat, result)
-    for bucket in plan_blocks({0: shape}, Block(tiling.chunk, tiling.chunk, 1, 32), 1, 1 << 20):
-        for piece in bucket.parts:
-            height, width = piece.block[:2]
-            area = plain.view(fold(shape)).narrow(0, piece.row, piece.down * height)
-            area = area.narrow(1, piece.column, piece.across * width)
-            blocks = area.view(piece.down, height, piece.across, width).transpose(1, 2)
-            stored = tiled.narrow(0, piece.momentum_start, piece.entries).view(blocks.shape)
-            source, target = (stored, blocks) if undo else (blocks, stored)
-            if tiling.dct:
-                down, along = dct_basis(height).double(), dct_basis(width).double()
-                source = down.T @ source.double() @ along if undo else down @ source.double() @ along.T
-            target.copy_(source)
-    return result

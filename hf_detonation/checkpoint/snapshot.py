@@ -43,7 +43,7 @@ class Run:
         }
 
     def describe_optimizers(self) -> list[dict[str, Any]]:
-        return [{"settings": each._described(), "groups": self.groups_of(each)} for each in self.optimizers]
+        return [{"settings": each._run.describe(), "groups": self.groups_of(each)} for each in self.optimizers]
 
     def groups_of(self, optimizer: FlexDeMo) -> list[list[str]]:
         if any(id(p) not in self._names for group in optimizer.param_groups for p in group["params"]):
@@ -75,6 +75,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     }
     values = []
     for index, optimizer in enumerate(run.optimizers):
+        optimizer._migrate()
         saved, names = optimizer.state_dict(), [name for group in run.groups_of(optimizer) for name in group]
         states = {names[number]: state for number, state in saved["state"].items() if state}
         for name, state in states.items():
@@ -87,8 +88,8 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
             {
                 "state": {name: {"step": own["step"], "tensors": _tensor_kinds(own)} for name, own in states.items()},
                 **{name: saved[name] for name in ("param_groups", "progress", "meter")},
-                "first_rates": [each.first_rates for each in optimizer._group_settings],
-                "presets_bits": optimizer._has_presets_bits,
+                "first_rates": [each.first_rates for each in optimizer._run.groups],
+                "presets_bits": optimizer._run.has_presets_bits,
             }
         )
     for name, tensor in run.tensors.items():

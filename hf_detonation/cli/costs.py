@@ -1,6 +1,6 @@
 """What a method costs on a cluster, from the shapes of a model: counted bytes and memory, and a model of time.
 
-- Bytes are counted by the code that plans a real run's payloads.
+- Bytes are counted by the code that plans a real run's payloads. Rows that have had no gradient yet add a bit each.
 - Memory is a process's shard of the trainable weights, their gradients and the optimizer's state, and the payloads in
   flight.
 - Compression is timed on one core or the GPU, against fused AdamW. Merging is timed for up to 32 replicas, and
@@ -21,13 +21,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compression import wire
-from ..compression.buckets import Shape, plan_spans, rows_of
+from ..compression.buckets import plan_spans
 from ..compression.kernels.contract import Kernel, Shard
+from ..compression.tiling import Ownership, Shape
 from ..compression.update_rules import RULES, Rates
 from ..config.settings import resolve, takes_local_steps
 from ..distributed.channel import gather_bytes, goes_direct, sum_bytes
 from ..optimizer.exchange import IN_FLIGHT
-from ..optimizer.schedules import split_evenly
+from ..optimizer.marks import notes_bytes
+from ..optimizer.schedule import split_evenly
+from ..optimizer.state_kinds import chunk_of, state_shape
 from ..replicators import BucketReplicator, build_replicator
 
 _FRAME = 1514 / 1448  # an Ethernet frame over the TCP data in it
@@ -64,18 +67,20 @@ class Cost(NamedTuple):
 
 
 def cost_of(shapes: Sequence[Shape], given: Mapping[str, Any], cluster: Cluster, work: Work) -> Cost:
-    settings, nodes = resolve(given), cluster.nodes
+    settings, nodes, shard_size = resolve(given), cluster.nodes, cluster.shard_size
     replicator, delay, sync_every = build_replicator(settings), settings["delay"], settings["sync_every"]
     fragments = split_evenly([math.prod(shape) for shape in shapes], settings.get("fragments", 1))
     sends = sum_bytes if replicator.summed else gather_bytes
-    entries = sum(math.prod(_shard_of(shape, 0, cluster.shard_size)) for shape in shapes)
+    entries = sum(map(math.prod, _segments(shapes, range(len(shapes)), 1, 0, shard_size).values()))
     step = cluster.step_seconds + max(entries * work.other, -cluster.step_seconds / 2)  # AdamW is never most of a step
     sent, seconds, buffers = 0, step * sync_every, 0
     for fragment in fragments:
-        shards = [{n: _shard_of(shapes[n], i, cluster.shard_size) for n in fragment} for i in range(cluster.shard_size)]
+        shards = [_segments(shapes, fragment, settings.get("chunk", 1), i, shard_size) for i in range(shard_size)]
         payloads = [[bucket.payload_bytes for bucket in replicator.plan(own, 1 << 18)] for own in shards]
+        for own in payloads:
+            own[0] += notes_bytes(len(fragment), replicator.summed)
         of_node = 0 if replicator.silent else sum(sends(size, nodes) for own in payloads for size in own)
-        computing = work.exchange * sum(map(math.prod, shards[0].values()))
+        computing = work.exchange * max(sum(map(math.prod, own.values())) for own in shards)
         sending = 8 * _FRAME * of_node / cluster.bits_per_second
         trips = _round_trips(payloads[0], nodes, replicator.summed) if of_node else 0
         travelling = sending + trips * cluster.round_trip_seconds
@@ -89,14 +94,23 @@ def cost_of(shapes: Sequence[Shape], given: Mapping[str, Any], cluster: Cluster,
         held = sum(payloads[0]) * max(1, delay // sync_every) if delay else sum(payloads[0][:IN_FLIGHT])
         copies = 1 + goes_direct(max(payloads[0]), nodes)
         buffers = max(buffers, held * (1 if replicator.summed else 1 + nodes * copies))
-    floats: float = 2 + len(RULES[settings["update"]].moments) + replicator.keeps_momentum
+    owned = sum(map(math.prod, _segments(shapes, range(len(shapes)), settings.get("chunk", 1), 0, shard_size).values()))
+    floats: float = 2 + len(RULES[settings["update"]].moments) + settings.get("look_ahead", False)
+    buffers += int(4 * owned * (replicator.keeps_momentum + settings.get("scaling", False) * 2 / chunk_of(settings)))
     if takes_local_steps(settings):  # the anchor, and its distance from the weights as a round closes
         floats += 1 + bool(settings["outer_momentum"]) + 1 / len(fragments)
     return Cost(sent / sync_every, int(4 * floats * entries) + buffers, seconds / sync_every)
 
 
-def _shard_of(shape: Shape, index: int, shards: int) -> Shape:
-    return (len(rows_of(shape[0], index, shards)), *shape[1:]) if shape else shape
+def _segments(shapes: Sequence[Shape], numbers: range, chunk: int, index: int, shards: int) -> dict[int, Shape]:
+    """What a process compresses, as in `optimizer/bands.py`."""
+    found: dict[int, Shape] = {}
+    for number in numbers:
+        found[number] = shape = shapes[number]
+        if shape:
+            own = Ownership.of(shape, chunk, index, shards)
+            found[number], found[~number] = ((len(rows), *shape[1:]) for rows in (own.inside, own.straddling))
+    return found
 
 
 def _round_trips(payloads: Sequence[int], nodes: int, summed: bool) -> float:
@@ -115,6 +129,8 @@ def measure_work(given: Mapping[str, Any], nodes: int, kernel: Kernel, device: t
     weight, gradient, momentum, *moments = (torch.rand(shape, device=device) - 0.5 * (i < 3) for i in range(5))
     rates, own_momentum = Rates(1e-3, 1.0, 0.9, 0.999, 1e-8), momentum.view(-1) if replicator.keeps_momentum else None
     inner = {0: Shard(weight, gradient, own_momentum, moments[: len(rule.moments)], rule, rates)}
+    if settings.get("scaling"):
+        inner[0].scales = weight.new_zeros(state_shape("scales", shape, shape, shape, chunk_of(settings)))
     weight.grad = gradient
     other = _time(lambda: kernel.all_finite([gradient]), device)
     other -= _time(torch.optim.AdamW([weight], fused=True).step, device)
@@ -123,16 +139,17 @@ def measure_work(given: Mapping[str, Any], nodes: int, kernel: Kernel, device: t
         spans, outer = plan_spans({0: shape}), {0: Shard(weight, gradient, own_momentum, (), RULES["sgd"], rates)}
         for_each = [lambda bucket=bucket: kernel.descend(bucket, inner) for bucket in spans]
         other += sum(_time(descend, device) for descend in for_each)
-    exchange = sum(
-        _time_bucket(replicator, kernel, bucket, outer, nodes)
-        for bucket in replicator.plan({0: shape}, kernel.piece_entries)
-    )
+    buckets = replicator.plan({0: shape}, kernel.piece_entries)
+    exchange, alone = map(sum, zip(*(_time_bucket(replicator, kernel, b, outer, nodes) for b in buckets), strict=True))
+    if settings.get("look_ahead"):  # a copy of the anchor, and an update for each exchange in flight
+        other += _time(lambda: weight.copy_(moments[0]), device) + settings["delay"] * alone
     return Work(exchange / weight.numel(), other / weight.numel())
 
 
 def _time_bucket(
     replicator: BucketReplicator, kernel: Kernel, bucket: Any, shards: dict[int, Shard], nodes: int
-) -> float:
+) -> tuple[float, float]:
+    """The whole exchange, and the update from one payload alone."""
     device, rows = shards[0].weight.device, 1 if replicator.summed else min(nodes, _SAMPLED_REPLICAS)
     payloads = torch.stack([wire.new_payload(bucket.payload_bytes, device) for _ in range(rows)])
     # What was sent has left the momentum, so each row has other positions.
@@ -143,9 +160,9 @@ def _time_bucket(
     encoding = _time(lambda: replicator.encode(kernel, bucket, shards, payloads[0], 0), device)
     one = _time(lambda: replicator.apply(kernel, bucket, shards, payloads[:1], 0, nodes), device)
     if rows == 1:
-        return checksums + encoding + one
+        return checksums + encoding + one, one
     many = _time(lambda: replicator.apply(kernel, bucket, shards, payloads, 0, nodes), device)
-    return checksums * (nodes + 1) + encoding + one + max(0, many - one) * (nodes - 1) / (rows - 1)
+    return checksums * (nodes + 1) + encoding + one + max(0, many - one) * (nodes - 1) / (rows - 1), one
 
 
 def _time(work: Callable[[], Any], device: torch.device) -> float:

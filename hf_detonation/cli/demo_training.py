@@ -21,7 +21,7 @@ from .demo import SHARDS, Run
 BLOCK_BYTES = 64
 HELD_OUT_BLOCKS = 128
 # Both get AdamW's best of the rates 1e-3, 2e-3, 4e-3 and 8e-3.
-METHODS = (("FlexDeMo", "demo", 2e-3), ("Dense AdamW", "dense", 2e-3))
+METHODS = (("FlexDeMo", "adaptive_demo", 2e-3), ("Dense AdamW", "dense", 2e-3))
 
 
 class Progress(TrainerCallback):

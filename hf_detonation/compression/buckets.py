@@ -7,12 +7,14 @@ that one travels while the next is compressed. They travel from host memory over
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Generic, NamedTuple, TypeVar
 
 from . import wire
+from .tiling import Shape, fold, is_stack
 
 # A bucket closes at either limit, which bound the temporaries of a step.
 BUCKET_ENTRIES = 1 << 26
@@ -24,7 +26,6 @@ _LEAST_ENTRIES = 1 << 22
 # Positions are drawn span by span, so this length is part of the index-free replicators' arithmetic.
 SPAN_ENTRIES = 1 << 18
 
-Shape = Sequence[int]
 Shapes = Mapping[int, Shape]
 """The shapes of local shards, by the number of their parameter."""
 
@@ -53,6 +54,9 @@ class Piece(NamedTuple):
     across: int
     block: Block
     momentum_start: int
+    first_block: int
+    """Its number among all the shard's blocks, row by row."""
+    blocks_per_band: int
 
     @property
     def blocks(self) -> int:
@@ -112,17 +116,6 @@ class Bucket(Generic[Part]):
         return placed
 
 
-def fold(shape: Shape) -> tuple[int, int]:
-    """A tensor of any rank as a matrix; a vector or a scalar is one row."""
-    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
-
-
-def rows_of(rows: int, shard: int, shards: int) -> range:
-    """As FSDP cuts them."""
-    each = -(-rows // shards)
-    return range(min(rows, shard * each), min(rows, (shard + 1) * each))
-
-
 def plan_blocks(shapes: Shapes, full: Block, vector_topk: int, piece_entries: int) -> list[Bucket[Piece]]:
     """`full` is a full block of a matrix. A vector keeps the share that `vector_topk` would be of such a block."""
     pieces = [
@@ -161,23 +154,26 @@ def fill(parts: Iterable[Part]) -> list[Bucket[Part]]:
 
 
 def _cut(shard: int, shape: Shape, full: Block, piece_entries: int) -> Iterator[Piece]:
-    """The full blocks, then the right edge, the bottom edge and the corner.
+    """For each matrix, the full blocks, then the right edge, the bottom edge and the corner.
 
     That order, and with it the layout of the momentum, does not depend on `piece_entries`.
     """
-    rows, columns = fold(shape)
-    momentum_start = 0
-    for top, height, down in _runs(rows, full.height):
-        for left, width, across in _runs(columns, full.width):
-            block = Block(height, width, -(-full.keep * height * width // (full.height * full.width)), full.bits)
-            most = max(1, piece_entries // (height * width))
-            step_down, step_across = max(1, most // across), min(most, across)
-            for i in range(0, down, step_down):
-                for j in range(0, across, step_across):
-                    extent = min(step_down, down - i), min(step_across, across - j)
-                    piece = Piece(shard, top + i * height, left + j * width, *extent, block, momentum_start)
-                    momentum_start += piece.entries
-                    yield piece
+    (rows, columns), stacked = fold(shape), 1
+    if is_stack(shape) and shape[1] % full.height:  # otherwise no block of the folded stack is in two matrices
+        stacked, rows = shape[:2]
+    momentum_start, bands, per_band = 0, -(-rows // full.height), -(-columns // full.width)
+    areas = product(range(stacked), _runs(rows, full.height), _runs(columns, full.width))
+    for matrix, (top, height, down), (left, width, across) in areas:
+        block = Block(height, width, -(-full.keep * height * width // (full.height * full.width)), full.bits)
+        most = max(1, piece_entries // (height * width))
+        step_down, step_across = max(1, most // across), min(most, across)
+        for i, j in product(range(0, down, step_down), range(0, across, step_across)):
+            corner = matrix * rows + top + i * height, left + j * width
+            extent = min(step_down, down - i), min(step_across, across - j)
+            number = (matrix * bands + top // full.height + i) * per_band + left // full.width + j
+            piece = Piece(shard, *corner, *extent, block, momentum_start, number, per_band)
+            momentum_start += piece.entries
+            yield piece
 
 
 def _runs(length: int, chunk: int) -> list[tuple[int, int, int]]:

@@ -52,6 +52,10 @@ class Rates(NamedTuple):
         return math.sqrt(1 - self.beta2**self.step)
 
 
+# On zeros, this leaves the direction itself.
+TO_DIRECTION = Rule(), Rates(-1.0, 1.0)
+
+
 def update(weight: Tensor, direction: Tensor, moments: Sequence[Tensor], rule: Rule, rates: Rates) -> None:
     """In place, on tensors of one shape. Spoils `direction`.
 

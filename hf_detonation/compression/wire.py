@@ -1,7 +1,8 @@
-"""The bytes of a payload. Sizes follow from shapes alone, so no sizes are exchanged.
+"""The bytes of a payload. Every replica knows their number beforehand, so no sizes are exchanged.
 
-A payload is a sequence of records, zeros up to a multiple of 4 bytes, and a trailer, which also lets a kernel read
-8 bytes at any place in a record. The trailer has three words:
+A payload is a sequence of records, zeros up to a multiple of 4 bytes, the notes of `optimizer/marks.py` if it is the
+first of its exchange, and a trailer, which also lets a kernel read 8 bytes at any place in a record. The trailer has
+three words:
 1. in fp32, the number of gradients that the replica dropped;
 2. in fp32, some bits of the fingerprint of its shared state, or 0 in an exchange without one;
 3. the CRC-32 of all that comes before; in a payload that the link adds up, the square of the second word instead.
@@ -82,9 +83,9 @@ def payload_bytes(record_bytes: int) -> int:
     return record_bytes + -record_bytes % 4 + TRAILER_BYTES
 
 
-def new_payload(size: int, device: torch.device) -> Tensor:
-    payload = torch.empty(size, dtype=torch.uint8, device=device)
-    payload[-TRAILER_BYTES - 4 :] = 0
+def new_payload(size: int, device: torch.device, notes_bytes: int = 0) -> Tensor:
+    payload = torch.empty(size + notes_bytes, dtype=torch.uint8, device=device)
+    payload[-TRAILER_BYTES - notes_bytes - 4 :] = 0
     return payload
 
 
@@ -95,9 +96,11 @@ class Report(NamedTuple):
     drifted: bool
 
 
-def close(payload: Tensor, dropped: int, fingerprint: int, summed: bool) -> None:
-    """Fill in the trailer of a payload on the host."""
+def close(payload: Tensor, dropped: int, fingerprint: int, summed: bool, notes: np.ndarray | None = None) -> None:
+    """Fill in the notes and the trailer of a payload on the host."""
     raw = payload.numpy()
+    if notes is not None:
+        raw[-TRAILER_BYTES - len(notes) : -TRAILER_BYTES] = notes
     mark = fingerprint % (251 if summed else 1 << 24)
     raw[-TRAILER_BYTES:].view(np.float32)[:] = dropped, mark, mark * mark
     if not summed:

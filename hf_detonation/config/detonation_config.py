@@ -6,10 +6,22 @@ from dataclasses import InitVar, dataclass, field, fields, make_dataclass
 from typing import Any
 
 from . import settings_file
-from .settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES, UPDATE_SETTINGS, Settings, resolve
+from .settings import (
+    MERGES,
+    METHODS,
+    REPLICATOR_SETTINGS,
+    SETTING_NAMES,
+    UPDATE_SETTINGS,
+    Settings,
+    default_method,
+    resolve,
+)
 from .validation import check_whole, plain_numbers
 
 (_SEED_FIELD,) = fields(make_dataclass("Seed", [("seed", int | None, field(default=None))], kw_only=True))
+# Copies of the names, which stand for a method that nobody chose. They are known by identity, so they stay plain
+# strings for logs and YAML, and keep that meaning through `dataclasses.replace`.
+_IMPLIED = {name: "".join(list(name)) for name in METHODS}
 
 
 def _setting(help_text: str) -> Any:
@@ -24,7 +36,7 @@ class DetonationConfig:
     `method`. One that does not apply is an error.
     """
 
-    method: str = _setting(f"A preset of the other settings: {', '.join(METHODS)}. Default: demo.")
+    method: str = _setting(f"A preset of the other settings: {', '.join(METHODS)}. Default: adaptive_demo.")
     # Of three types, HfArgumentParser takes the second.
     replicator: object | str | None = _setting(f"What crosses the link: {', '.join(REPLICATOR_SETTINGS)}.")
     update: str | None = _setting(f"How a direction changes the weights: {', '.join(UPDATE_SETTINGS)}.")
@@ -36,13 +48,17 @@ class DetonationConfig:
     momentum_decay: float | None = _setting("The share of the momentum that outlives an exchange.")
     subtract: float | None = _setting("The share of a sent value that leaves the momentum.")
     value_bits: int | None = _setting("Bits per sent value: 32, 16, 8, 4, 2 or 1.")
+    merge: str | None = _setting(f"What the sum of the replicas' blocks is divided by: {', '.join(MERGES)}.")
+    scaling: bool | None = _setting("Divide the gradient by its running RMS before it joins the momentum.")
     betas: list[float] | None = _setting("AdamW's two decay rates.")
     eps: float | None = _setting("AdamW's epsilon.")
+    muon_momentum: float | None = _setting("The Nesterov momentum that Muon keeps with local steps, or after `full`.")
     sync_every: int | None = _setting("Local steps per exchange.")
     outer_lr: float | None = _setting("The size of the step after a round of local steps.")
     outer_momentum: float | None = _setting("The Nesterov momentum of that step.")
     fragments: int | None = _setting("Parts of the model that take turns to be exchanged.")
     delay: int | None = _setting("Steps by which an exchange is applied late, to hide it behind them.")
+    look_ahead: bool | None = _setting("Under delay, compute gradients where the replica's own payload would lead.")
     timeout_seconds: float | None = _setting("How long a process waits for a peer.")
     shard_size: int | None = _setting("Processes that share one replica. Default: all on a machine.")
     overrides: dict | str | None = _setting("Regular expressions on parameter names, each with settings; or JSON.")
@@ -50,13 +66,16 @@ class DetonationConfig:
     def __post_init__(self, seed: int | None) -> None:
         vars(self)["seed"] = seed
         given = {name: plain_numbers(getattr(self, name)) for name in (*SETTING_NAMES, "shard_size", "overrides")}
-        vars(self).update({"method": "demo"} | settings_file.fill_in(given))
+        vars(self).update({"method": None} | settings_file.fill_in(given | {"method": _chosen_method(self)}))
         with settings_file.blamed():
-            resolve(optimizer_settings(self))
+            if self.method is None:
+                of_groups = (settings for _, settings in overrides_of(self))
+                self.method = _IMPLIED[default_method(optimizer_settings(self), *of_groups)]
+            resolve(optimizer_settings(self) | {"method": self.method})
             if self.shard_size is not None:
                 check_whole("shard_size", self.shard_size, 1)
             for _, settings in overrides_of(self):
-                resolve(settings, optimizer_settings(self))
+                resolve(settings, optimizer_settings(self) | {"method": self.method})
 
     def __getattribute__(self, name: str) -> Any:
         """`HfArgumentParser` asks the class for its fields. `asdict` and `replace` ask the object, and get the seed."""
@@ -76,7 +95,12 @@ def _values(config: Any) -> dict[str, Any]:
 
 def optimizer_settings(config: DetonationConfig) -> Settings:
     """The settings that were given, as keyword arguments of `FlexDeMo`."""
-    return {name: getattr(config, name) for name in SETTING_NAMES if getattr(config, name) is not None}
+    given = {name: getattr(config, name) for name in SETTING_NAMES} | {"method": _chosen_method(config)}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _chosen_method(config: DetonationConfig) -> str | None:
+    return None if any(config.method is implied for implied in _IMPLIED.values()) else config.method
 
 
 def overrides_of(config: DetonationConfig) -> list[tuple[re.Pattern[str], Settings]]:

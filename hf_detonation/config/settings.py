@@ -4,33 +4,44 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from .validation import check_betas, check_number, check_whole, either, plain_numbers, suggest
+from .validation import check_betas, check_flag, check_number, check_whole, either, plain_numbers, suggest
 
 Settings = dict[str, Any]
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 MAX_CHUNK = 256
 VALUE_BITS = (32, 16, 8, 4, 2, 1)
+MERGES = ("all", "senders", "agreement")
 
 # Under the papers' outer momentum of 0.9, a user's AdamW rate overshoots.
 _DILOCO = {"replicator": "full", "sync_every": 30, "outer_lr": 0.6, "outer_momentum": 0.7}
+_AGREEMENT: Settings = {"merge": "agreement"}
+# The exchange delays each step as a momentum would, so Muon does better with less of its own.
+_MUON_DEMO: Settings = {"replicator": "demo", "update": "muon", "sync_every": 8, "topk": 120, "muon_momentum": 0.8}
 METHODS: dict[str, Settings] = {
+    "adaptive_demo": {"replicator": "demo", "update": "sgd", "scaling": True, "look_ahead": True} | _AGREEMENT,
     "demo": {"replicator": "demo"},
     "dense": {"replicator": "full", "update": "adamw"},
     "diloco": _DILOCO,
     "streaming_diloco": _DILOCO | {"value_bits": 4, "fragments": 4, "delay": 1},
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
+    "muon_demo": _MUON_DEMO | _AGREEMENT,
 }
 # Muon's steps are dense and all of one size, so the paper's few entries carry too little of them.
 _SPARSELOCO_WITH_MUON: Settings = {"sync_every": 20, "topk": 2048, "value_bits": 1, "momentum_decay": 0.7}
+
+# A script that names one of these and no method was written for `demo`.
+_OF_DEMO = ("replicator", "update", "momentum_decay", "subtract", "sync_every")
+# The first release had no such settings, so its checkpoints do not name them.
+LATER_SETTINGS = ("scaling", "look_ahead", "merge", "muon_momentum")
 
 # For each choice, the settings that apply to it and their defaults.
 USERS_REPLICATOR_SETTINGS: Settings = {"momentum_decay": 0.999, "subtract": 1.0}
 _BLOCKS = USERS_REPLICATOR_SETTINGS | {"momentum_decay": 0.99, "value_bits": 1, "chunk": 64, "topk": 128}
 _SAMPLED = USERS_REPLICATOR_SETTINGS | {"value_bits": 32, "rate": 1 / 32}
 REPLICATOR_SETTINGS: dict[str, Settings] = {
-    "demo": _BLOCKS,
-    "topk": _BLOCKS,
+    "demo": _BLOCKS | {"merge": "senders"},
+    "topk": _BLOCKS | {"merge": "all"},
     "random": _SAMPLED | {"seed": 0},
     "striding": _SAMPLED,
     "slicing": _SAMPLED,
@@ -38,13 +49,19 @@ REPLICATOR_SETTINGS: dict[str, Settings] = {
     "none": {"momentum_decay": 0.999},
 }
 ADAM_SETTINGS: Settings = {"betas": (0.9, 0.999), "eps": 1e-8}
-UPDATE_SETTINGS = {"sign": {}, "sgd": {}, "adamw": ADAM_SETTINGS, "sign_adamw": ADAM_SETTINGS, "muon": {}}
+UPDATE_SETTINGS = {
+    "sign": {},
+    "sgd": {},
+    "adamw": ADAM_SETTINGS,
+    "sign_adamw": ADAM_SETTINGS,
+    "muon": {"muon_momentum": 0.95},
+}
 _LOCAL_SETTINGS: Settings = {"outer_lr": 1.0, "outer_momentum": 0.0, "fragments": 1}
 
 # These hold for a whole run; the others may differ between parameter groups.
 RUN_SETTINGS = ("method", "sync_every", "delay", "fragments", "timeout_seconds")
 _GROUP_SETTINGS = ("replicator", "update", *_BLOCKS, "rate", "seed", *ADAM_SETTINGS, "outer_lr", "outer_momentum")
-SETTING_NAMES = RUN_SETTINGS + _GROUP_SETTINGS
+SETTING_NAMES = RUN_SETTINGS + _GROUP_SETTINGS + LATER_SETTINGS
 
 
 def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
@@ -55,7 +72,7 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     _check_names(settings, in_group=inherited is not None)
     given = {name: plain_numbers(value) for name, value in settings.items() if value is not None}
     chosen = {name: plain_numbers(value) for name, value in (inherited or {}).items() if value is not None} | given
-    method = chosen.get("method", "demo")
+    method = chosen.get("method", default_method(chosen))
     preset = _row("method", method, METHODS)
     if method == "sparseloco" and (settings if inherited is None else inherited).get("update") == "muon":
         preset = preset | _SPARSELOCO_WITH_MUON
@@ -64,6 +81,8 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     )
     sync_every = wanted["sync_every"] = check_whole("sync_every", wanted["sync_every"], 1)
     local = sync_every > 1 or "sync_every" in preset
+    if local and "update" not in chosen and preset.get("scaling"):  # AdamW does the scaling there
+        del wanted["update"]
     replicator, update = wanted["replicator"], wanted.setdefault("update", "adamw" if local else "sign")
 
     defaults = dict.fromkeys(("method", "replicator", "update", "sync_every", "delay", "timeout_seconds"))
@@ -74,8 +93,14 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
         for name, most in (("fragments", sync_every), ("delay", sync_every - 1)):
             if name not in chosen and name in preset:
                 wanted[name] = min(preset[name], most)
+    else:
+        if "adamw" in update and "scaling" not in chosen:
+            wanted["scaling"] = False
+        defaults |= {"scaling": False} | (ADAM_SETTINGS if wanted.get("scaling") else {})
+        if wanted["delay"] and update in ("sign", "sgd"):
+            defaults["look_ahead"] = False
     if _leaves_presets_bits(preset, replicator) and "value_bits" not in chosen:
-        del wanted["value_bits"]
+        wanted.pop("value_bits", None)
         if replicator == "full":  # beside this method it has always been allowed
             given.pop("momentum_decay", None)
     if replicator == "full":
@@ -89,6 +114,17 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     if "topk" in resolved and "topk" not in chosen:  # a default gives way to a small block
         resolved["topk"] = min(resolved["topk"], check_whole("chunk", resolved["chunk"], 1, MAX_CHUNK) ** 2)
     return _checked(resolved)
+
+
+def default_method(*given: Mapping[str, Any]) -> str:
+    """For a script that gives these settings, to the optimizer and to its groups, and no method."""
+    return "demo" if any(own.get(name) is not None for own in given for name in _OF_DEMO) else "adaptive_demo"
+
+
+def as_in_first_release(replicator: Any) -> Settings:
+    """The values of `LATER_SETTINGS` that do what it did."""
+    merge = "senders" if replicator == "demo" else "all"
+    return {"scaling": False, "look_ahead": False, "merge": merge, "muon_momentum": 0.95}
 
 
 def looks_like_setting(key: Any) -> bool:
@@ -143,11 +179,15 @@ def _replicator_row(choice: Any) -> Settings:
 def _why_not(name: str, replicator: Any, update: str) -> str:
     if name in _LOCAL_SETTINGS:
         return "without local steps; leave it out, or set sync_every above 1."
+    if name == "scaling":
+        return "to local steps, where AdamW or Muon scales each step; leave it out."
+    if name == "look_ahead":
+        return "here; it needs a delay, no local steps, and update='sgd' or 'sign'."
     if replicator == "full" and name in USERS_REPLICATOR_SETTINGS:
         return "to replicator='full', which leaves only rounding errors in the momentum, below 32 bits; leave it out."
     kind, choice, table = (
         ("update", update, UPDATE_SETTINGS)
-        if name in ADAM_SETTINGS
+        if name in (*ADAM_SETTINGS, "muon_momentum")
         else ("replicator", replicator, REPLICATOR_SETTINGS)
     )
     takers = either(repr(other) for other, row in table.items() if name in row)
@@ -173,13 +213,16 @@ def _checked(settings: Settings) -> Settings:
         check(check_whole, "fragments", 1, sync_every, f": each needs its own step of the {sync_every=}")
         check(check_whole, "delay", 0, sync_every - 1, f": an exchange must end before the next, at {sync_every=}")
     check(check_whole, "delay", 0)
-    for name in ("momentum_decay", "subtract", "outer_momentum"):
+    for name in ("momentum_decay", "subtract", "outer_momentum", "muon_momentum"):
         check(check_number, name, most=1)
-    if settings.get("outer_momentum") == 1:
-        raise ValueError("outer_momentum=1 would never forget a step; choose a number below 1.")
+        if name.endswith("_momentum") and settings.get(name) == 1:
+            raise ValueError(f"{name}=1 would never forget a step; choose a number below 1.")
     check(check_number, "rate", most=1, positive=True)
     for name in ("eps", "outer_lr", "timeout_seconds"):
         check(check_number, name, positive=True)
+    for name in ("scaling", "look_ahead"):
+        check(check_flag, name)
+    _row("merge", settings.get("merge", "all"), {name: {} for name in MERGES})
     if "betas" in settings:
         settings["betas"] = check_betas(settings["betas"])
     return settings

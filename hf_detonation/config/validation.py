@@ -33,6 +33,12 @@ def check_number(name: str, value: Any, most: float = math.inf, positive: bool =
     return number
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name}={value!r} is not allowed; choose True or False.")
+    return value
+
+
 def check_betas(betas: Any) -> tuple[float, float]:
     pair = isinstance(betas, Sequence) and len(betas) == 2
     if not pair or not all(isinstance(beta, Real) and 0 <= float(beta) < 1 for beta in betas):

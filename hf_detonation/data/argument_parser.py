@@ -13,7 +13,7 @@ import yaml
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
-from ..config.settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
+from ..config.settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES, default_method
 from ..config.settings_file import UniqueKeyLoader
 from ..config.validation import suggest
 from ..plugin.launch import meet_on_cpu, on_cpu
@@ -59,7 +59,7 @@ def parse_arguments(*dataclasses: type, argv: Sequence[str] | None = None) -> tu
     parser.register("type", string_to_bool, _boolean)
     files = [_read(path, known) for path in found.config or ()]
     while files:  # a file that names no method adds to that of the files before it
-        method = next((file["method"] for file in reversed(files) if file.get("method")), "demo")
+        method = next((file["method"] for file in reversed(files) if file.get("method")), None)
         flags = _as_flags(_without_displaced(files.pop(), method, flags)) + flags
     try:
         values, unknown = parser.parse_known_args(flags)
@@ -105,13 +105,13 @@ def _read(path: Path, known: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _without_displaced(values: dict[str, Any], method: str, flags: list[str]) -> dict[str, Any]:
+def _without_displaced(values: dict[str, Any], method: str | None, flags: list[str]) -> dict[str, Any]:
     finder = ArgumentParser(add_help=False, allow_abbrev=False)
     for name in (*_RIVALS, "method", "replicator", "value_bits"):
         finder.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name)
     given = vars(finder.parse_known_args(flags)[0])
     void = {key for name, keys in _RIVALS.items() if given[name] and values.get(keys[0]) for key in keys}
-    if given["method"] not in (None, method):
+    if given["method"] not in ((None, method) if method else (None, "demo", default_method(values))):
         void |= {*SETTING_NAMES, "overrides"} - {"seed", "timeout_seconds"}
     if given["replicator"] in REPLICATOR_SETTINGS:
         others = {name for settings in REPLICATOR_SETTINGS.values() for name in settings} - {"seed"}

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+
+from .channel import waiting_for
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -22,6 +25,20 @@ def local_gradient(parameter: Tensor) -> Tensor | None:
     if parameter.grad is None:
         return None
     return local(parameter.grad).to_dense().float().contiguous()
+
+
+def all_to_all(
+    outgoing: Sequence[Sequence[Tensor]], sizes: Sequence[Sequence[int]], mesh: DeviceMesh, device: torch.device
+) -> list[tuple[Tensor, ...]]:
+    """Within a node, give each process some fp32 tensors, and get from each flat ones of these `sizes` on `device`."""
+    flat = [tensor.flatten() for own in outgoing for tensor in own] or [torch.zeros(0, dtype=torch.float32)]
+    sent = torch.cat(flat).to(mesh.device_type)  # offloaded shards go to the device first
+    to_each, from_each = [sum(map(Tensor.numel, own)) for own in outgoing], list(map(sum, sizes))
+    received = sent.new_empty(sum(from_each))
+    with waiting_for("the other processes of this node"):
+        dist.all_to_all_single(received, sent, from_each, to_each, group=mesh.get_group())
+    parts = received.to(device).split(from_each)
+    return [part.split(list(own)) if own else () for part, own in zip(parts, sizes, strict=True)]
 
 
 def is_packed(parameter: Tensor) -> bool:

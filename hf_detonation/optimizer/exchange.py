@@ -1,68 +1,139 @@
 """One exchange over the buckets of some parameters: encode and send, then merge and update."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from ..compression import wire
-from ..compression.buckets import Bucket, Shapes
+from ..compression.buckets import Bucket
 from ..compression.kernels.contract import Kernel, Shards
+from ..compression.kernels.portable import scaled_gradient
+from ..compression.tiling import Shape
 from ..distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
+from ..distributed.parameters import local
 from ..replicators import BucketReplicator
+from .bands import Bands
+from .marks import Marks, News, Rows, notes_bytes
+from .trained_params import TrainedParam
 
 # Buckets travel while later ones are encoded. This many at most, so that temporaries do not grow with the model.
 IN_FLIGHT = 3
 
 
-class Exchange:
-    """`exchange_index` counts its runs. `dropped` and `fingerprint` ride along in each payload's trailer."""
+class Header(NamedTuple):
+    """What a replica says beside its values."""
 
-    def __init__(
-        self, shapes: Mapping[BucketReplicator, Shapes], kernel: Kernel, link: Channel, device: torch.device
-    ) -> None:
-        self.kernel = kernel
-        self.link = link
-        self.device = device
-        self.numbers = sorted(number for own in shapes.values() for number in own)
+    exchange_index: int
+    dropped: int
+    fingerprint: int
+    present: Collection[int]
+    """The parameters for which it had a gradient."""
+    gradients: Mapping[int, Tensor | None]
+    """Their rows that are not zero get marked."""
+
+
+@dataclass
+class Sending:
+    """An exchange in flight."""
+
+    exchange_index: int
+    asked: Rows
+    unsent: Iterator[Transfer] = field(init=False)
+    """Encodes and sends a bucket each time that the next is asked for."""
+    transfers: deque[Transfer] = field(default_factory=deque)
+    own: list[Tensor] = field(default_factory=list)
+    """This replica's payloads, for looking ahead."""
+    first: tuple[Tensor, wire.Report] | None = None
+    """The first payloads, once they are checked."""
+
+    def send(self, buckets: int | None = None) -> None:
+        self.transfers.extend(islice(self.unsent, buckets))
+
+
+class Exchange:
+    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, link: Channel) -> None:
+        self.params, self.kernel, self.link = params, kernel, link
+        self.device = local(next(iter(params.values())).tensor).device
+        shapes: dict[BucketReplicator, dict[int, Shape]] = defaultdict(dict)
+        for number, param in params.items():
+            shapes[param.replicator] |= dict(zip((number, ~number), param.segments, strict=False))
+        # The notes ride in the first, which must reach the others, and be gathered if any row is to be marked.
         self.buckets: list[tuple[BucketReplicator, Bucket[Any]]] = [
             (replicator, bucket)
-            for replicator, own in shapes.items()
-            for bucket in replicator.plan(own, kernel.piece_entries)
+            for replicator in sorted(shapes, key=lambda each: (each.silent, each.summed))
+            for bucket in replicator.plan(shapes[replicator], kernel.piece_entries)
         ]
+        self.bands, self.marks = Bands(params), Marks(params, self.buckets[0][0].summed)
+        self.looks_ahead = any(param.looks_ahead for param in params.values())
         self.wait_seconds = 0.0
         self.before_waiting: Callable[[], None] = lambda: None
 
     def predicted_bytes(self, replicas: int) -> int:
-        """What this process would send in one exchange among `replicas`."""
+        """What this process would send in one exchange among `replicas`, once all rows are marked."""
+        notes = notes_bytes(len(self.params), self.buckets[0][0].summed)
         return sum(
-            (sum_bytes if replicator.summed else gather_bytes)(bucket.payload_bytes, replicas)
-            for replicator, bucket in self.buckets
+            (sum_bytes if replicator.summed else gather_bytes)(bucket.payload_bytes + notes * (index == 0), replicas)
+            for index, (replicator, bucket) in enumerate(self.buckets)
             if not replicator.silent
         )
 
-    def run(self, shards: Shards, exchange_index: int, dropped: int, fingerprint: int) -> wire.Report:
-        """`start` and `apply`, interleaved."""
-        unsent = self.start(shards, exchange_index, dropped, fingerprint)
+    def start(self, shards: Shards, header: Header) -> Sending:
+        """A collective of the node. It sends the first few buckets."""
+        own = dict(shards)
+        for number, param in self.params.items():
+            shard = shards[number]
+            if param.waits_for_gradient and number not in header.present:  # what it sent now might never be applied
+                momentum = None if shard.momentum is None else torch.zeros_like(shard.momentum)
+                own[number] = replace(shard, momentum=momentum, scales=None)
+            elif shard.scales is not None and "chunk" not in param.settings:
+                own[number] = replace(shard, gradient=scaled_gradient(shard, param.chunk))
+        sending, notes = Sending(header.exchange_index, self.marks.unmarked), self.marks.write(*header[3:])
+        sending.unsent = self._send(self.bands.to_encode(own), header, notes, sending.own)
+        sending.send(IN_FLIGHT)
+        return sending
 
-        def a_few_ahead() -> Iterator[Transfer]:
-            in_flight = deque(islice(unsent, IN_FLIGHT))
-            while in_flight:
-                yield in_flight.popleft()
-                in_flight.extend(islice(unsent, 1))
+    def read_notes(self, sending: Sending) -> News:
+        """Waits for the first bucket."""
+        payloads, _ = sending.first = sending.first or self._receive(self.buckets[0][0], sending.transfers.popleft())
+        start = self.buckets[0][1].payload_bytes - wire.TRAILER_BYTES
+        return self.marks.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES], sending.asked)
 
-        return self.apply(a_few_ahead(), shards, exchange_index)
+    def apply(self, sending: Sending, segments: Shards, again: bool = False) -> wire.Report:
+        """After `read_notes`. With `again`, the payloads are kept for another call."""
+        report, transfers = wire.Report(0, False), sending.transfers.copy() if again else sending.transfers
+        assert sending.first is not None
+        payloads, own = sending.first
+        for index, (replicator, bucket) in enumerate(self.buckets):
+            if index:
+                payloads, own = self._receive(replicator, transfers.popleft())
+            report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
+            on_device = payloads.to(self.device, non_blocking=True)
+            replicator.apply(self.kernel, bucket, segments, on_device, sending.exchange_index, self.link.size)
+            sending.send(1)
+        self.kernel.check_applied()
+        return report
 
-    def start(self, shards: Shards, exchange_index: int, dropped: int, fingerprint: int) -> Iterator[Transfer]:
-        """Encode and send a bucket each time that the next is asked for."""
+    def apply_own(self, sending: Sending, segments: Shards) -> None:
+        """As if this replica were alone."""
+        for (replicator, bucket), payload in zip(self.buckets, sending.own, strict=True):
+            replicator.apply(self.kernel, bucket, segments, payload[None], sending.exchange_index, 1)
+
+    def _send(self, segments: Shards, header: Header, notes: np.ndarray, own: list[Tensor]) -> Iterator[Transfer]:
         for replicator, bucket in self.buckets:
-            payload = wire.new_payload(bucket.payload_bytes, self.device)
-            replicator.encode(self.kernel, bucket, shards, payload, exchange_index)
+            payload = wire.new_payload(bucket.payload_bytes, self.device, len(notes))
+            replicator.encode(self.kernel, bucket, segments, payload, header.exchange_index)
+            if self.looks_ahead:
+                own.append(payload.clone() if replicator.summed else payload)  # a sum is taken in place
             payload = on_host(payload)
-            wire.close(payload, dropped, fingerprint, replicator.summed)
+            wire.close(payload, header.dropped, header.fingerprint, replicator.summed, notes)
+            notes = notes[:0]
             if replicator.silent:
                 yield Transfer.arrived(payload)
             elif replicator.summed:
@@ -70,20 +141,13 @@ class Exchange:
             else:
                 yield self.link.start_gather(payload)
 
-    def apply(self, transfers: Iterable[Transfer], shards: Shards, exchange_index: int) -> wire.Report:
-        report = wire.Report(0, False)
-        for (replicator, bucket), transfer in zip(self.buckets, transfers, strict=True):
-            began = time.perf_counter()
-            if transfer.work is not None:
-                self.before_waiting()
-            payloads = transfer.wait().view(torch.uint8)
-            self.wait_seconds += time.perf_counter() - began
-            if replicator.summed:
-                own = wire.read_summed(payloads, 1 if replicator.silent else self.link.size)
-            else:
-                own = wire.read_gathered(payloads)
-            report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
-            payloads = torch.atleast_2d(payloads).to(self.device, non_blocking=True)
-            replicator.apply(self.kernel, bucket, shards, payloads, exchange_index, self.link.size)
-        self.kernel.check_applied()
-        return report
+    def _receive(self, replicator: BucketReplicator, transfer: Transfer) -> tuple[Tensor, wire.Report]:
+        """The payloads on the host, with a row per replica or one for their sum."""
+        began = time.perf_counter()
+        if transfer.work is not None:
+            self.before_waiting()
+        payloads = transfer.wait().view(torch.uint8)
+        self.wait_seconds += time.perf_counter() - began
+        if replicator.summed:
+            return payloads[None], wire.read_summed(payloads, 1 if replicator.silent else self.link.size)
+        return payloads, wire.read_gathered(payloads)

@@ -5,7 +5,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..compression.kernels import choose_kernel
 from ..config import settings_file
-from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, describe, looks_like_setting, resolve, takes_local_steps
+from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, Settings, looks_like_setting, takes_local_steps
 from ..config.validation import check_number, plain_numbers
 from ..distributed import agreement, roll_call
 from ..distributed.parameters import common_device, local, local_gradient, own_replica, reshard
@@ -24,15 +23,20 @@ from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
 from ..membership.launcher import connect_lane, connect_replicas, connect_world
 from .announcement import announce
+from .every_step import EveryStep
+from .first_format import tile_whole_tensors
 from .gradient_checks import check_gradients_differ
+from .local_steps import LocalSteps
 from .metrics import Meter
 from .progress import Progress
-from .schedules import EveryStep, LocalSteps, Schedule
+from .run_settings import GroupSettings, RunSettings
+from .schedule import Schedule
 from .shared_weights import SharedWeights
-from .trained_params import Group, GroupSettings, TrainedParam, build_trained_params
+from .trained_params import Group, TrainedParam, build_trained_params
 
 # Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
 _FIXED = frozenset(SETTING_NAMES) - ADAM_SETTINGS.keys()
+_LAYOUT = ("rank", "processes", "shard_size")
 
 
 class _State(defaultdict[Tensor, Any]):
@@ -52,36 +56,36 @@ class FlexDeMo(torch.optim.Optimizer):
         **settings: The settings of `DetonationConfig`, except `shard_size` and `overrides`. The file that
             `HF_DETONATION_CONFIG` names fills in those that are left out.
 
-    `step()` and `finish()` are collectives: every process must call them. A missing gradient counts as zero.
+    `step()` and `finish()` are collectives: every process must call them. A parameter that has no gradient on any
+    replica stays as it is.
     """
 
     # torch's GradScaler then calls step() after an overflow too, instead of leaving the other replicas waiting in it.
     _step_supports_amp_scaling = True
 
     def __init__(self, params: nn.Module | ParamsT, lr: float, weight_decay: float = 0.0, **settings: Any) -> None:
-        self._given = plain_numbers(settings_file.fill_in_optimizer(settings))
-        with settings_file.blamed():
-            self._settings = resolve(self._given)
-        self._group_settings: list[GroupSettings] = []
-        self._has_presets_bits = False
+        given = plain_numbers(settings_file.fill_in_optimizer(settings))
         self._model: nn.Module | None = None
         self._topology: Topology | None = None
         self._schedule: Schedule | None = None
         self._own_roll: RollCall | None = None
-        self._progress = Progress.start(self._settings.get("fragments", 1))
+        self._tiles_shards = False
         self._meter = Meter()
         self._shared = SharedWeights(self)
         if isinstance(params, nn.Module):
             reshard(params)
             self._model, params = params, list(params.parameters())
+        listed: Any = params if isinstance(params, Tensor | set) else list(params)  # torch refuses those two
+        self._run = RunSettings(given, [_settings_in(group) for group in listed if isinstance(group, dict)])
+        self._progress = Progress.start(self._settings.get("fragments", 1))
         adam = {name: self._settings[name] for name in ADAM_SETTINGS if name in self._settings}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **adam})
+        super().__init__(listed, {"lr": lr, "weight_decay": weight_decay, **adam})
         self.state = _State(dict)
         weakref.finalize(self, _warn_if_unfinished, self._progress)
 
     def add_param_group(self, param_group: Group) -> None:
-        own = {name: value for name, value in param_group.items() if looks_like_setting(name)}
-        resolved = resolve(own, self._given)
+        own = _settings_in(param_group)
+        resolved = self._run.resolve_group(own)
         group = {name: value for name, value in param_group.items() if name not in SETTING_NAMES}
         group |= {name: resolved[name] for name in ADAM_SETTINGS if name in resolved}
         for name in ("lr", "weight_decay"):
@@ -90,7 +94,7 @@ class FlexDeMo(torch.optim.Optimizer):
             # A tensor stays, since its owner may change it in place. NumPy's numbers would reach the logs' JSON.
             group[name] = value if isinstance(value, Tensor) else plain_numbers(value)
         super().add_param_group(group)
-        self._group_settings.append(GroupSettings(resolved, own, _rates_of(group)))
+        self._run.groups.append(GroupSettings(resolved, own, _rates_of(group)))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -109,7 +113,7 @@ class FlexDeMo(torch.optim.Optimizer):
             finite = schedule.kernel.all_finite([gradient for gradient in gradients if gradient is not None])
             with self._meter.waiting():
                 finite = not topology.replica.anywhere(not finite)
-            schedule.step(gradients if finite else [None] * len(gradients), dropped=not finite)
+            schedule.step(gradients, dropped=not finite)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -151,14 +155,17 @@ class FlexDeMo(torch.optim.Optimizer):
         saved = super().state_dict()
         saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
         indices = {id(p): index for index, p in enumerate(p for group in self.param_groups for p in group["params"])}
-        for param, name, direction in self._schedule.pending_directions() if self._schedule else ():
-            saved["state"][indices[id(param.tensor)]][name] = direction
+        for param, name, tensor in self._schedule.pending_state() if self._schedule else ():
+            saved["state"][indices[id(param.tensor)]][name] = tensor
         own = {"owner": self._owner(), "progress": self._progress.state_dict(), "meter": self._meter.state_dict()}
-        return saved | own
+        return saved | own | {"tiles_shards": self._tiles_shards}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_not_showing("load_state_dict()")
-        theirs, ours = state_dict.get("owner", {}), self._owner()
+        saved = state_dict.get("owner", {})
+        if state_dict["state"]:
+            self._run.adopt({name: value for name, value in saved.items() if name not in _LAYOUT})
+        theirs, ours = self._run.upgraded(saved), self._owner()
         for name in ours if state_dict["state"] else ():
             if theirs.get(name) != ours[name]:
                 raise ValueError(
@@ -169,8 +176,9 @@ class FlexDeMo(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
         self.state = _State(dict, self.state)
         self._meter.load_state_dict(state_dict.get("meter", {}))
-        fresh = Progress.start(len(self._progress.exchange_counts)).state_dict()
+        fresh = Progress.start(self._settings.get("fragments", 1)).state_dict()
         self._progress.load_state_dict(state_dict["progress"] if state_dict["state"] else fresh)
+        self._tiles_shards = state_dict.get("tiles_shards", True)
         self._schedule = None  # the next step checks the sizes, and that the replicas' weights are equal
 
     def __getstate__(self) -> dict[str, Any]:
@@ -183,25 +191,23 @@ class FlexDeMo(torch.optim.Optimizer):
     def _owner(self) -> dict[str, Any]:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        return {"rank": rank, "processes": processes, "shard_size": len(own_replica(parameters))} | self._described()
+        return dict(zip(_LAYOUT, (rank, processes, len(own_replica(parameters))), strict=True)) | self._run.describe()
 
-    def _described(self) -> dict[str, Any]:
-        return {
-            f"{name} of parameter group {index}" if index else name: value
-            for index, settings in enumerate(self._group_settings)
-            for name, value in describe(settings.resolved).items()
-        }
+    @property
+    def _settings(self) -> Settings:
+        return self._run.resolved
 
-    def _keep_presets_bits(self, saved: dict[str, Any]) -> bool:
-        """Give every group the method's `value_bits`, if that is just how `saved` differs. Tells whether it did."""
-        preset = resolve({name: self._given.get(name) for name in ("method", "update")})
-        given, before = {"value_bits": preset["value_bits"]} | self._given, self._group_settings
-        if self._described() == saved:
-            return False
-        self._group_settings = [replace(each, resolved=resolve(each.own, given)) for each in before]
-        self._has_presets_bits = self._described() == saved
-        self._group_settings = self._group_settings if self._has_presets_bits else before
-        return self._has_presets_bits
+    def _trained_params(self) -> list[TrainedParam]:
+        return build_trained_params(
+            list(zip(self.param_groups, self._run.groups, strict=True)), self.state, self._model
+        )
+
+    def _migrate(self) -> None:
+        """A collective of the node, after a state of the first release was loaded."""
+        if self._tiles_shards:
+            groups = zip(self.param_groups, self._run.groups, strict=True)
+            tile_whole_tensors([(p, own.resolved) for group, own in groups for p in group["params"]], self.state)
+            self._tiles_shards = False
 
     def _roll(self) -> RollCall | None:
         """That of the accelerator which has prepared the model, or else this optimizer's own once it has connected."""
@@ -218,7 +224,7 @@ class FlexDeMo(torch.optim.Optimizer):
         if (self._model is None or self._model not in roll_call.OF_MODEL) and world.size > 1:
             # It is made amid the first step.
             self._own_roll = RollCall(connect_lane(topology, timeout_seconds, "roll call"), steps=1)
-        elif self._roll() and self._given.get("timeout_seconds"):  # a step waits there first
+        elif self._roll() and self._run.given.get("timeout_seconds"):  # a step waits there first
             connect_lane(topology, timeout_seconds, "roll call")
         return topology
 
@@ -235,14 +241,14 @@ class FlexDeMo(torch.optim.Optimizer):
             self._schedule.finish()
         device, starting = common_device(parameters), self._topology is None
         topology = self._topology = self._topology or self._connect(parameters)
-        params = build_trained_params(
-            list(zip(self.param_groups, self._group_settings, strict=True)), self.state, self._model
-        )
+        params = self._trained_params()
         agreement.agree(topology.world, self._facts(params, device))
+        self._migrate()
         with agreement.together(topology.world):
             for param in params:
                 param.prepare_state()
-        agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params])
+        marks = [param.state["marks"] for param in params if "marks" in param.state]  # they set a payload's size
+        agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params] + marks)
         check_gradients_differ(topology.world, topology.link, parameters)
 
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
@@ -253,14 +259,15 @@ class FlexDeMo(torch.optim.Optimizer):
         self._meter.predict(topology, self._schedule)
         if starting:
             announce(self._settings, topology, self._meter.predicted_bytes_per_step)
-        if kind is LocalSteps and self._model is not None:
+        if (kind is LocalSteps or self._schedule.exchanges[0].looks_ahead) and self._model is not None:
             self._shared.follow(self._model)
         return topology, self._schedule
 
     def _facts(self, params: list[TrainedParam], device: torch.device) -> dict[str, Any]:
         """All that must be equal for replicas to stay identical."""
-        facts = agreement.versions() | self._described()
+        facts = agreement.versions() | self._run.describe()
         facts |= {"the kind of device": device.type, "the number of trainable tensors": len(params)}
+        facts |= {"the format of the loaded state": 1 if self._tiles_shards else 2}
         facts |= {"the step in the loaded state": [self._progress.step, self._progress.exchange_counts]}
         facts |= {f"the shape of trainable tensor {i}": list(param.tensor.shape) for i, param in enumerate(params)}
         for index, group in enumerate(self.param_groups):
@@ -279,6 +286,10 @@ class FlexDeMo(torch.optim.Optimizer):
             for gradient in (local(param.tensor.grad) for param in params if param.tensor.grad is not None):
                 gradient.div_(scale.to(gradient.device))
         return False
+
+
+def _settings_in(group: Group) -> Settings:
+    return {name: value for name, value in group.items() if looks_like_setting(name)}
 
 
 def _rates_of(group: Group) -> dict[str, Any]:

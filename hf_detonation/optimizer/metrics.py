@@ -8,7 +8,7 @@ import torch
 
 from ..distributed.channel import sum_bytes
 from ..distributed.topology import Topology
-from .schedules import Schedule
+from .schedule import Schedule
 
 _TOTALS = ("steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "saving")
 

@@ -1,18 +1,18 @@
 """Muon: orthogonalises whole matrices from their shards, with the work shared among a node's processes."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..compression import determinism
-from ..distributed.channel import waiting_for
+from ..distributed.parameters import all_to_all
 
-MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. It brings singular values near 1, not to 1.
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 # The size of AdamW's usual update, per entry (arXiv 2502.16982).
@@ -33,32 +33,51 @@ class Matrix(NamedTuple):
         return self.stacked * self.rows * self.columns
 
 
-def orthogonalise(direction: Tensor, matrix: Matrix) -> Tensor:
-    """Flat, and scaled to the size of AdamW's update. Zero stays zero."""
+def orthogonalise(direction: Tensor, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Flat, and scaled to the size of AdamW's update. Zero stays zero. The products are taken in `dtype`."""
     x = direction.view(matrix)
     x = x.mT if matrix.rows > matrix.columns else x
     # By the largest entry first, or the squares of small gradients would underflow.
     x = x / x.abs().amax((1, 2), keepdim=True).clamp_(min=1e-30)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_(min=1e-30)
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp_(min=1e-30)).to(dtype)
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     x = x.mT if matrix.rows > matrix.columns else x
-    return x.flatten() * (_ADAMW_RMS * math.sqrt(max(matrix.rows, matrix.columns)))
+    return x.flatten().float() * (_ADAMW_RMS * math.sqrt(max(matrix.rows, matrix.columns)))
+
+
+def fastest_dtype(device_type: str) -> torch.dtype:
+    """bf16 where the hardware multiplies it. Elsewhere it is emulated, and slower than fp32."""
+    if device_type == "cpu":
+        features: Mapping[str, bool] = getattr(
+            torch.cpu, "get_capabilities", dict
+        )()  # older releases of torch cannot tell
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    else:
+        native = device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
 
 
 class Orthogonaliser:
     """Each matrix has an owner in the node, which gathers it, orthogonalises it and sends the shards back.
 
     `sizes` gives, for each matrix, the entries of each process's shard. Replicas choose the same owners, and use
-    the same number of `threads`, so they get the same bits.
+    the same number of `threads`, so they get the same bits. A `private` result need not be reproducible: it is computed
+    in bf16, for all matrices of one shape at once.
     """
 
     def __init__(
-        self, matrices: Mapping[int, Matrix], sizes: Mapping[int, list[int]], mesh: DeviceMesh | None, threads: int
+        self,
+        matrices: Mapping[int, Matrix],
+        sizes: Mapping[int, list[int]],
+        mesh: DeviceMesh | None,
+        threads: int,
+        private: bool,
     ) -> None:
         self._matrices, self._sizes, self._mesh, self._threads = matrices, sizes, mesh, threads
+        self._private = private
         processes = 1 if mesh is None else mesh.size()
         # By falling cost, so that the owners in one round have about as much to do.
         by_cost = sorted(matrices, key=lambda number: -matrices[number].entries * min(matrices[number][1:]))
@@ -76,32 +95,32 @@ class Orthogonaliser:
         """Replace each contiguous local shard of a direction by that of its orthogonalised whole."""
         for owned in self.rounds:
             if self._mesh is None:
-                for number in owned[0]:
-                    directions[number].view(-1).copy_(self._orthogonalise(directions[number], number))
+                for number, result in self._orthogonalise({number: directions[number] for number in owned[0]}):
+                    directions[number].view(-1).copy_(result)
             else:
                 self._run_round(owned, directions, self._mesh)
 
     def _run_round(self, owned: list[list[int]], directions: Mapping[int, Tensor], mesh: DeviceMesh) -> None:
-        me, processes = mesh.get_local_rank(), range(mesh.size())
-        shards = [directions[number].view(-1) for numbers in owned for number in numbers]
-        to_owners = [sum(self._sizes[number][me] for number in numbers) for numbers in owned]
-        to_me = [[self._sizes[number][process] for number in owned[me]] for process in processes]
-        from_each = [sum(sizes) for sizes in to_me]
-
-        outgoing = torch.cat(shards).to(mesh.device_type)  # offloaded shards go to the device first
-        incoming = outgoing.new_empty(sum(from_each))
-        with waiting_for("the other processes of this node"):
-            dist.all_to_all_single(incoming, outgoing, from_each, to_owners, group=mesh.get_group())
-        parts = [part.split(sizes) for part, sizes in zip(incoming.split(from_each), to_me, strict=True) if sizes]
-        for number, own in zip(owned[me], zip(*parts, strict=True), strict=True):
-            whole = self._orthogonalise(torch.cat(own), number)
-            for part, result in zip(own, whole.split(self._sizes[number]), strict=True):
+        me, device = mesh.get_local_rank(), torch.device(mesh.device_type)
+        shards = [[directions[number].view(-1) for number in numbers] for numbers in owned]
+        to_me = [[self._sizes[number][process] for number in owned[me]] for process in range(mesh.size())]
+        parts = all_to_all(shards, to_me, mesh, device)
+        by_number = dict(zip(owned[me], zip(*parts, strict=True), strict=True))
+        for number, whole in self._orthogonalise({number: torch.cat(own) for number, own in by_number.items()}):
+            for part, result in zip(by_number[number], whole.split(self._sizes[number]), strict=True):
                 part.copy_(result)
-        with waiting_for("the other processes of this node"):
-            dist.all_to_all_single(outgoing, incoming, to_owners, from_each, group=mesh.get_group())
-        for shard, result in zip(shards, outgoing.split([len(shard) for shard in shards]), strict=True):
+        results = all_to_all(parts, [list(map(len, own)) for own in shards], mesh, device)
+        for shard, result in zip(chain(*shards), chain(*results), strict=True):
             shard.copy_(result)
 
-    def _orthogonalise(self, whole: Tensor, number: int) -> Tensor:
-        with determinism.full_precision(whole.device), determinism.threads(self._threads):
-            return orthogonalise(whole, self._matrices[number])
+    def _orthogonalise(self, wholes: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
+        batches = defaultdict(list)
+        for number in wholes:
+            batches[self._matrices[number] if self._private else number].append(number)
+        for numbers in batches.values():
+            matrix, batch = self._matrices[numbers[0]], torch.stack([wholes[number].view(-1) for number in numbers])
+            matrix = matrix._replace(stacked=len(numbers) * matrix.stacked)
+            dtype = fastest_dtype(batch.device.type) if self._private else torch.float32
+            with determinism.full_precision(batch.device), determinism.threads(self._threads):
+                results = orthogonalise(batch, matrix, dtype).view_as(batch)
+            yield from zip(numbers, results, strict=True)

@@ -1,10 +1,10 @@
 """Which parameters Muon takes: the layers' matrices, not embeddings or heads. Told by structure, never by name."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from ..compression.buckets import fold
 from .muon import Matrix
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
@@ -13,7 +13,9 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 
 def as_matrix(parameter: Tensor, stacked: bool = False) -> Matrix | None:
     """`None` for what is a vector in all but shape."""
-    matrix = Matrix(*parameter.shape) if stacked else Matrix(1, *fold(parameter.shape))
+    if parameter.ndim < 2:
+        return None
+    matrix = Matrix(*parameter.shape) if stacked else Matrix(1, len(parameter), math.prod(parameter.shape[1:]))
     return matrix if min(matrix.rows, matrix.columns) > 1 else None
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..compression.wire import Report
-from ..distributed.channel import Transfer
+from .exchange import Sending
 from .gradient_checks import DroppedGradients
 
 
@@ -17,13 +17,23 @@ class Pending:
     due: int
     steps: int
     """The number of steps whose dropped gradients it reports."""
-    transfers: list[Transfer] | None = None
+    sending: Sending | None = None
     """`None` once loaded: each parameter's state then holds its direction, which fits any layout and any wire."""
     report: Report = Report(0, False)
+    idle: list[int] = field(default_factory=list)
 
     @property
     def state_name(self) -> str:
         return f"pending_{self.due}"
+
+    @property
+    def own_name(self) -> str:
+        """Of the direction of this replica alone."""
+        return f"own_pending_{self.due}"
+
+    @property
+    def marks_name(self) -> str:
+        return f"marks_pending_{self.due}"
 
 
 @dataclass
@@ -35,6 +45,10 @@ class Progress:
     step: int = 0
     lrs: list[float] = field(default_factory=list)
     """Each parameter's learning rate in the last step."""
+    present: list[bool] = field(default_factory=list)
+    """Under local steps, whether each parameter has had a gradient in this round."""
+    shrinks: list[float] = field(default_factory=list)
+    """Under local steps, what weight decay has left of each parameter since its anchor last moved."""
     unreported_steps: int = 0
     unreported_drops: int = 0
     dropped: DroppedGradients = field(default_factory=DroppedGradients)
@@ -53,17 +67,26 @@ class Progress:
         state = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
         state["turns"] = state.pop("exchange_counts")
         pending = [
-            {"turn": each.exchange_index, "report": list(each.report)}
+            {"turn": each.exchange_index, "report": list(each.report), "idle": list(each.idle)}
             | {name: getattr(each, name) for name in ("fragment", "due", "steps")}
             for each in self.pending
         ]
         return state | {"dropped": asdict(self.dropped), "pending": pending}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.present, self.shrinks = [], []
         vars(self).update({name: list(value) if isinstance(value, list) else value for name, value in state.items()})
         self.exchange_counts = vars(self).pop("turns")  # its name in the format
         self.dropped = DroppedGradients(**state["dropped"])
         self.pending = [
-            Pending(each["fragment"], each["turn"], each["due"], each["steps"], report=Report(*each["report"]))
+            Pending(
+                each["fragment"],
+                each["turn"],
+                each["due"],
+                each["steps"],
+                None,
+                Report(*each["report"]),
+                each.get("idle", []),
+            )
             for each in state["pending"]
         ]

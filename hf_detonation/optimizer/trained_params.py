@@ -3,32 +3,25 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from ..compression.update_rules import RULES, Rule
+from ..compression.kernels.contract import Shard
+from ..compression.tiling import Ownership
+from ..compression.update_rules import RULES, Rates, Rule
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local, reshard
 from ..replicators import BucketReplicator, build_replicator
 from .muon import Matrix
 from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
+from .run_settings import GroupSettings
+from .state_kinds import chunk_of, is_private, state_shape
 
 Group = dict[str, Any]
-
-
-@dataclass
-class GroupSettings:
-    resolved: dict[str, Any]
-    own: dict[str, Any]
-    """The settings that the group itself gave."""
-    first_rates: dict[str, Any]
-    """Its `lr`, `weight_decay`, `betas` and `eps` at the start of the run, before a scheduler changed them."""
-
-    @property
-    def chose_update(self) -> bool:
-        """A group that asks for `muon` itself gets it for all its matrices."""
-        return self.own.get("update") is not None
 
 
 @dataclass(eq=False)
@@ -56,33 +49,94 @@ class TrainedParam:
 
     def shared_tensors(self) -> list[Tensor]:
         """What every replica holds alike."""
-        private = private_state(self.settings)
-        own = [name for name in ("outer_velocity", *self.rule.moments) if name in self.state and name not in private]
+        names = ("outer_velocity", *self.rule.moments)
+        own = [name for name in names if name in self.state and not is_private(name, self.settings)]
         return [self.state.get("anchor", local(self.tensor)), *(self.state[name] for name in own)]
+
+    @cached_property
+    def ownerships(self) -> list[Ownership]:
+        """That of each process of the replica, if a band straddles their shards."""
+        tensor = self.tensor
+        if not ("chunk" in self.settings and isinstance(tensor, DTensor) and tensor.placements[0].is_shard(0)):
+            return []
+        shards = tensor.device_mesh.size()
+        found = [Ownership.of(tensor.shape, self.chunk, shard, shards) for shard in range(shards)]
+        return found if any(each.straddling for each in found) else []
+
+    @cached_property
+    def ownership(self) -> Ownership | None:
+        """This process's, of `ownerships`."""
+        return self.ownerships[self.tensor.device_mesh.get_local_rank()] if self.ownerships else None  # type: ignore[attr-defined]
+
+    @cached_property
+    def segments(self) -> list[tuple[int, ...]]:
+        """The shapes of what this process compresses: its shard, or the bands inside it and the straddling one."""
+        if own := self.ownership:
+            return [(len(rows), *self.tensor.shape[1:]) for rows in (own.inside, own.straddling)]
+        return [tuple(local(self.tensor).shape)]
+
+    @property
+    def owned_shape(self) -> tuple[int, ...]:
+        first = self.segments[0]
+        return (first[0] + self.segments[1][0], *first[1:]) if self.ownership else first
+
+    @property
+    def chunk(self) -> int:
+        return chunk_of(self.settings)
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.settings.get("look_ahead", False)
+
+    @property
+    def waits_for_gradient(self) -> bool:
+        """Whether it sends nothing in a step without one. Otherwise a missing gradient counts as zero."""
+        return "scales" in self.state or self.looks_ahead
+
+    @cached_property
+    def gain(self) -> float:
+        """On the rate of the adaptive step. The fewer coefficients are sent, the more of the momentum fades unsent."""
+        settings = self.settings
+        if not (
+            settings.get("scaling") and settings["update"] == "sgd" and "topk" in settings and self.tensor.ndim > 1
+        ):
+            return 1.0
+        return min(max((self.chunk**2 / 32 / settings["topk"]) ** 0.25, 1.0), 2.0)
+
+    def shrink(self, lr: float) -> float:
+        return 1 - lr * float(self.group["weight_decay"])
+
+    def adam_constants(self) -> tuple[float, float, float]:
+        """A script may put tensors in a group, and kernels take Python's numbers."""
+        return float(self.group["betas"][0]), float(self.group["betas"][1]), float(self.group["eps"])
+
+    def to_encode(self, gradient: Tensor | None) -> Shard:
+        scales = self.state.get("scales")
+        rates = Rates(0.0, 1.0) if scales is None else Rates(0.0, 1.0, *self.adam_constants())
+        return Shard(local(self.tensor), gradient, self.state.get("momentum"), (), Rule(), rates, scales)
+
+    def keep_anchor(self) -> None:
+        if "anchor" not in self.state:
+            self.state["anchor"] = local(self.tensor).clone(memory_format=torch.contiguous_format)
 
     def prepare_state(self) -> None:
         """Create what is missing, and make sure that what was loaded fits: kernels check no bounds."""
-        weight = local(self.tensor)
-        names = [*self.rule.moments, *["outer_velocity"] * bool(self.settings.get("outer_momentum"))]
-        loaded = [name for name, value in self.state.items() if isinstance(value, Tensor)]
-        shapes = dict.fromkeys(names + loaded, tuple(weight.shape))
-        if self.replicator.keeps_momentum:
-            shapes["momentum"] = (weight.numel(),)
-        self.state.setdefault("step", 0)
-        for name, shape in shapes.items():
-            if name not in self.state:
-                self.state[name] = weight.new_zeros(shape)
+        weight, settings = local(self.tensor), self.settings
+        names = [*self.rule.moments, *["outer_velocity"] * bool(settings.get("outer_momentum"))]
+        names += ["momentum"] * self.replicator.keeps_momentum + ["scales"] * settings.get("scaling", False)
+        if not self.replicator.summed:
+            names += ["marks", *["own_marks"] * takes_local_steps(settings)]
+        for name in names + [name for name, value in self.state.items() if isinstance(value, Tensor)]:
+            shape = state_shape(name, self.tensor.shape, weight.shape, self.owned_shape, self.chunk)
+            if name not in self.state:  # a run that began without marks may have had a gradient in any row
+                self.state[name] = weight.new_full(shape, float(name == "marks" and "step" in self.state))
             if self.state[name].shape != shape:
                 raise ValueError(
                     f"The loaded {name} has shape {tuple(self.state[name].shape)}, and its shard needs {shape}. "
                     "Load the state into an optimizer for the model that it was saved with."
                 )
             self.state[name] = self.state[name].to(weight).contiguous()
-
-
-def private_state(settings: Mapping[str, Any]) -> tuple[str, ...]:
-    """The names in a parameter's state whose values differ between replicas."""
-    return ("momentum", "step", "exp_avg", "exp_avg_sq", "velocity") if takes_local_steps(settings) else ("momentum",)
+        self.state.setdefault("step", 0)
 
 
 def build_trained_params(

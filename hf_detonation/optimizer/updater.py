@@ -9,10 +9,11 @@ from torch.distributed.tensor import DTensor
 
 from ..compression.kernels.contract import Shard, Shards
 from ..compression.update_rules import RULES, Rates, update
+from ..config.settings import takes_local_steps
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from . import muon
-from .trained_params import Group, TrainedParam
+from .trained_params import TrainedParam
 
 Gradients = Sequence[Tensor | None]
 
@@ -25,34 +26,40 @@ class Updater:
         self._orthogonalise = _orthogonaliser(params, topology)
 
     @contextmanager
-    def updating(self, gradients: Gradients, lrs: Sequence[float]) -> Iterator[Shards]:
-        """The shards for a kernel to update. In place of a hidden matrix it gets zeros, and leaves the direction."""
-        shards, rates = {}, []
+    def updating(self, gradients: Gradients, lrs: Sequence[float], shared: bool) -> Iterator[Shards]:
+        """The shards for a kernel to update: the `shared` weights, or this replica's own.
+
+        In place of a hidden matrix it gets zeros, and leaves the direction.
+        """
+        shards, weights, rates = {}, [], []
         for number, (param, rule, lr) in enumerate(zip(self._params, self._rules, lrs, strict=True)):
-            group, state, weight = param.group, param.state, local(param.tensor).contiguous()
-            state["step"] += 1
-            numbers = (*_adam_constants(group), state["step"]) if rule.adam else (muon.MOMENTUM,)
-            rates.append(Rates(lr, 1 - lr * float(group["weight_decay"]), *numbers))
+            state = param.state
+            weights.append(state["anchor"] if shared and "anchor" in state else local(param.tensor))
+            numbers = (
+                (*param.adam_constants(), state["step"] + 1) if rule.adam else (param.settings.get("muon_momentum", 0),)
+            )
+            rates.append(Rates(lr * param.gain, param.shrink(lr), *numbers))
             moments = [state[name] for name in rule.moments]
-            shard = shards[number] = Shard(weight, gradients[number], state.get("momentum"), moments, rule, rates[-1])
+            shard = shards[number] = Shard(weights[-1].contiguous(), gradients[number], None, moments, rule, rates[-1])
             if param.matrix:
-                shard.weight, shard.rates = torch.zeros_like(weight), shard.rates._replace(lr=-1.0, shrink=1.0)
+                shard.weight, shard.rates = torch.zeros_like(shard.weight), shard.rates._replace(lr=-1.0, shrink=1.0)
         yield shards
 
         if self._orthogonalise:
             self._orthogonalise({number: shard.weight for number, shard in shards.items()})
-        for param, shard, own_rates in zip(self._params, shards.values(), rates, strict=True):
+        for param, shard, weight, own_rates in zip(self._params, shards.values(), weights, rates, strict=True):
+            if shard.idle:
+                continue
+            param.state["step"] += 1
             if param.matrix:
-                update(local(param.tensor), shard.weight, (), RULES["sgd"], own_rates)
-            elif not param.tensor.is_contiguous():
-                local(param.tensor).copy_(shard.weight)
-        # A kernel may have written behind torch's back.
+                update(weight, shard.weight, (), RULES["sgd"], own_rates)
+            elif shard.weight is not weight:
+                weight.copy_(shard.weight)
+        self.note_change()
+
+    def note_change(self) -> None:
+        """A kernel may have written behind torch's back."""
         torch.autograd.graph.increment_version([param.tensor for param in self._params])
-
-
-def _adam_constants(group: Group) -> tuple[float, float, float]:
-    """A script may put tensors in a group, and kernels take Python's numbers."""
-    return float(group["betas"][0]), float(group["betas"][1]), float(group["eps"])
 
 
 def _orthogonaliser(params: Sequence[TrainedParam], topology: Topology) -> muon.Orthogonaliser | None:
@@ -66,5 +73,6 @@ def _orthogonaliser(params: Sequence[TrainedParam], topology: Topology) -> muon.
             raise ValueError("update='muon' needs every hidden matrix sharded along its first axis, as FSDP does.")
         mesh = parameters[0].device_mesh  # type: ignore[attr-defined]
     sizes = zip(*topology.replica.gather_numbers([local(parameter).numel() for parameter in parameters]), strict=True)
-    threads = topology.link.least(torch.get_num_threads())
-    return muon.Orthogonaliser(matrices, dict(zip(matrices, map(list, sizes), strict=True)), mesh, threads)
+    private = takes_local_steps(params[0].settings)
+    threads = torch.get_num_threads() if private else topology.link.least(torch.get_num_threads())
+    return muon.Orthogonaliser(matrices, dict(zip(matrices, map(list, sizes), strict=True)), mesh, threads, private)

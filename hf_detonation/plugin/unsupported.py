@@ -43,9 +43,10 @@ def check_training_arguments(args: Any) -> None:
         _refuse("fsdp_config without fsdp", "Trainer would not read it; pass fsdp=True too")
 
 
-def warn_of_unused_adam_arguments(args: Any) -> None:
+def warn_of_unused_adam_arguments(args: Any, scales: bool) -> None:
     """They describe the AdamW that the user chose to replace, so a script that has them still runs."""
-    if changed := [name for name, default in _ADAM_DEFAULTS.items() if getattr(args, name) != default]:
+    unused = ["adam_beta1"] if scales else _ADAM_DEFAULTS
+    if changed := [name for name in unused if getattr(args, name) != _ADAM_DEFAULTS[name]]:
         warnings.warn(f"This method has no AdamW, so it does not use {' or '.join(changed)}.", stacklevel=2)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..compression.buckets import Block, Bucket, Piece, Shapes, plan_blocks
-from ..compression.kernels.contract import Kernel, Shards
+from ..compression.kernels.contract import Kernel, Merge, Shards
 from .contract import BucketReplicator
 
 
@@ -17,6 +17,7 @@ class TopK(BucketReplicator):
     value_bits: int
     momentum_decay: float
     subtract: float
+    merge: str
 
     def plan(self, shapes: Shapes, piece_entries: int) -> list[Bucket[Piece]]:
         # DeMo keeps `topk` of each run of a vector, as its published code does.
@@ -39,4 +40,4 @@ class TopK(BucketReplicator):
         exchange_index: int,
         replicas: int,
     ) -> None:
-        kernel.apply_blocks(bucket, shards, payloads, self.dct)
+        kernel.apply_blocks(bucket, shards, payloads, self.dct, Merge[self.merge.upper()])

@@ -22,7 +22,7 @@ def build_optimizer(
     from_args = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "seed": args.seed}
 
     def with_args(own: Settings) -> Settings:
-        applying = resolve(own, given)
+        applying = resolve(own, given | {"method": config.method})
         return {name: value for name, value in from_args.items() if name in applying and name not in given} | own
 
     overrides = overrides_of(config)

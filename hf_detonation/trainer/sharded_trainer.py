@@ -86,8 +86,9 @@ class ShardedTrainer(TrainerOverrides):
         setup = self._accelerator_setup
         self.optimizer = build_optimizer(self.model, self.args, setup.config, setup.timeout_seconds, groups)
         self._built_optimizer = self.optimizer
-        if not any("betas" in group for group in self.optimizer.param_groups):
-            unsupported.warn_of_unused_adam_arguments(self.args)
+        with_betas = [group.resolved for group in self.optimizer._run.groups if "betas" in group.resolved]
+        if all(each.get("scaling") and "adamw" not in each["update"] for each in with_betas):
+            unsupported.warn_of_unused_adam_arguments(self.args, scales=bool(with_betas))
         return self.optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,6 @@
 model_name_or_path: distilbert/distilgpt2
 block_size: 128
 
-method: demo
-
 output_dir: runs/distilgpt2
 per_device_train_batch_size: 2
 per_device_eval_batch_size: 2

@@ -3,13 +3,11 @@ config_name: recipes/causal_lm/small_llama.json
 tokenizer_name: distilbert/distilgpt2
 block_size: 128
 
-method: demo
-
 output_dir: runs/small_llama
 per_device_train_batch_size: 4
 per_device_eval_batch_size: 4
 num_train_epochs: 1
-learning_rate: 2.0e-3  # twice an AdamW rate, as docs/results.md advises for pretraining
+learning_rate: 1.0e-3
 lr_scheduler_type: cosine
 warmup_steps: 10
 weight_decay: 0.1

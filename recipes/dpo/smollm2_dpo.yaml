@@ -3,8 +3,6 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_r: 16
 beta: 0.1
 
-method: demo
-
 output_dir: runs/smollm2_dpo
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 8

@@ -5,8 +5,6 @@ num_generations: 4
 num_generations_eval: 1
 max_completion_length: 8
 
-method: demo
-
 output_dir: runs/smollm2_grpo
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 32

@@ -1,8 +1,6 @@
 # Fine-tunes ViT-B, with a new head for your classes. Add --train_file or --dataset_name.
 model_name_or_path: google/vit-base-patch16-224
 
-method: demo
-
 output_dir: runs/vit_base
 per_device_train_batch_size: 4
 per_device_eval_batch_size: 8

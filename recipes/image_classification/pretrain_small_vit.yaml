@@ -1,8 +1,6 @@
 # Trains a ViT of 0.6M parameters from scratch, on images scaled to 28 x 28. Add --train_file or --dataset_name.
 config_name: recipes/image_classification/small_vit
 
-method: demo
-
 output_dir: runs/small_vit
 per_device_train_batch_size: 32
 per_device_eval_batch_size: 64

@@ -3,8 +3,6 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 max_length: 1024
 lora_r: 16
 
-method: demo
-
 output_dir: runs/smollm2_lora
 per_device_train_batch_size: 2
 per_device_eval_batch_size: 8

@@ -6,8 +6,6 @@ source_prefix: "summarize: "
 max_source_length: 512
 max_target_length: 128
 
-method: demo
-
 output_dir: runs/t5_summarisation
 per_device_train_batch_size: 4
 per_device_eval_batch_size: 32

@@ -6,8 +6,6 @@ source_prefix: "translate German to English: "
 max_source_length: 128
 max_target_length: 128
 
-method: demo
-
 output_dir: runs/t5_translation
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 64

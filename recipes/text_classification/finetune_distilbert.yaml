@@ -2,8 +2,6 @@
 model_name_or_path: distilbert/distilbert-base-uncased
 max_length: 256
 
-method: demo
-
 output_dir: runs/distilbert
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 32

@@ -1,6 +1,6 @@
-"""A checkpoint of format 1 opens whole, and a damaged manifest never does.
+"""A checkpoint of each format opens whole, and a damaged manifest never does.
 
-The fixture must never be written again. `write_fixture` shows how it was made.
+A fixture must never be written again. `write_fixture` shows how they were made.
 """
 
 import copy
@@ -18,6 +18,8 @@ from training import assert_identical, assert_trained
 
 from hf_detonation.checkpoint import Manifest, json_values, manifest
 from hf_detonation.cli.exporting import export
+from hf_detonation.compression.tiling import Ownership
+from hf_detonation.optimizer import muon
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 RUNS = {
@@ -34,20 +36,37 @@ RUNS = {
         "delay": 2,
     },
 }
+FIXTURE_2 = FIXTURE.with_name("format-2")
+RUNS_2 = {
+    "looking-ahead": {"chunk": 8, "topk": 4, "value_bits": 32, "delay": 2},
+    "muon": {
+        "method": "muon_demo",
+        "replicator": "topk",
+        "chunk": 8,
+        "topk": 4,
+        "value_bits": 32,
+        "sync_every": 4,
+        "delay": 2,
+    },
+}
 # Not the English of the other tests, which changes with Python's version.
 DATA = [dict.fromkeys(["input_ids", "labels"], torch.arange(32) * stride % 131) for stride in range(1, 54)]
 
 
-def train_small(output, resume, name, event):
+def train_small(output, resume, name, event, settings=None):
     """With all tensors of the state at step 5."""
     found = {}
 
     def look(state, model, optimizer, **_):
-        for kind, tensors in whole_state(model, optimizer, chunk=8, dct=name == "every-step").items():
+        for kind, tensors in whole_state(
+            model, optimizer, chunk=8, dct=name in ("every-step", "looking-ahead")
+        ).items():
             if state.global_step == 5:
                 found.update({f"{kind}/{key}": tensor.float() for key, tensor in tensors.items()})
 
-    result = train(output, resume, RUNS[name], [OnEvents(**{event: look})], model=small_model(bool(resume)), data=DATA)
+    muon.fastest_dtype = lambda _: torch.float32  # which every processor has
+    settings = (RUNS | RUNS_2)[name] if settings is None else settings
+    result = train(output, resume, settings, [OnEvents(**{event: look})], model=small_model(bool(resume)), data=DATA)
     result.state = found
     return result
 
@@ -56,14 +75,13 @@ def small_model(seed=0):
     return model_with_dropout(seed, hidden_size=4)
 
 
-def write_fixture():
-    for name in RUNS:
-        results = run(train_small, FIXTURE / name, None, name, "save", nodes=2, per_node=2)
-        shutil.rmtree(FIXTURE / name / "checkpoint-10")
+def write_fixture(fixture, runs):
+    for name in runs:
+        results = run(train_small, fixture / name, None, name, "save", nodes=2, per_node=2)
+        shutil.rmtree(fixture / name / "checkpoint-10")
         expected = {f"{node}/{key}": tensor for node in range(2) for key, tensor in results[2 * node].state.items()}
-        save_file(
-            expected | {f"end/{key}": end for key, end in results[0].weights.items()}, FIXTURE / f"{name}.safetensors"
-        )
+        ends = {f"end/{key}": end for key, end in results[0].weights.items()}
+        save_file(expected | ends, fixture / f"{name}.safetensors")
 
 
 def part(tensors, prefix):
@@ -71,24 +89,77 @@ def part(tensors, prefix):
 
 
 def resume_fixtures(output):
-    return {name: train_small(output, str(FIXTURE / name), name, "train_begin") for name in RUNS}
+    """With the settings that they were saved with, with none, and with another method."""
+    results = {}
+    for fixture, name in FIXTURES:
+        for case, settings in (("same", None), ("none", {}), ("other", {"method": "sparseloco"})):
+            results[name, case] = train_small(output, str(fixture / name), name, "train_begin", settings)
+    of = Ownership.of
+    Ownership.of = lambda shape, chunk, *place: of(shape, 1, *place)  # blocks tile each shard, as when it was written
+    for name, settings in RUNS.items():
+        results[name, "old blocks"] = train(output, str(FIXTURE / name), settings, model=small_model(1), data=DATA)
+    return results
+
+
+def assert_same_state(state, saved, transformed):
+    """A momentum that is `transformed` into other blocks rounds at the scale of their largest entries."""
+    assert state.keys() == saved.keys()
+    for key, tensor in saved.items():
+        atol = 2e-7 * tensor.abs().max() if transformed and key.startswith("momentum/") else 1e-12
+        torch.testing.assert_close(state[key], tensor, rtol=1e-6, atol=atol)
+
+
+FIXTURES = [*((FIXTURE, name) for name in RUNS), *((FIXTURE_2, name) for name in RUNS_2)]
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    return run(resume_fixtures, tmp_path_factory.mktemp("out"), nodes=2, per_node=2)
 
 
 @pytest.mark.quick
-def test_format_1_resumes_and_exports(tmp_path):
-    results = run(resume_fixtures, tmp_path / "out", nodes=2, per_node=2)
-    for name in RUNS:
-        expected, own = load_file(FIXTURE / f"{name}.safetensors"), [each[name] for each in results]
-        for process, result in enumerate(own):
-            assert result.steps == [6, 7, 8, 9, 10] and not result.said
-            torch.testing.assert_close(result.state, part(expected, f"{process // 2}/"), rtol=1e-6, atol=1e-12)
-        shared = part(expected, "0/shared weights/")
-        assert_trained(shared, [each.weights for each in own])
-        # Another CPU rounds differently; other data, dropout or rates would move most entries by far more.
-        errors = torch.cat([(own[0].weights[key] - end).abs().flatten() for key, end in part(expected, "end/").items()])
-        assert errors.median() < 1e-6
-        export(FIXTURE / name, tmp_path / name)
-        assert_identical([shared, load_file(tmp_path / name / "model.safetensors")])
+@pytest.mark.parametrize(("fixture", "name"), FIXTURES, ids=[*RUNS, *RUNS_2])
+def test_a_fixture_resumes_and_exports(resumed, tmp_path, fixture, name):
+    expected, own = load_file(fixture / f"{name}.safetensors"), [each[name, "same"] for each in resumed]
+    for process, result in enumerate(own):
+        assert result.steps == [6, 7, 8, 9, 10] and not result.said
+        assert_same_state(result.state, part(expected, f"{process // 2}/"), fixture == FIXTURE and name == "every-step")
+    shared, ends = part(expected, "0/shared weights/"), part(expected, "end/")
+    assert_trained(shared, [each.weights for each in own])
+
+    def distance(weights):
+        return torch.cat([(weights[key] - end).abs().flatten() for key, end in ends.items()]).median()
+
+    # Another CPU rounds differently; other data, dropout or rates would move most entries by far more.
+    assert distance(resumed[0].get((name, "old blocks"), own[0]).weights) < 1e-6
+    assert distance(own[0].weights) <= 0.1 * distance(shared) + 1e-6
+    export(fixture / name, tmp_path / name)
+    assert_identical([shared, load_file(tmp_path / name / "model.safetensors")])
+
+
+@pytest.mark.parametrize("name", [*RUNS, *RUNS_2])
+def test_a_script_without_settings_goes_on_with_the_saved_ones(resumed, name):
+    assert_identical([each[name, case].weights for each in resumed for case in ("same", "none")])
+    assert not resumed[0][name, "none"].said
+
+
+@pytest.mark.parametrize("name", [*RUNS, *RUNS_2])
+def test_a_script_that_names_another_method_keeps_the_weights(resumed, name):
+    shared = part(resumed[0][name, "same"].state, "shared weights/")
+    for result in (each[name, "other"] for each in resumed):
+        assert result.steps == [6, 7, 8, 9, 10] and "goes on with method='sparseloco'" in result.said
+        assert_identical([shared, part(result.state, "own weights/")])
+        assert not part(result.state, "momentum/")
+    assert_trained(shared, [each[name, "other"].weights for each in resumed])
+
+
+def migrate_to_three_shards(output):
+    return train_small(output, str(FIXTURE / "every-step"), "every-step", "train_begin").state
+
+
+def test_format_1_migrates_into_another_shard_size(tmp_path):
+    state = run(migrate_to_three_shards, tmp_path, per_node=3)[0]
+    assert_same_state(state, part(load_file(FIXTURE / "every-step.safetensors"), "0/"), True)
 
 
 @pytest.fixture

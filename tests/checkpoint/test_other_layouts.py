@@ -3,12 +3,12 @@
 import shutil
 
 import pytest
-import torch
 from processes import run
 from resuming import OnEvents, disk, model_with_dropout, train, whole_state
 from training import assert_identical, assert_trained
 
 METHODS = {
+    "adaptive_demo": {"delay": 2},
     "demo": {"update": "adamw", "delay": 1},
     "local steps": {"method": "diloco", "sync_every": 3},
 }
@@ -48,7 +48,11 @@ CASES = {
     "node 0 replaced": (2, [[], [1]], [None, 1], "Replicas [0] get the weights from replica 1"),
     "swapped nodes": (2, [[1], [0]], [1, 0], "changed places"),
 }
-PRIVATE = {"demo": {"momentum"}, "local steps": {"own weights", "exp_avg", "exp_avg_sq"}}
+PRIVATE = {
+    "adaptive_demo": {"momentum", "scales", "own weights", "own_pending_7"},
+    "demo": {"momentum"},
+    "local steps": {"own weights", "exp_avg", "exp_avg_sq"},
+}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -73,8 +77,8 @@ def test_shared_state_is_kept_exactly_and_private_state_follows_its_disk(saved, 
                     assert_identical([tensors, expected["shared weights"]])
                 elif ancestor is None and kind in PRIVATE[name]:
                     assert not any(tensor.any() for tensor in tensors.values())
-                elif kind == "momentum":  # another shard size has other blocks, and the transform rounds
-                    torch.testing.assert_close(tensors, expected[kind], rtol=0, atol=1e-6)
+                elif kind == "momentum":
+                    assert_identical([tensors, expected[kind]])
                     assert all(tensor.any() for tensor in tensors.values())
                 else:
                     assert_identical([tensors, expected[kind]])

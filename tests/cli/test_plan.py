@@ -23,15 +23,21 @@ def run_each():
     accelerator, results = Accelerator(fsdp_plugin=DetonationPlugin()), []
     model = accelerator.prepare(language_model("gpt2"))
     accelerator.backward(model(**batch(1, rank())).loss)
+    for parameter in model.parameters():
+        parameter.grad.to_local().normal_()
     for settings in SHORT_ROUNDS:
         optimizer = FlexDeMo(model, lr=1e-3, **settings)
+        for _ in range(6):  # which mark the rows
+            optimizer.step()
+        optimizer.finish()
+        before = optimizer.metrics()["bytes_sent"]
         for _ in range(6):
             optimizer.step()
         state = sum(
             value.nbytes for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)
         )
         held = state + 2 * sum(parameter.to_local().nbytes for parameter in model.parameters())
-        results.append((optimizer.metrics()["bytes_per_step"], held))
+        results.append(((optimizer.metrics()["bytes_sent"] - before) / 6, held))
         optimizer.finish()
     return results
 
@@ -70,7 +76,7 @@ def plan(*flags, model=ROOT / "recipes/causal_lm/olmo2_1b.json"):
     main(["plan", *map(str, (model, "--nodes", 2, "--shard_size", 8, "--step_seconds", 4, *flags))])
 
 
-@pytest.mark.parametrize(("mbit", "method"), [(400_000, "dense"), (1000, "demo"), (20, "sparseloco")])
+@pytest.mark.parametrize(("mbit", "method"), [(400_000, "dense"), (1000, "adaptive_demo"), (20, "sparseloco")])
 def test_a_slower_link_gets_a_thriftier_method_to_paste(capsys, monkeypatch, mbit, method):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     plan("--mbit_per_second", mbit, "--round_trip_ms", 0.1, "--device", "cuda")

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from back_ends import KERNELS, compress
 from processes import rank, run, succeed
+from triton_cases import faded_momentum_is_cleared, the_adaptive_step_follows_the_equations
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression.buckets import plan_spans
 from hf_detonation.compression.kernels import cpu
-from hf_detonation.compression.kernels.contract import Shard
+from hf_detonation.compression.kernels.contract import Merge, Shard
 from hf_detonation.compression.update_rules import RULES, Rates, Rule
 
 
@@ -25,7 +26,7 @@ def kernel(request):
 
 def round_trip(kernel, gradient):
     bucket, shard, payload = compress(kernel, gradient.shape, gradient=gradient)
-    kernel.apply_blocks(bucket, {0: shard}, payload[None], True)
+    kernel.apply_blocks(bucket, {0: shard}, payload[None], True, Merge.SENDERS)
     return payload, shard.momentum, shard.weight
 
 
@@ -54,10 +55,27 @@ def test_selection_is_exact_and_ties_go_to_the_lowest_position(kernel):
         np.testing.assert_array_equal(shard.momentum.numpy(), values.ravel())
 
 
+@pytest.mark.parametrize("case", [the_adaptive_step_follows_the_equations, faded_momentum_is_cleared])
+def test_a_case_of_the_triton_kernels(kernel, case):
+    kernel.device = torch.device("cpu")
+    case(kernel)
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 64])
+def test_a_merge_by_agreement_has_one_replicas_size_whether_they_agree_or_not(kernel, replicas):
+    same, apart = torch.zeros(2, replicas, 64, 64)
+    same[:, 0] = apart[range(replicas), range(replicas)] = 3.0
+    for momenta in (same, apart):
+        bucket, shard, _ = compress(kernel, (64, 64), topk=64)
+        payloads = torch.stack([compress(kernel, (64, 64), momentum=own, topk=64)[2] for own in momenta])
+        kernel.apply_blocks(bucket, {0: shard}, payloads, True, Merge.AGREEMENT)
+        assert shard.weight.norm() == pytest.approx(24, rel=1e-5)
+
+
 def test_a_zero_does_not_count_as_sent(kernel):
     bucket, shard, payload = compress(kernel, (64, 64), gradient=torch.ones(64, 64))
     silent = compress(kernel, (64, 64))[2]
-    kernel.apply_blocks(bucket, {0: shard}, torch.stack([silent, payload, silent]), True)
+    kernel.apply_blocks(bucket, {0: shard}, torch.stack([silent, payload, silent]), True, Merge.SENDERS)
     torch.testing.assert_close(shard.weight, -torch.ones(64, 64))
 
 
@@ -67,7 +85,7 @@ def test_back_ends_read_each_others_payloads():
     for writer, reader in (("cpu", "torch"), ("torch", "cpu")):
         payload, _, expected = round_trip(KERNELS[writer](), gradient)
         bucket, shard, _ = compress(KERNELS[reader](), gradient.shape)
-        KERNELS[reader]().apply_blocks(bucket, {0: shard}, payload[None], True)
+        KERNELS[reader]().apply_blocks(bucket, {0: shard}, payload[None], True, Merge.SENDERS)
         torch.testing.assert_close(shard.weight, expected)
 
 
@@ -75,7 +93,7 @@ def test_a_position_outside_its_block_is_refused(kernel):
     bucket, shard, payload = compress(kernel, (64, 64), gradient=torch.randn(64, 64))
     payload[bucket.parts[0].nbytes - 8 : bucket.parts[0].nbytes] = 0  # the marks
     with pytest.raises(RuntimeError, match=r"outside its block|out of bounds"):
-        kernel.apply_blocks(bucket, {0: shard}, payload[None], True)
+        kernel.apply_blocks(bucket, {0: shard}, payload[None], True, Merge.SENDERS)
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf"), -1e30])
@@ -110,7 +128,7 @@ def test_replicas_with_other_thread_counts_get_the_same_bits(kernel, rule):
             torch.set_num_threads(threads)
             moments = [torch.ones_like(gradient) for _ in rule.moments]
             shard = Shard(gradient.clone(), gradient, None, moments, rule, Rates(0.3, 0.9, 0.8, 0.9, 1e-3))
-            kernel.apply_blocks(bucket, {0: shard}, payload[None], True)
+            kernel.apply_blocks(bucket, {0: shard}, payload[None], True, Merge.SENDERS)
             kernel.descend(spans, {0: shard})
             results.append([shard.weight, *moments])
             again = compress(kernel, gradient.shape, gradient=gradient)[1]
@@ -127,6 +145,7 @@ from hf_detonation.compression.kernels.cpu.compiled import load_steps
 from hf_detonation.distributed.agreement import checksum
 weight = torch.nn.Parameter(torch.zeros(200, 150))
 weight.grad = torch.from_numpy(numpy.random.default_rng(0).random((200, 150), dtype="float32") - 0.5)
+FlexDeMo([weight], lr=0.1).step()
 FlexDeMo([weight], lr=0.1, update="adamw").step()
 print(sum(len(step.stats.cache_misses) for step in vars(load_steps()).values()), checksum(weight))
 """

@@ -17,6 +17,7 @@ from triton_cases import CASES, encoded, malformed_payloads_are_refused, plan, s
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import kernels
 from hf_detonation.compression.buckets import plan_spans
+from hf_detonation.compression.kernels.contract import Merge
 from hf_detonation.compression.kernels.portable import TorchKernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
@@ -149,7 +150,7 @@ def compile_all():
             shards = {0: shard_of(kernel, torch.ones(shape))}
             bucket = plan(kernel, shards, 64, topk, bits)
             payloads = encoded(kernel, bucket, shards, bits > 1).repeat(replicas + 1, 1)[1:]
-            kernel.apply_blocks(bucket, shards, payloads, bits > 1)
+            kernel.apply_blocks(bucket, shards, payloads, bits > 1, Merge(bits > 1))
             kernel.descend(plan_spans({0: shape})[0], shards)
             kernel.all_finite([shards[0].gradient] * replicas)
     return {key: [describe(variant) for variant in variants.values()] for key, variants in compiled.items()}

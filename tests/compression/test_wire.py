@@ -10,7 +10,7 @@ from back_ends import CPU, KERNELS, SGD, compress
 
 from hf_detonation.compression import wire
 from hf_detonation.compression.buckets import plan_spans
-from hf_detonation.compression.kernels.contract import Sampling, Shard
+from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.positions import RANDOM, SLICING, STRIDING
 from hf_detonation.config.settings import VALUE_BITS
 
@@ -57,7 +57,7 @@ def test_any_blocks_come_back_exactly(writer, reader, bits):
             np.testing.assert_equal(reference.parse_record(raw[:size], keep, bits, height * width), (values, places))
             raw = raw[size:]
         assert not any(raw) and wire.TRAILER_BYTES <= len(raw) < wire.TRAILER_BYTES + 4
-        reader.apply_blocks(bucket, {0: shard}, torch.stack([payload, payload]), False)
+        reader.apply_blocks(bucket, {0: shard}, torch.stack([payload, payload]), False, Merge.ALL)
         assert torch.equal(shard.weight, -gradient)
 
 
@@ -96,7 +96,7 @@ def test_damaged_payloads_never_reach_outside_their_block(kernel):
         shard.weight = fenced[1]
         payload[2 : bucket.parts[0].nbytes] = torch.from_numpy(random.integers(0, 256, bucket.parts[0].nbytes - 2))
         try:
-            kernel.apply_blocks(bucket, {0: shard}, payload[None], dct)
+            kernel.apply_blocks(bucket, {0: shard}, payload[None], dct, Merge(dct))
         except RuntimeError:
             refused += 1
         assert not fenced[::2].any()

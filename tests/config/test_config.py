@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import HfArgumentParser, TrainingArguments
@@ -11,7 +13,9 @@ from hf_detonation.replicators import REPLICATORS, Replicator
 
 def test_the_defaults_are_the_measured_ones():
     demo = {"replicator": "demo", "update": "sign", "chunk": 64, "topk": 128, "value_bits": 1}
-    assert (demo | {"momentum_decay": 0.99, "subtract": 1}).items() <= resolve({}).items()
+    assert (demo | {"momentum_decay": 0.99, "subtract": 1}).items() <= resolve({"method": "demo"}).items()
+    adaptive = {"update": "sgd", "scaling": True, "merge": "agreement", "look_ahead": True, "momentum_decay": 0.99}
+    assert (demo | adaptive).items() <= resolve({"delay": 1}).items()
     assert resolve({"replicator": "random"})["value_bits"] == 32, "or it would not be all-reduced"
     assert resolve({"chunk": 8})["topk"] == 64
     assert {"replicator": "full", "update": "adamw", "betas": (0.9, 0.999)}.items() <= resolve(
@@ -25,10 +29,36 @@ def test_the_defaults_are_the_measured_ones():
         ("diloco", {"replicator": "full", "value_bits": 32, "outer_lr": 0.6, "outer_momentum": 0.7, "delay": 0}),
         ("streaming_diloco", {"replicator": "full", "value_bits": 4, "outer_lr": 0.6, "outer_momentum": 0.7}),
         ("sparseloco", {"topk": 128, "value_bits": 2, "momentum_decay": 0.95, "sync_every": 15, "outer_momentum": 0}),
+        ("sparseloco", {"merge": "all"}),
+        ("muon_demo", {"update": "muon", "replicator": "demo", "topk": 120, "value_bits": 1, "sync_every": 8}),
+        ("muon_demo", {"update": "muon", "merge": "agreement", "muon_momentum": 0.8, "momentum_decay": 0.99}),
     ],
 )
 def test_local_methods_have_their_documented_presets(method, preset):
-    assert (preset | {"update": "adamw"}).items() <= resolve({"method": method}).items()
+    assert ({"update": "adamw"} | preset).items() <= resolve({"method": method}).items()
+
+
+OF_DEMO = [{"replicator": "topk"}, {"update": "sign"}, {"momentum_decay": 0.9}, {"subtract": 0.5}, {"sync_every": 2}]
+
+
+@pytest.mark.parametrize("given", [{}, {"topk": 8}, {"delay": 1, "value_bits": 4}, *OF_DEMO], ids=str)
+def test_a_script_that_was_written_for_demo_keeps_it(given):
+    method, weight = "demo" if given in OF_DEMO else "adaptive_demo", torch.nn.Parameter(torch.zeros(2))
+    assert DetonationConfig(**given).method == replace(DetonationConfig(), **given).method == method
+    assert FlexDeMo([weight], lr=0.1, **given)._settings == resolve({"method": method} | given)
+    assert replace(DetonationConfig(method="adaptive_demo"), **given).method == "adaptive_demo"
+    if not {"sync_every", "delay"} & given.keys():
+        assert DetonationConfig(overrides={"head": given}).method == method
+        assert FlexDeMo(iter([{"params": [weight], **given}]), lr=0.1)._settings["method"] == method
+        later = FlexDeMo([torch.nn.Parameter(torch.zeros(2))], lr=0.1)
+        later.add_param_group({"params": [weight], **given})
+        assert later._run.groups[1].resolved == resolve({"method": method} | given)
+
+
+def test_the_scaling_gives_way_to_adamws_own():
+    for given in ({"sync_every": 4}, {"update": "adamw"}):
+        resolved = resolve({"method": "adaptive_demo"} | given)
+        assert resolved["update"] == "adamw" and not resolved.get("scaling")
 
 
 def test_muon_changes_sparselocos_preset_only_for_a_whole_run():
@@ -66,7 +96,7 @@ def test_every_choice_has_its_code():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method": "demon"}, "method='demon' is not known; choose 'demo'"),
+        ({"method": "demon"}, "method='demon' is not known; choose 'adaptive_demo', 'demo'"),
         ({"replicator": "all"}, "replicator='all' is not known"),
         ({"update": "adam"}, "update='adam' is not known.*'adamw'"),
         ({"topk": 0}, "topk=0 .* from 1 to 4096"),
@@ -82,7 +112,12 @@ def test_every_choice_has_its_code():
             "topk=8 does not apply to replicator='full'; leave it out.*'demo'",
         ),
         ({"method": "dense", "subtract": 0.5}, "does not apply"),
-        ({"betas": (0.9, 0.99)}, "does not apply to update='sign'"),
+        ({"method": "demo", "betas": (0.9, 0.99)}, "does not apply to update='sign'"),
+        ({"look_ahead": True}, "it needs a delay"),
+        ({"method": "diloco", "scaling": True}, "does not apply to local steps"),
+        ({"scaling": "yes"}, "choose True or False"),
+        ({"merge": "mean"}, "choose 'all', 'senders' or 'agreement'"),
+        ({"method": "dense", "merge": "all"}, "choose replicator='demo' or 'topk'"),
         ({"update": "adamw", "betas": (0.9, 1)}, "two numbers"),
         ({"update": "adamw", "eps": 0}, "eps=0"),
         ({"replicator": Replicator}, "an instance of a Replicator"),
@@ -138,5 +173,9 @@ def test_flags_parse_beside_training_arguments():
         "unused",
     ]
     config, _ = HfArgumentParser((DetonationConfig, TrainingArguments)).parse_args_into_dataclasses(flags)
-    assert optimizer_settings(config) == {"method": "demo", "update": "adamw", "betas": [0.8, 0.9], "topk": 16}
-    assert config.shard_size == 2
+    assert optimizer_settings(config) == {"update": "adamw", "betas": [0.8, 0.9], "topk": 16}
+    assert (config.method, config.shard_size) == ("demo", 2)
+    (config,) = HfArgumentParser(DetonationConfig).parse_args_into_dataclasses(
+        ["--delay", "1", "--look_ahead", "false"]
+    )
+    assert optimizer_settings(config) == {"delay": 1, "look_ahead": False}

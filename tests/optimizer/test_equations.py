@@ -6,16 +6,28 @@ import reference
 import torch
 import torch.distributed as dist
 from processes import rank, run
+from resuming import whole_tensors
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
-from training import use_kernel
+from training import use_kernel, whole
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import buckets
-from hf_detonation.distributed.parameters import local
 
-SHAPES = [(256, 128), (131, 67), (1, 200), (200, 1), (150, 8), (7, 3, 5, 5), (1, 1, 70), (200,), (3,), (0, 5)]
+SHAPES = [
+    (256, 128),
+    (131, 67),
+    (1, 200),
+    (200, 1),
+    (150, 8),
+    (7, 3, 5, 5),
+    (1, 1, 70),
+    (4, 70, 17),
+    (200,),
+    (3,),
+    (0, 5),
+]
 DEMO = {"chunk": 64, "topk": 32, "momentum_decay": 0.999, "subtract": 1.0}
 CASES = [
     {"update": "sign", **DEMO},
@@ -53,8 +65,8 @@ def record_case(settings, kernel, mesh, device):
     torch.manual_seed(1 + rank() // mesh.size())
 
     def snapshot(parameter):
-        tensors = {name: value for name, value in optimizer.state.get(parameter, {}).items() if name != "step"}
-        return {name: local(value).cpu().numpy().copy() for name, value in (tensors | {"weight": parameter}).items()}
+        tensors = whole_tensors(parameter, optimizer.state.get(parameter, {}), settings.get("chunk"))
+        return {name: value.numpy() for name, value in (tensors | {"weight": whole(parameter)}).items()}
 
     steps = []
     for _ in range(3):
@@ -63,7 +75,7 @@ def record_case(settings, kernel, mesh, device):
             if mesh.size() > 1:
                 gradient = distribute_tensor(gradient, mesh, parameter.placements, src_data_rank=None)
             parameter.grad = gradient
-        before = [snapshot(p) | {"gradient": local(p.grad).cpu().numpy().copy()} for p in model.parameters()]
+        before = [snapshot(p) | {"gradient": whole(p.grad).numpy()} for p in model.parameters()]
         optimizer.step()
         steps.append(list(zip(before, map(snapshot, model.parameters()), strict=True)))
     assert optimizer._schedule.kernel.name == kernel and len(optimizer._schedule.exchanges[0].buckets) > 1
@@ -71,15 +83,14 @@ def record_case(settings, kernel, mesh, device):
 
 
 def check_step(settings, step, replicas):
-    """`replicas` holds one shard's (before, after) on each replica. Returns the number of weights compared."""
+    """`replicas` holds one parameter's (before, after) on each replica. Returns the number of weights compared."""
     befores, afters = zip(*replicas, strict=True)
     first, shape = befores[0], befores[0]["weight"].shape
     gradients = [before["gradient"] for before in befores]
     if "chunk" in settings:
 
         def momentum(state):
-            stored = state.get("momentum", np.zeros(first["weight"].size))
-            return reference.momentum_in_space(stored, shape, settings["chunk"])
+            return state.get("momentum", np.zeros(shape))
 
         chosen = {name: settings[name] for name in DEMO}
         momenta, direction, clear = reference.demo(

@@ -23,7 +23,12 @@ HIDDEN = [True, False, True, True, False, False]
 ADAM = {"betas": (0.8, 0.9), "eps": 0.05}
 PUBLISHED = {"topk": 32, "value_bits": 32, "momentum_decay": 0.999}
 CASES = {
-    "demo at 1 bit": {},
+    "adaptive_demo": {},
+    "adaptive_demo, looking two steps ahead": {"delay": 2, "chunk": 24, "topk": 10, "value_bits": 16, **ADAM},
+    "adaptive_demo with topk": {"method": "adaptive_demo", "replicator": "topk", "chunk": 80, "value_bits": 32},
+    "adaptive_demo with random": {"method": "adaptive_demo", "replicator": "random", "rate": 0.3, "delay": 1, **ADAM},
+    "demo at 1 bit": {"method": "demo"},
+    "demo, looking ahead": {"method": "demo", "delay": 1, "look_ahead": True, **PUBLISHED},
     "demo at 8 bits, delayed": {"chunk": 16, "topk": 9, "value_bits": 8, "delay": 2, "update": "adamw", **ADAM},
     "demo with muon": {"update": "muon", **PUBLISHED},
     "demo with sign_adamw": {"update": "sign_adamw", "subtract": 0.5, **ADAM, **PUBLISHED},
@@ -41,6 +46,7 @@ CASES = {
     "diloco with muon": {"method": "diloco", "sync_every": 3, "update": "muon", **ADAM},
     "streaming_diloco": {"method": "streaming_diloco", "sync_every": 4, "fragments": 2, "delay": 2, **ADAM},
     "sparseloco": {"method": "sparseloco", "sync_every": 3, **ADAM},
+    "muon_demo": {"method": "muon_demo", "sync_every": 3, "value_bits": 32, **ADAM},
     "sparseloco, delayed": {"method": "sparseloco", "sync_every": 3, "delay": 1, **ADAM},
 }
 # Seven steps end amid a round, and with exchanges pending. Replica 1's gradient is NaN in the fifth.
@@ -63,6 +69,7 @@ def connect(kernel, shard_size, device="cpu"):
     dist.init_process_group("gloo" if device == "cpu" else "nccl")
     use_kernel(kernel)
     buckets.BUCKET_ENTRIES, muon._ROUND_ENTRIES = 5000, 1  # several buckets, and several rounds
+    muon.fastest_dtype = lambda _: torch.float32  # test_muon.py compares bf16 with this
     return init_device_mesh(device, (dist.get_world_size() // shard_size, shard_size), mesh_dim_names=("r", "s"))["s"]
 
 
@@ -133,8 +140,9 @@ def test_a_run_follows_the_equations(recorded, case):
                     ],
                     lr,
                 )
+            expectations = simulation.visible()
             sure = ~(simulation.unsure | simulation.unsure_signs)
-            for result, expected in zip(results, simulation.weights, strict=True):
+            for result, expected in zip(results, expectations, strict=True):
                 # Weights move by 1e-2 per step, and are good to 1e-8; Muon magnifies that by up to 3.4 ** 5.
                 np.testing.assert_allclose(result[case][step][number][sure], expected[sure], atol=2e-6, rtol=0)
         compared, total = compared + sure.sum(), total + sure.size

@@ -69,13 +69,29 @@ def test_the_update_has_adamws_size_whatever_the_gradients(shape, size):
     assert 0.15 < result.square().mean().sqrt() < 0.22
 
 
+def test_local_steps_orthogonalise_equal_shapes_at_once_and_in_bf16(monkeypatch):
+    monkeypatch.setattr(muon, "fastest_dtype", lambda _: torch.bfloat16)
+    batches, orthogonalise = [], muon.orthogonalise
+    monkeypatch.setattr(muon, "orthogonalise", lambda *args: batches.append(args[1:]) or orthogonalise(*args))
+    weights = [nn.Parameter(torch.zeros(shape)) for shape in [(40, 130), (130, 40), (40, 130), (40, 130)]]
+    for size, weight in zip((1e-20, 1, 1e10, 1), weights, strict=True):
+        weight.grad = size * torch.randn(weight.shape)
+    flexdemo = FlexDeMo([{"params": weights, "update": "muon"}], lr=1.0, method="diloco")
+    flexdemo.step()
+    assert sorted(batches) == [((1, 130, 40), torch.bfloat16), ((3, 40, 130), torch.bfloat16)]
+    for weight in weights:  # bf16 rounds by 0.4%, and each of the five iterations rounds three products
+        expected = torch.tensor(reference.orthogonalised(weight.grad.double().numpy()))
+        assert (weight + expected).norm() < 0.05 * expected.norm()
+    flexdemo.finish()
+
+
 def test_a_nodes_processes_share_the_work():
     class Mesh:
         def size(self):
             return 3
 
     matrices = {number: muon.Matrix(1, 1024, 4096 if number % 2 else 1024) for number in range(24)}
-    rounds = muon.Orthogonaliser(matrices, {}, Mesh(), 1).rounds
+    rounds = muon.Orthogonaliser(matrices, {}, Mesh(), 1, False).rounds
     assert sorted(number for owned in rounds for numbers in owned for number in numbers) == list(matrices)
     assert (
         len({sum(matrices[number].entries for owned in rounds for number in owned[process]) for process in range(3)})

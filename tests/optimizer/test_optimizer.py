@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from back_ends import KERNELS
 from processes import assert_all_refuse, rank, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -56,14 +57,16 @@ def train_through_fault(kernel, method, fault):
     with warnings.catch_warnings(record=True) as caught:
         optimizer.step()
     train(model, optimizer, 2, start=1)
-    assert all(value.isfinite().all() for state in optimizer.state.values() for value in list(state.values())[1:])
+    assert all(torch.as_tensor(value).isfinite().all() for own in optimizer.state.values() for value in own.values())
     return weights(model), optimizer.metrics()["dropped_gradients"], sum("not finite" in str(w.message) for w in caught)
 
 
-@pytest.mark.parametrize(("kernel", "method"), [("cpu", "demo"), ("torch", "demo"), ("cpu", "dense")])
+@pytest.mark.parametrize(
+    ("kernel", "method"), [("cpu", "demo"), ("torch", "demo"), ("cpu", "dense"), ("cpu", "adaptive_demo")]
+)
 def test_a_bad_or_missing_gradient_counts_as_zero(kernel, method):
     expected = run(train_through_fault, kernel, method, "zero", nodes=2)[0][0]
-    for fault in ("missing", float("nan"), 1e38):
+    for fault in ("missing", float("nan"), 1e38)[method == "adaptive_demo" :]:  # which waits for a missing one
         everyone, dropped, warned = zip(*run(train_through_fault, kernel, method, fault, nodes=2), strict=True)
         assert_trained(weights(language_model()), [expected, *everyone])
         assert dropped == warned == (fault != "missing",) * 2
@@ -109,20 +112,24 @@ def count_collectives(method, layers):
     dist.init_process_group("gloo")
     model = language_model(num_hidden_layers=layers)
     optimizer = FlexDeMo(model, lr=1e-3, method=method)
-    train(model, optimizer, 1)
+    for parameter in model.parameters():  # every row gets marked
+        parameter.grad = torch.randn_like(parameter) + rank()
+    optimizer.step()
     group = optimizer._topology.link.group
-    before = group._get_sequence_number_for_group()
+    before, sent = group._get_sequence_number_for_group(), optimizer.metrics()["bytes_sent"]
     optimizer.step()
     collectives = group._get_sequence_number_for_group() - before
-    return collectives, optimizer.metrics(), optimizer._schedule.exchanges[0].predicted_bytes(3)
+    return collectives, optimizer.metrics(), sent, optimizer._schedule.exchanges[0].predicted_bytes(3)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(("method", "least_saving", "most_saving"), [("demo", 60, 84), ("dense", 0.999, 1)])
+@pytest.mark.parametrize(
+    ("method", "least_saving", "most_saving"), [("adaptive_demo", 60, 84), ("demo", 60, 84), ("dense", 0.999, 1)]
+)
 def test_a_step_is_one_counted_collective_however_deep_the_model(method, least_saving, most_saving):
-    for collectives, metrics, predicted in run(count_collectives, method, 8, nodes=3):
+    for collectives, metrics, first, predicted in run(count_collectives, method, 8, nodes=3):
         assert collectives == 1
-        assert metrics["bytes_sent"] == 2 * predicted == 2 * metrics["bytes_per_step"]
+        assert metrics["bytes_sent"] == first + predicted == 2 * metrics["bytes_per_step"]
         # At best 1040 bits for 4096 entries go to both peers, against two thirds of 4 bytes per entry, twice.
         assert least_saving < metrics["saving_over_dense"] <= most_saving
 
@@ -132,14 +139,13 @@ def bytes_of_state(optimizer):
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor.ndim)
 
 
-def test_sign_keeps_half_of_adamws_state_and_none_for_frozen_weights():
-    model = language_model()
-    model.lm_head.weight.requires_grad = False
-    ours, adamw = FlexDeMo(model, lr=1e-3), torch.optim.AdamW(model.parameters())
-    train(model, ours, 1)
-    adamw.step()
-    assert 2 * bytes_of_state(ours) == bytes_of_state(adamw)
-    assert bytes_of_state(ours) == 4 * sum(p.numel() for p in model.parameters() if p.requires_grad)
+@pytest.mark.parametrize(("method", "per_block"), [("demo", 0), ("adaptive_demo", 1 + 64 + 64)])
+def test_the_state_is_half_of_adamws_and_a_little_per_row_and_none_for_frozen_weights(method, per_block):
+    model = nn.Sequential(nn.Linear(256, 512, bias=False), nn.Linear(512, 64).requires_grad_(False))
+    ours, adamw = FlexDeMo(model, lr=1e-3, method=method), torch.optim.AdamW(model.parameters())
+    model(torch.ones(256)).sum().backward()
+    ours.step(), adamw.step()
+    assert bytes_of_state(ours) == bytes_of_state(adamw) / 2 + 4 * 512 + 4 * 32 * per_block < 4.15 * 256 * 512
 
 
 def peak_temporaries(kernel, method, rows):
@@ -156,7 +162,9 @@ def peak_temporaries(kernel, method, rows):
     return torch.tensor([change for _, change in changes]).cumsum(0).max().item()
 
 
-@pytest.mark.parametrize(("kernel", "method"), [("cpu", "demo"), ("torch", "demo"), ("torch", "dense")])
+@pytest.mark.parametrize(
+    ("kernel", "method"), [("cpu", "adaptive_demo"), ("torch", "adaptive_demo"), ("torch", "dense")]
+)
 def test_temporaries_do_not_grow_with_the_model(kernel, method):
     small, large = (run(peak_temporaries, kernel, method, rows)[0] for rows in (2048, 16384))
     assert 0 < large == small
@@ -165,7 +173,7 @@ def test_temporaries_do_not_grow_with_the_model(kernel, method):
 def test_zero_gradients_move_nothing_but_by_weight_decay():
     for update in ("sign", "sgd", "adamw"):
         still, decayed = nn.Parameter(torch.ones(70, 70)), nn.Parameter(torch.ones(70))
-        still.grad = torch.zeros(70, 70)
+        still.grad, decayed.grad = torch.zeros(70, 70), torch.zeros(70)
         FlexDeMo([{"params": [still]}, {"params": [decayed], "weight_decay": 0.5}], lr=0.5, update=update).step()
         assert (still == 1).all() and (decayed == 0.75).all()
 
@@ -187,7 +195,7 @@ def test_strided_weights_and_sparse_gradients_train_like_plain_ones():
 
 def test_schedulers_closures_and_later_groups_work():
     first, second = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
-    optimizer = FlexDeMo([first], lr=1.0, value_bits=32)
+    optimizer = FlexDeMo([first], lr=1.0, method="demo", value_bits=32)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
     def closure():
@@ -261,9 +269,12 @@ def test_a_misspelt_setting_does_not_pass_for_a_groups_own_key(key, message):
     assert own.items() <= group.items()
 
 
-def test_a_block_that_gets_no_more_gradient_comes_to_rest_at_zero_and_not_in_subnormals():
+@pytest.mark.parametrize("kernel", ["cpu", "torch"])
+@pytest.mark.parametrize("method", ["adaptive_demo", "demo"])
+def test_a_block_that_gets_no_more_gradient_comes_to_rest_at_zero_and_not_in_subnormals(monkeypatch, kernel, method):
+    monkeypatch.setattr("hf_detonation.optimizer.flexdemo.choose_kernel", lambda *_: KERNELS[kernel]())
     weight = nn.Parameter(torch.zeros(64, 128))
-    optimizer, weight.grad = FlexDeMo([weight], lr=1.0), torch.randn(64, 128)
+    optimizer, weight.grad = FlexDeMo([weight], lr=1.0, method=method), torch.randn(64, 128)
     for _ in range(1000):
         optimizer.step()
         weight.grad[:, :64] = 0

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
 from hf_detonation.cli import main
-from hf_detonation.optimizer.schedules import split_evenly
+from hf_detonation.optimizer.schedule import split_evenly
 
 pytestmark = pytest.mark.usefixtures("reused_workers")
 
@@ -21,7 +21,9 @@ LOCAL = {"sync_every": 5}
 METHODS = {
     **{name: {"replicator": name, "rate": 1 / 4} for name in ("random", "striding", "slicing")},
     "topk": {"replicator": "topk", "topk": 512},
-    "demo at 1 bit, delayed": {"topk": 128, "value_bits": 1, "delay": 1},
+    "adaptive_demo, delayed": {"delay": 1},
+    "demo, delayed": {"method": "demo", "delay": 1},
+    "muon_demo": {"method": "muon_demo", **LOCAL},
     "demo with muon": {"update": "muon"},
     "demo with sign_adamw": {"update": "sign_adamw"},
     "demo with local steps": {"topk": 512, **LOCAL},
@@ -89,9 +91,13 @@ def train_watched(settings, folder):
     return calm_watch.own, watch.own, watch.evaluated, weights(stopped.model)
 
 
-@pytest.mark.parametrize("method", ["diloco", "streaming_diloco"])
-def test_evaluating_and_saving_use_shared_weights_and_change_nothing(tmp_path, method):
-    results = run(train_watched, {"method": method, "sync_every": 4}, tmp_path, nodes=2, per_node=2)
+@pytest.mark.parametrize(
+    "settings",
+    [{"method": "diloco", "sync_every": 4}, {"method": "streaming_diloco", "sync_every": 4}, {"delay": 1}],
+    ids=str,
+)
+def test_evaluating_and_saving_use_shared_weights_and_change_nothing(tmp_path, settings):
+    results = run(train_watched, settings, tmp_path, nodes=2, per_node=2)
     calm, own, evaluated, stopped = zip(*results, strict=True)
     for step in range(1, 8):
         assert_identical([each[step] for each in evaluated])

@@ -1,27 +1,77 @@
 """The equations in float64, one block at a time. Shares no code with the package."""
 
 import math
+from itertools import product
 
 import numpy as np
 from scipy.fft import dctn, idctn
 
 
+def is_stack(shape):
+    return len(shape) == 3 and shape[1] >= 16 and shape[2] >= 16
+
+
 def as_matrix(array):
     array = np.asarray(array, dtype=np.float64)
+    if is_stack(array.shape):
+        return array.reshape(-1, array.shape[2])
     return array.reshape(array.shape[0], math.prod(array.shape[1:])) if array.ndim > 1 else array.reshape(1, -1)
 
 
 def blocks(shape, chunk, topk, dct=True):
     """(index into the matrix, coefficients kept) for each block: full ones, right edge, bottom edge, corner."""
     rows, columns = as_matrix(np.empty(shape)).shape
+    stacked, rows = shape[:2] if is_stack(shape) and shape[1] % chunk else (1, rows)
     found = []
-    for top in range(0, rows, chunk):
-        for left in range(0, columns, chunk):
-            height, width = min(chunk, rows - top), min(chunk, columns - left)
-            share = topk / chunk**2 if len(shape) > 1 or not dct else min(topk, chunk) / chunk
-            keep = math.ceil(round(share * height * width, 9))
-            found.append(((height < chunk, width < chunk), np.s_[top : top + height, left : left + width], keep))
+    for matrix, top, left in product(range(stacked), range(0, rows, chunk), range(0, columns, chunk)):
+        height, width, first = min(chunk, rows - top), min(chunk, columns - left), matrix * rows + top
+        share = topk / chunk**2 if len(shape) > 1 or not dct else min(topk, chunk) / chunk
+        keep = math.ceil(round(share * height * width, 9))
+        index = np.s_[first : first + height, left : left + width]
+        found.append(((matrix, height < chunk, width < chunk), index, keep))
     return [(index, keep) for _, index, keep in sorted(found, key=lambda block: block[0])]
+
+
+def whole_momentum(stored, shape, chunk, dct=True):
+    """From each process's buffer. It holds the bands that begin in its shard, and one that ends beyond it apart."""
+    if len(stored) == 1:
+        return momentum_in_space(stored[0], shape, chunk, dct)
+    band, each, parts = 1 if is_stack(shape) else chunk, math.ceil(shape[0] / len(stored)), [np.zeros((0, *shape[1:]))]
+    for process, flat in enumerate(stored):
+        end = min(shape[0], (process + 1) * each)
+        own = [range(top, min(top + band, shape[0])) for top in range(0, end, band) if top >= process * each]
+        for straddles in (False, True):
+            part = (sum(len(rows) for rows in own if (rows.stop > end) == straddles), *shape[1:])
+            parts.append(momentum_in_space(flat[: math.prod(part)], part, chunk, dct))
+            flat = flat[math.prod(part) :]
+        assert not len(flat)
+    return np.concatenate(parts)
+
+
+class Scaling:
+    """The running means of one block, and its scaled gradient."""
+
+    def __init__(self, beta, eps):
+        self.beta, self.eps, self.steps, self.rows, self.columns = beta, eps, 0, 0, 0
+
+    def __call__(self, block):
+        self.steps += 1
+        self.rows = self.beta * self.rows + (1 - self.beta) * np.mean(block**2, axis=1, keepdims=True)
+        rows = self.rows / (1 - self.beta**self.steps)
+        relative = np.divide(block**2, rows, out=np.zeros_like(block), where=rows > 0)
+        self.columns = self.beta * self.columns + (1 - self.beta) * relative.mean(axis=0)
+        return block / (np.sqrt(rows * self.columns / (self.columns.mean() or 1)) + self.eps)
+
+
+def merged(sent, merge):
+    """Of the replicas' coefficients of one block."""
+    total, replicas = sum(sent), len(sent)
+    if merge == "senders":
+        return total / np.maximum(np.count_nonzero(sent, axis=0), 1)
+    if merge == "all" or not total.any():
+        return total / replicas
+    own_size = math.sqrt(np.sum(np.square(sent)) / replicas)
+    return total / max(np.linalg.norm(total) / own_size, math.sqrt(replicas))
 
 
 def momentum_in_space(stored, shape, chunk, dct=True):
@@ -35,7 +85,7 @@ def momentum_in_space(stored, shape, chunk, dct=True):
     return momentum.reshape(shape)
 
 
-def demo(momenta, gradients, *, chunk, topk, momentum_decay, subtract, tolerance):
+def demo(momenta, gradients, *, chunk, topk, momentum_decay, subtract, tolerance, merge="senders"):
     """Each replica's new momentum, the direction, and where no block was within `tolerance` of a tie."""
     shape = np.shape(gradients[0])
     momenta = [momentum_decay * as_matrix(m) + as_matrix(g) for m, g in zip(momenta, gradients, strict=True)]
@@ -51,7 +101,7 @@ def demo(momenta, gradients, *, chunk, topk, momentum_decay, subtract, tolerance
             coefficients.flat[order[keep:]] = 0
             momentum[index] -= subtract * idctn(coefficients, norm="ortho")
             sent.append(coefficients)
-        direction[index] = idctn(sum(sent) / np.maximum(np.count_nonzero(sent, axis=0), 1), norm="ortho")
+        direction[index] = idctn(merged(sent, merge), norm="ortho")
     return [momentum.reshape(shape) for momentum in momenta], direction.reshape(shape), clear.reshape(shape)
 
 

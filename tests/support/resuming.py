@@ -11,12 +11,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from processes import rank
-from reference import momentum_in_space
+from reference import whole_momentum
 from training import arguments, language_model, rows, weights
 from transformers import TrainerCallback
 
 from hf_detonation import DetonationConfig, DetonationTrainer
-from hf_detonation.distributed.parameters import local
 from hf_detonation.trainer.callbacks import flexdemo_in
 
 
@@ -99,12 +98,20 @@ def whole_state(model, optimizer, chunk=64, dct=True):
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for number, state in sorted(optimizer.state_dict()["state"].items()):
-        parameter = parameters[number]
-        for kind in sorted(kind for kind, value in state.items() if torch.is_tensor(value)):
-            shape, mesh = local(parameter).shape, getattr(parameter, "device_mesh", None)
-            own = torch.tensor(momentum_in_space(state[kind], shape, chunk, dct)) if kind == "momentum" else state[kind]
-            parts = [own.view(shape)] * (mesh.size() if mesh else 1)
-            if mesh:
-                dist.all_gather_object(parts, own.view(shape), mesh.get_group())
-            found.setdefault(kind, {})[names[id(parameter)]] = torch.cat(parts)
+        for kind, tensor in whole_tensors(parameters[number], state, chunk, dct).items():
+            found.setdefault(kind, {})[names[id(parameters[number])]] = tensor
+    return found
+
+
+def whole_tensors(parameter, state, chunk, dct=True):
+    """Of one parameter's state. Every kind but the momentum is cut along its first axis."""
+    mesh, found = getattr(parameter, "device_mesh", None), {}
+    for kind in sorted(kind for kind, value in state.items() if torch.is_tensor(value)):
+        parts = [state[kind].cpu().clone()] * (mesh.size() if mesh else 1)
+        if mesh:
+            dist.all_gather_object(parts, parts[0], mesh.get_group())
+        if kind == "momentum":
+            found[kind] = torch.tensor(whole_momentum([part.numpy() for part in parts], parameter.shape, chunk, dct))
+        else:
+            found[kind] = torch.cat(parts) if mesh else parts[0]
     return found

@@ -6,6 +6,8 @@ fp32 may decide a near tie or a near rounding boundary the other way. What such 
 
 import math
 import zlib
+from collections import defaultdict
+from itertools import product
 
 import numpy as np
 import reference
@@ -39,13 +41,13 @@ def on_the_wire(values, bits):
 
 
 def send_blocks(settings, momenta, unsure):
-    """Changes one shard's `momenta` and `unsure` in place, and returns the direction."""
+    """Changes `momenta` and `unsure` in place, and returns the direction and then each replica's own."""
     dct, shape = settings["replicator"] == "demo", unsure.shape
     forward, inverse = (lambda x: dctn(x, norm="ortho"), lambda x: idctn(x, norm="ortho")) if dct else (np.copy,) * 2
-    direction = reference.as_matrix(np.zeros(shape))
+    direction, *alone = (reference.as_matrix(np.zeros(shape)) for _ in range(1 + len(momenta)))
     for index, keep in reference.blocks(shape, settings["chunk"], settings["topk"], dct):
         sent = []
-        for momentum in momenta:
+        for momentum, own_direction in zip(momenta, alone, strict=True):
             block = momentum.reshape(direction.shape)[index]
             coefficients = forward(block).ravel()
             order = np.argsort(-np.abs(coefficients), kind="stable")
@@ -54,21 +56,27 @@ def send_blocks(settings, momenta, unsure):
             doubts = unsure.reshape(direction.shape)[index]
             doubts |= doubts.any() or close.any() or sizes[keep - 1] - sizes[keep] < CLOSE * sizes[0]
             sent.append(own.reshape(block.shape))
-            block -= settings["subtract"] * inverse(sent[-1])
-        direction[index] = inverse(sum(sent) / (np.maximum(np.count_nonzero(sent, axis=0), 1) if dct else len(sent)))
-    return direction.reshape(shape)
+            own_direction[index] = inverse(sent[-1])
+            block -= settings["subtract"] * own_direction[index]
+        direction[index] = inverse(reference.merged(sent, settings["merge"]))
+    return np.reshape([direction, *alone], (-1, *shape))
 
 
 def send_samples(settings, momenta, unsure, exchange_index, number):
     places, bits = sampled(settings, unsure.size, exchange_index, number), settings.get("value_bits", 32)
-    direction, doubts = np.zeros(unsure.size), unsure.reshape(-1)
+    alone, doubts = np.zeros((len(momenta), unsure.size)), unsure.reshape(-1)
     for group in (places[start : start + 256] for start in range(0, len(places), 256)):
-        for momentum in momenta:
+        for momentum, own in zip(momenta, alone, strict=True):
             sent, close = on_the_wire(momentum.flat[group], bits)
             doubts[group] |= close if bits >= 16 else close.any() or doubts[group].any()
             momentum.flat[group] -= settings.get("subtract", 1) * sent
-            direction[group] += sent / len(momenta)
-    return direction.reshape(unsure.shape)
+            own[group] = sent
+    return np.reshape([alone.mean(axis=0), *alone], (-1, *unsure.shape))
+
+
+def gain(settings, like):
+    applies = settings.get("scaling") and settings["update"] == "sgd" and "topk" in settings and like.ndim > 1
+    return np.clip((32 * settings["topk"] / settings["chunk"] ** 2) ** -0.25, 1, 2) if applies else 1
 
 
 class Update:
@@ -82,11 +90,11 @@ class Update:
         if name == "muon" and not self.hidden and "outer_lr" in self.settings:
             name = "adamw"
         if name == "muon" and self.own_momentum:
-            self.velocity = 0.95 * self.velocity + u
-            u = u + 0.95 * self.velocity
+            self.velocity = self.settings["muon_momentum"] * self.velocity + u
+            u = u + self.settings["muon_momentum"] * self.velocity
         close = np.zeros(u.shape, dtype=bool)
         if name == "muon" and self.hidden:
-            u = reference.orthogonalised(reference.as_matrix(u)).reshape(u.shape)
+            u = reference.orthogonalised(u.reshape(len(u), -1)).reshape(u.shape)
         elif name in ("sign", "sign_adamw", "muon"):
             # Coefficients of one magnitude can cancel in the inverse DCT; any other zero is exact in fp32 too.
             inexact = (u != 0) | (self.settings["replicator"] == "demo")
@@ -95,7 +103,7 @@ class Update:
             (first, second), eps = self.settings["betas"], self.settings["eps"]
             self.mean, self.square = first * self.mean + (1 - first) * u, second * self.square + (1 - second) * u**2
             u = self.mean / (1 - first**self.steps) / (np.sqrt(self.square / (1 - second**self.steps)) + eps)
-        return weight - lr * (u + weight_decay * weight), close
+        return weight - lr * (gain(self.settings, u) * u + weight_decay * weight), close
 
 
 class Simulation:
@@ -111,6 +119,8 @@ class Simulation:
         self.updates = [Update(settings, hidden, own_momentum) for _ in range(replicas)]
         rows = math.ceil(len(weight) / shard_size)
         self.shards = [slice(start, start + rows) for start in range(0, len(weight), rows)]
+        self.shards = [slice(None)] if "chunk" in settings else self.shards  # blocks tile the whole tensor
+        self.scalings = defaultdict(lambda: reference.Scaling(settings["betas"][1], settings["eps"]))
         self.unsure, self.unsure_signs = np.zeros((2, *weight.shape), dtype=bool)
         self.pending, self.exchange_index, self.steps, self.unsent = [], 0, 0, False
 
@@ -129,6 +139,19 @@ class Simulation:
         if self.pending and self.pending[0][0] == self.steps:
             self._apply()
 
+    def visible(self):
+        """Each replica's weights as its model holds them."""
+        if not self.settings.get("look_ahead"):
+            return self.weights
+        step = np.sign if self.settings["update"] == "sign" else np.copy
+        # No row is marked before the first exchange is applied. Exact values without positions need no marks.
+        marked = self.steps > self.settings["delay"] or ("rate" in self.settings and self.settings["value_bits"] == 32)
+        ahead = [directions for _, directions in self.pending if marked]
+        for directions in ahead if self.settings["update"] == "sign" else ():
+            self.unsure_signs |= (np.abs(directions) < 10 * CLOSE * np.abs(directions).max()).any(axis=0)
+        lr = self.lr * gain(self.settings, self.anchor)
+        return [w - lr * sum(step(each[1 + r]) for each in ahead) for r, w in enumerate(self.weights)]
+
     def finish(self):
         while self.pending:
             self._apply()
@@ -141,14 +164,21 @@ class Simulation:
         self._send([self.anchor - weight for weight in self.weights])
 
     def _send(self, gradients):
-        self.momenta = self.settings.get("momentum_decay", 0) * self.momenta + np.float64(gradients)
-        direction = np.zeros_like(self.anchor)
+        gradients = np.array(gradients, dtype=np.float64)
+        for replica, (number, shard) in product(range(len(gradients)), enumerate(self.shards)):
+            part = gradients[replica][shard]
+            blocks = reference.blocks(part.shape, self.settings.get("chunk", 64), 1) * self.settings.get("scaling", 0)
+            for block, (index, _) in enumerate(blocks):
+                matrix = reference.as_matrix(part)
+                matrix[index] = self.scalings[replica, number, block](matrix[index])
+        self.momenta = self.settings.get("momentum_decay", 0) * self.momenta + gradients
+        direction = np.zeros((1 + len(gradients), *self.anchor.shape))
         for shard in self.shards:
             parts = [momentum[shard] for momentum in self.momenta], self.unsure[shard]
             if "chunk" in self.settings:
-                direction[shard] = send_blocks(self.settings, *parts)
+                direction[:, shard] = send_blocks(self.settings, *parts)
             else:
-                direction[shard] = send_samples(self.settings, *parts, self.exchange_index, self.number)
+                direction[:, shard] = send_samples(self.settings, *parts, self.exchange_index, self.number)
         self.exchange_index += 1
         self.pending.append((self.steps + self.settings["delay"], direction))
 
@@ -160,7 +190,7 @@ class Simulation:
             self.unsure_signs |= self.unsure.any()
 
     def _apply(self):
-        _, u = self.pending.pop(0)
+        _, (u, *_) = self.pending.pop(0)
         if not self.local:
             for replica in range(len(self.weights)):
                 self._update(replica, u)

@@ -4,6 +4,7 @@ The interpreter needs up to a second for a block, so cases have few blocks, each
 """
 
 import copy
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 from hf_detonation.compression import wire
 from hf_detonation.compression.buckets import Block, plan_blocks, plan_spans
-from hf_detonation.compression.kernels.contract import Sampling, Shard
+from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.portable import TorchKernel
 from hf_detonation.compression.update_rules import RULES, Rates, Rule
 
@@ -73,9 +74,9 @@ def records_are_torchs_to_the_bit(kernel):
         payload = encoded(kernel, bucket, ours, False)
         assert torch.equal(payload, encoded(torchs, bucket, theirs, False)), (chunk, topk, bits)
         payloads = torch.stack([payload, encoded(torchs, bucket, copy.deepcopy(theirs), False)])
-        kernel.apply_blocks(bucket, ours, payloads, False)
+        kernel.apply_blocks(bucket, ours, payloads, False, Merge.ALL)
         kernel.check_applied()
-        torchs.apply_blocks(bucket, theirs, payloads, False)
+        torchs.apply_blocks(bucket, theirs, payloads, False, Merge.ALL)
         torch.testing.assert_close(state_of(ours), state_of(theirs), atol=1e-6, rtol=1e-6)  # torch's CUDA contracts
 
 
@@ -113,7 +114,7 @@ def a_step_follows_the_equations(kernel):
     replicas = [{n: shard_of(kernel, g, RULES[updates[n]]) for n, g in enumerate(own)} for own in gradients]
     ours, bucket = replicas[0], plan(kernel, replicas[0], 64, 8, 32)
     payloads = [encoded(kernel if own is ours else torchs, bucket, own, True) for own in replicas]
-    kernel.apply_blocks(bucket, ours, torch.stack(payloads), True)
+    kernel.apply_blocks(bucket, ours, torch.stack(payloads), True, Merge.SENDERS)
     kernel.check_applied()
     for number, shape in enumerate(shapes):
         settings = {"chunk": 64, "topk": 8, "momentum_decay": 0.5, "subtract": 0.25, "tolerance": 1e-5}
@@ -126,13 +127,51 @@ def a_step_follows_the_equations(kernel):
         np.testing.assert_allclose(ours[number].weight.cpu(), weight, **CLOSE)
 
 
+def the_adaptive_step_follows_the_equations(kernel):
+    """Two steps on full and cut blocks and a vector, merged with a replica that half agrees. Some rows are unmarked."""
+    random, torchs, shapes = np.random.default_rng(4), TorchKernel(kernel.device), [(67, 81), (20,)]
+    replicas = [{n: shard_of(kernel, np.zeros(shape)) for n, shape in enumerate(shapes)} for _ in range(2)]
+    for shard, blocks in zip([*replicas[0].values(), *replicas[1].values()], (4, 1) * 2, strict=True):
+        shard.scales = placed(kernel, np.zeros((blocks, 129)))
+        shard.marks = placed(kernel, np.arange(len(shard.weight)) % 3 > 0)
+    ours, bucket = replicas[0], plan(kernel, replicas[0], 64, 8, 32)
+    scalings, momenta = defaultdict(lambda: reference.Scaling(0.9, 1e-2)), [[np.zeros(shape)] * 2 for shape in shapes]
+    for _ in range(2):
+        expected = []
+        for number, shape in enumerate(shapes):
+            gradients = np.float32(random.normal(size=shape) + random.normal(size=(2, *shape))).astype(float)
+            gradients[:, 2] = 0
+            for replica, gradient in enumerate(map(reference.as_matrix, gradients)):
+                replicas[replica][number].gradient = placed(kernel, gradients[replica])
+                for block, (index, _) in enumerate(reference.blocks(shape, 64, 8)):
+                    gradient[index] = scalings[number, replica, block](gradient[index])
+            settings = {"chunk": 64, "topk": 8, "momentum_decay": 0.5, "subtract": 0.25, "merge": "agreement"}
+            momenta[number], direction, clear = reference.demo(momenta[number], gradients, tolerance=1e-5, **settings)
+            assert clear.all()
+            direction[::3] = 0
+            expected.append(reference.update("sgd", ours[number].weight.cpu(), direction, lr=0.25, weight_decay=0.4))
+        payloads = [encoded(kernel if own is ours else torchs, bucket, own, True) for own in replicas]
+        kernel.apply_blocks(bucket, ours, torch.stack(payloads), True, Merge.AGREEMENT)
+        kernel.check_applied()
+        for number, shape in enumerate(shapes):
+            momentum = reference.momentum_in_space(ours[number].momentum.cpu(), shape, 64)
+            np.testing.assert_allclose(momentum, momenta[number][0], **CLOSE)
+            np.testing.assert_allclose(ours[number].weight.cpu(), expected[number], **CLOSE)
+
+
+def faded_momentum_is_cleared(kernel):
+    shards = {n: shard_of(kernel, np.zeros((9, 64)), momentum=size) for n, size in enumerate((2.0**-100, 2.0**-99))}
+    encoded(kernel, plan(kernel, shards, 64, 8, 32), shards, True)
+    assert not shards[0].momentum.any() and shards[1].momentum.all()
+
+
 def zeros_move_no_weight(kernel):
     shards = {0: shard_of(kernel, np.zeros((64, 64)), RULES["sign"], rates=Rates(1.0, 1.0))}
     for bits in (1, 8):
         bucket = plan(kernel, shards, 64, 128, bits)
         payload = encoded(kernel, bucket, shards, False)
         assert torch.equal(payload, encoded(TorchKernel(kernel.device), bucket, shards, False))
-        kernel.apply_blocks(bucket, shards, payload[None], bits == 1)
+        kernel.apply_blocks(bucket, shards, payload[None], bits == 1, Merge(bits == 1))
     kernel.check_applied()
     assert (shards[0].weight == 1).all() and not shards[0].momentum.any()
 
@@ -153,16 +192,16 @@ def malformed_payloads_are_refused(kernel):
         broken.append(good.clone())
         broken[-1][start : start + len(octets)] = torch.tensor(octets)
     for payload in broken:
-        kernel.apply_blocks(bucket, shards, payload[None], False)
+        kernel.apply_blocks(bucket, shards, payload[None], False, Merge.ALL)
         with pytest.raises(RuntimeError, match="outside its block"):
             kernel.check_applied()
-    kernel.apply_blocks(bucket, shards, good[None], False)
+    kernel.apply_blocks(bucket, shards, good[None], False, Merge.ALL)
     kernel.check_applied()
     assert shards[0].weight.isfinite().all()
 
     shards[0].momentum[17] = float("nan")
     bucket = plan(kernel, shards, 10, 6, 1)
-    kernel.apply_blocks(bucket, shards, encoded(kernel, bucket, shards, False)[None], False)
+    kernel.apply_blocks(bucket, shards, encoded(kernel, bucket, shards, False)[None], False, Merge.ALL)
     with pytest.raises(RuntimeError, match="not finite"):
         kernel.check_applied()
 
@@ -199,6 +238,8 @@ CASES = [
     records_are_torchs_to_the_bit,
     selection_is_exact,
     a_step_follows_the_equations,
+    the_adaptive_step_follows_the_equations,
+    faded_momentum_is_cleared,
     zeros_move_no_weight,
     malformed_payloads_are_refused,
     local_steps_are_torchs,

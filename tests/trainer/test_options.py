@@ -13,7 +13,7 @@ from resuming import OnEvents
 from training import arguments, assert_identical, assert_trained, batch, language_model, rows, weights, whole
 from transformers import AutoModelForCausalLM
 
-from hf_detonation import DetonationPlugin, DetonationTrainer, FlexDeMo
+from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
 
 LAUNCHED = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 # A name, Trainer's arguments, and what a launch config would set.
@@ -172,11 +172,15 @@ def ask_for_everything():
     Accelerator(fsdp_plugin=DetonationPlugin(), kwargs_handlers=harmless)
     for name, changes in REFUSED_BY_TRAINER.items():
         results[name] = attempt(DetonationTrainer, language_model(), arguments(use_cpu=True, **changes))
-    trainer = DetonationTrainer(language_model(), arguments(adam_beta2=0.95))
+    trainer = DetonationTrainer(language_model(), arguments(adam_beta1=0.8, adam_beta2=0.95))
     results["hyperparameter_search"] = attempt(trainer.hyperparameter_search)
     with warnings.catch_warnings(record=True) as caught:
         trainer.create_optimizer()
-    assert [str(each.message) for each in caught] == ["This method has no AdamW, so it does not use adam_beta2."]
+        DetonationTrainer(language_model(), trainer.args, detonation=DetonationConfig(method="demo")).create_optimizer()
+    unused = ("adam_beta1", "adam_beta1 or adam_beta2")
+    assert [str(each.message) for each in caught] == [
+        f"This method has no AdamW, so it does not use {x}." for x in unused
+    ]
     return {name: result if isinstance(result, Failure) else repr(result) for name, result in results.items()}
 
 

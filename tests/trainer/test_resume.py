@@ -11,7 +11,8 @@ from training import assert_identical, assert_trained, rows, use_kernel, weights
 
 # At step 5, rounds of three or four steps are under way, and every delayed exchange is pending.
 METHODS = {
-    "demo": {},
+    "adaptive_demo": {},
+    "adaptive_demo, looking two steps ahead": {"delay": 2},
     "dense, delayed": {"method": "dense", "delay": 1},
     "demo at 1 bit with muon, delayed": {"update": "muon", "value_bits": 1, "delay": 2},
     "topk with sgd": {"replicator": "topk", "update": "sgd"},

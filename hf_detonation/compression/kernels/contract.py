@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -11,10 +12,25 @@ import torch
 from torch import Tensor
 
 from ..buckets import Bucket, Piece, Span
+from ..tiling import marked_rows
 from ..update_rules import Rates, Rule
 
 # An entry this large counts as not finite: the momentum sums many entries, and AdamW squares the sum in fp32.
 GRADIENT_LIMIT = 2.0**46
+# What gets no more gradient fades. Below this it is cleared: it would come to rest in subnormal numbers, whose
+# arithmetic is many times slower on some devices, and which others round to zero.
+FADED = 2.0**-100
+
+
+class Merge(IntEnum):
+    """What the sum of a block's coefficients over R replicas is divided by."""
+
+    ALL = 0
+    """R."""
+    SENDERS = 1
+    """For each coefficient, the replicas that sent other than zero."""
+    AGREEMENT = 2
+    """What gives it the size of one replica's, but at least sqrt(R): R if all agree, and sqrt(R) if none do."""
 
 
 class Sampling(NamedTuple):
@@ -37,6 +53,23 @@ class Shard:
     moments: Sequence[Tensor]
     rule: Rule
     rates: Rates
+    scales: Tensor | None = None
+    """A row per block, if the gradient is scaled before it joins the momentum."""
+    marks: Tensor | None = None
+    """For each of its `marked_rows`, 0 if its direction is to count as zero. `None` if there is no such row."""
+    idle: bool = False
+
+    def stay(self) -> None:
+        """Make the update change nothing."""
+        self.moments, self.rule, self.rates, self.idle = (), Rule(), Rates(0.0, 1.0), True
+
+    def addresses(self) -> list[int]:
+        """Of its tensors, or 0, with two moments; then the entries per row of `scales`, and per mark."""
+        tensors = (self.weight, self.gradient, self.momentum, self.scales, self.marks, *self.moments, None, None)[:7]
+        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + [
+            0 if self.scales is None else self.scales.shape[1],
+            1 if self.marks is None else marked_rows(self.weight.shape)[1],
+        ]
 
 
 Shards = Mapping[int, Shard]
@@ -49,7 +82,12 @@ class Kernel(ABC):
     Encoding reads a shard's gradient and changes its momentum: `m = decay * m + g`, and then `m -= subtract * q` for
     the values `q` as the wire rounds them. Applying changes its weight and moments. `payloads` has a row per
     replica, and they are added in that order. Applying raises `wire.malformed` at positions that do not ascend within
-    their block, before it indexes with them, and at values that are not finite.
+    their block, before it indexes with them, and at values that are not finite. If `decay` is below 1, a block's
+    momentum is cleared once all of it was below `FADED`.
+
+    A block's `scales` hold running means, which decay by `rates.beta2`, take in this gradient, and are cleared below
+    `FADED`: first that of the number 1, `s`; then for each row that of `g ** 2`, `r`; then for each column that of
+    `g ** 2 / (r / s)`, `c`. The scaled gradient is `g / (sqrt(r / s * c / mean(c)) + rates.eps)`.
     """
 
     name: str
@@ -67,8 +105,8 @@ class Kernel(ABC):
         """Send the largest coefficients of each block. Ties go to the lowest position."""
 
     @abstractmethod
-    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool) -> None:
-        """With `dct`, average each coefficient over the replicas that sent other than zero; otherwise over all."""
+    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool, merge: Merge) -> None:
+        """Update along the merged coefficients; with `dct`, along their inverse transform."""
 
     @abstractmethod
     def encode_spans(

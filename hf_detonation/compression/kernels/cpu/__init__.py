@@ -4,8 +4,7 @@
 code, for 16 transforms at once with AVX-512 and 8 without. `selection.py` finds the largest coefficients by counting
 against thresholds, and `blocks.py` visits each block once.
 
-The order of the arithmetic is fixed, so every processor and every number of threads gives the same bits. A block's
-momentum is cleared once all of it is below 2^-100, because subnormal numbers are slow.
+The order of the arithmetic is fixed, so every processor and every number of threads gives the same bits.
 """
 
 from .backend import CpuKernel

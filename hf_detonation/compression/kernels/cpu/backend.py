@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...buckets import Bucket, Piece, Span, fold
+from ...buckets import Bucket, Piece, Span
+from ...tiling import fold
 from ...update_rules import Rates, Rule
 from ...wire import GROUP, malformed
-from ..contract import GRADIENT_LIMIT, Kernel, Sampling, Shard, Shards, dct_basis
+from ..contract import GRADIENT_LIMIT, Kernel, Merge, Sampling, Shard, Shards, dct_basis
 from .blocks import OWN_ROWS
 from .butterfly import SIDE
 from .compiled import load_steps
@@ -61,8 +62,8 @@ class CpuKernel(Kernel):
     ) -> None:
         self._run(self._steps.encode_blocks, bucket, shards, payload.data_ptr(), dct, decay, subtract)
 
-    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool) -> None:
-        if self._run(self._steps.apply_blocks, bucket, shards, *_rows_of(payloads), dct):
+    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool, merge: Merge) -> None:
+        if self._run(self._steps.apply_blocks, bucket, shards, *_rows_of(payloads), dct, int(merge)):
             raise malformed()
 
     def encode_spans(
@@ -134,12 +135,12 @@ def _describe_piece(piece: Piece, shard: Shard) -> tuple[int, ...]:
         *(piece.row * stride + piece.column, stride, piece.down, piece.across, *block, piece.momentum_start),
         *(_bases(block.height).data_ptr(), _bases(block.width).data_ptr()),
         *(record.nbytes, record.low_bits, record.spread, record.mark_bytes),
+        *(piece.first_block, piece.blocks_per_band),
     )
 
 
 def _describe_shard(shard: Shard) -> tuple[float, ...]:
-    tensors = (shard.weight, shard.gradient, shard.momentum, *shard.moments, None, None)[:5]
-    return (*[0 if tensor is None else tensor.data_ptr() for tensor in tensors], *_numbers(shard.rule, shard.rates))
+    return (*shard.addresses(), *_numbers(shard.rule, shard.rates))
 
 
 @lru_cache(maxsize=64)

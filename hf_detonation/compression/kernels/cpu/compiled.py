@@ -12,7 +12,7 @@ from filelock import FileLock
 from numba import float32, int64
 
 from ... import wire
-from .. import positions
+from .. import contract, positions
 from . import blocks, spans, tables
 
 
@@ -23,7 +23,7 @@ def load_steps() -> SimpleNamespace:
     return SimpleNamespace(
         largest_magnitude=_compile(spans.largest_magnitude, int64[:, ::1], float32[::1]),
         encode_blocks=_compile(blocks.encode_blocks, *on_pieces, int64, int64, float32, float32),
-        apply_blocks=_compile(blocks.apply_blocks, *on_pieces, *[int64] * 4),
+        apply_blocks=_compile(blocks.apply_blocks, *on_pieces, *[int64] * 5),
         encode_spans=_compile(spans.encode_spans, *on_spans, *[int64] * 3, float32, float32),
         apply_spans=_compile(spans.apply_spans, *on_spans, *[int64] * 6),
         descend=_compile(spans.descend, *on_spans),
@@ -32,7 +32,12 @@ def load_steps() -> SimpleNamespace:
 
 def _compile(function: Callable[..., int], *argument_types: Any) -> Any:
     # Numba names its cache files after the function, and notices changes to that function's own file only.
-    paths = [Path(wire.__file__), Path(positions.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    paths = [
+        Path(wire.__file__),
+        Path(positions.__file__),
+        Path(contract.__file__),
+        *sorted(Path(__file__).parent.glob("*.py")),
+    ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:16]}"
     step = numba.njit(function, cache=True, nogil=True, error_model="numpy")

@@ -8,10 +8,11 @@ import numpy as np
 
 from .butterfly import SIDE, WIDE, forward_columns, forward_eight_rows, forward_rows, inverse_columns, inverse_rows
 from .lanes import LANES, Pointer, fma, jit, load, prefetch, round_up, shifted, splat, store
-from .rows import add_multiple
+from .rows import add_multiple, copy_rows
 
 _LINE = 16  # floats in a cache line
 _FEW = 448
+_ZERO = np.float32(0)
 STRIP = 12  # blocks; their tiles stay in the second-level cache
 
 
@@ -82,19 +83,25 @@ def forward(
 
 
 @jit
-def begin_strip(tiles: Pointer, gap: int, source: Pointer, stride: int, blocks: int) -> None:
-    """The DCT along the rows of neighbouring full blocks, into tiles `gap` apart.
+def begin_strip(tiles: Pointer, gap: int, source: Pointer, stride: int, blocks: int, transform: bool) -> None:
+    """Read neighbouring full blocks into tiles `gap` apart; with `transform`, as the DCT along their rows.
 
     The processor fetches a few rows ahead by itself, while the butterflies run, if they are read far enough along.
     """
+    if not transform:
+        for row in range(SIDE):
+            copy_rows(shifted(tiles, row * SIDE), gap, shifted(source, row * stride), SIDE, blocks, SIDE, _ZERO, _ZERO)
+        return
     for row in range(0, SIDE, WIDE):
         for block in range(blocks):
             forward_rows(shifted(tiles, block * gap + row * SIDE), shifted(source, row * stride + block * SIDE), stride)
 
 
 @jit
-def finish_forward(tile: Pointer, momentum: Pointer) -> None:
+def finish_forward(tile: Pointer, momentum: Pointer, rows_too: bool) -> None:
     """The DCT down the columns of one of a strip's tiles. Meanwhile fetches its `momentum`."""
+    for row in range(0, SIDE * rows_too, WIDE):
+        forward_rows(shifted(tile, row * SIDE), shifted(tile, row * SIDE), SIDE)
     for column in range(0, SIDE, WIDE):
         fetch_rows(shifted(momentum, column * SIDE), SIDE, WIDE, SIDE)
         forward_columns(shifted(tile, column))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -14,6 +15,7 @@ from .lanes import (
     emit_fma,
     emit_load,
     emit_magnitudes,
+    emit_shuffle,
     emit_splat,
     emit_store,
     jit,
@@ -64,6 +66,62 @@ def _entry_by_entry(emit: Callable[..., Any]) -> Any:
 @_entry_by_entry
 def _decay_and_add(builder: Any, momentum: Any, gradient: Any, decay: Any, unused: Any) -> Any:
     return builder.fadd(builder.fmul(decay, momentum), gradient)
+
+
+@_entry_by_entry
+def copy_rows(builder: Any, target: Any, source: Any, *unused: Any) -> Any:
+    return source
+
+
+@_entry_by_entry
+def add_squares(builder: Any, sums: Any, source: Any, factor: Any, unused: Any) -> Any:
+    product = builder.fmul(source, factor)
+    return emit_fma(builder, product, product, sums)
+
+
+@_entry_by_entry
+def divide(builder: Any, target: Any, sizes: Any, factor: Any, eps: Any) -> Any:
+    return builder.fdiv(target, emit_fma(builder, sizes, factor, eps))
+
+
+def _summing(term: Callable[..., Any]) -> Any:
+    """The sum of `term(builder, vector)` over a row. A vector is folded in halves, which fixes the order."""
+
+    def of_width(width: int) -> Any:
+        @primitive(types.float32(FLOATS))
+        def of_vector(builder: Any, source: Any) -> Any:
+            terms = term(builder, emit_load(builder, source, _START, width))
+            while half := terms.type.count // 2:
+                halves = (emit_shuffle(builder, terms, terms, [*range(first, first + half)]) for first in (0, half))
+                terms = builder.fadd(*halves)
+            return builder.extract_element(terms, _START)
+
+        return of_vector
+
+    long, short, single = of_width(MASK_BITS), of_width(LANES), of_width(1)
+
+    def of_row(source: Pointer, width: int) -> Any:
+        total, i = np.float32(0), 0
+        while i + MASK_BITS <= width:
+            total, i = total + long(shifted(source, i)), i + MASK_BITS
+        while i + LANES <= width:
+            total, i = total + short(shifted(source, i)), i + LANES
+        while i < width:
+            total, i = total + single(shifted(source, i)), i + 1
+        return total
+
+    of_row.__name__ = of_row.__qualname__ = term.__name__
+    return jit(of_row)
+
+
+@_summing
+def sum_of(builder: Any, values: Any) -> Any:
+    return values
+
+
+@_summing
+def sum_of_squares(builder: Any, values: Any) -> Any:
+    return builder.fmul(values, values)
 
 
 @_entry_by_entry

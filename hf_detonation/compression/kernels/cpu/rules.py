@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .lanes import Pointer, floats, jit, shifted
-from .rows import step_along, step_by_sign
+from .rows import clear, step_along, step_by_sign
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
@@ -13,6 +13,18 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 @jit
 def _sign(value: float) -> Any:
     return (_ONE if value > _ZERO else _ZERO) - (_ONE if value < _ZERO else _ZERO)
+
+
+@jit
+def clear_unmarked(shard: Any, corner: int, stride: int, tile: Pointer, step: int, height: int, width: int) -> None:
+    """In a direction, given as to `update`."""
+    marks, length = floats(shard.marks), shard.row_entries
+    for row in range(height if shard.marks else 0):
+        first = corner + row * stride
+        for number in range(first // length, (first + width - 1) // length + 1):
+            if not marks[number]:
+                start, stop = max(number * length - first, 0), min((number + 1) * length - first, width)
+                clear(shifted(tile, row * step + start), stop - start)
 
 
 @jit

@@ -7,7 +7,7 @@ from .. import positions
 from .lanes import MASK_BITS, floats, ints, jit, magnitude, shifted
 from .records import all_finite, read_values, write_values
 from .rows import accumulate, clear, column_maxima
-from .rules import update
+from .rules import clear_unmarked, update
 from .tables import Array, scratch_row
 
 _phase_of, _position = jit(positions.phase_of), jit(positions.position)
@@ -93,11 +93,13 @@ def apply_spans(
             for i in range(count):
                 sums[i] /= replicas
             if whole:
+                clear_unmarked(shard, span.first + first, 0, sums, 0, 1, count)
                 update(shard, span.first + first, 0, sums, 0, 1, count)
             else:
                 for i in range(count):
                     direction[_position(pattern, first + i, entries, mean_gap, offset, salt)] = sums[i]
         if not whole:
+            clear_unmarked(shard, span.first, 0, direction, 0, 1, entries)
             update(shard, span.first, 0, direction, 0, 1, entries)
     return 0
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...buckets import Bucket, Piece, Span
 from ...update_rules import Rates, Rule
 from ...wire import malformed
-from ..contract import Shards, dct_basis
+from ..contract import Merge, Shards, dct_basis
 from ..portable import TorchKernel
 from . import blocks, runs
 from .butterfly import SIDE
@@ -71,15 +71,24 @@ class TritonKernel(TorchKernel):
         else:
             super().encode_blocks(bucket, shards, payload, dct, decay, subtract)
 
-    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool) -> None:
+    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool, merge: Merge) -> None:
         if table := self._table(bucket, shards):
             replicas, gap = len(payloads), payloads.stride(0)
             assert payloads.data_ptr() % 4 == gap % 4 == 0 and replicas < 1 << 16
-            shares = self._cached(_shares(replicas, dct), torch.float32)
-            arguments = self._factors(True, True), int(dct), payloads, replicas, gap, shares, self._malformed
+            shares = self._cached(_shares(replicas, merge), torch.float32)
+            arguments = (
+                self._factors(True, True),
+                int(dct),
+                int(merge),
+                payloads,
+                replicas,
+                gap,
+                shares,
+                self._malformed,
+            )
             self._launch_blocks(blocks.apply, table, shards, *arguments)
         else:
-            super().apply_blocks(bucket, shards, payloads, dct)
+            super().apply_blocks(bucket, shards, payloads, dct, merge)
 
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:
         if table := self._table(bucket, shards):
@@ -157,5 +166,5 @@ def _factors(device: torch.device, dct: bool, inverse: bool) -> Tensor:
 
 
 @cache
-def _shares(replicas: int, dct: bool) -> tuple[float, ...]:
-    return tuple(1 / (max(senders, 1) if dct else replicas) for senders in range(replicas + 1))
+def _shares(replicas: int, merge: Merge) -> tuple[float, ...]:
+    return tuple(1 / (max(senders, 1) if merge == Merge.SENDERS else replicas) for senders in range(replicas + 1))

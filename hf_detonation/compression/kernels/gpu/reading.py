@@ -45,12 +45,13 @@ def add_record(
     senders: tl.tensor,
     most_senders: tl.tensor,
     malformed: tl.tensor,
-) -> None:
-    """Sets `malformed` at what is not well formed, and never indexes with it. Ends with a barrier.
+) -> tl.tensor:
+    """Gives the sum of its squares. Sets `malformed` at a fault, and never indexes with it. Ends with a barrier.
 
     One record's positions are distinct, so no two additions race. In a malformed one they may repeat, and
     `most_senders` then keeps the counts, which index a table, in range. If it is 0, nothing is counted.
     """
+    squares = tl.zeros((LANES,), tl.float32)
     for first in range(0, record.keep, LANES):
         index = first + tl.arange(0, LANES)
         live, low_at = index < record.keep, 8 * record.low_at + index * record.low_bits
@@ -64,8 +65,10 @@ def add_record(
         good = (marks == record.keep) & ascends & (position < entries) & (tl.abs(values) < float("inf"))
         tl.store(malformed + 0 * index, 1, live & ~good)
         sent = live & good & (values != 0)
+        squares += tl.where(sent, values * values, 0.0)
         counted = sent & (most_senders > 0)
         total, count = tl.load(sums + position, sent, 0.0), tl.load(senders + position, counted, 0)
         tl.store(sums + position, total + values, sent)
         tl.store(senders + position, tl.minimum(count + 1, most_senders).to(tl.uint16), counted)
     tl.debug_barrier()
+    return tl.sum(squares)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ... import wire
 from ...buckets import Block, plan_blocks, plan_spans
+from ...tiling import count_blocks
 from ...update_rules import RULES, Rates, Rule
-from ..contract import Kernel, Shard
+from ..contract import Kernel, Merge, Shard
 from ..portable import TorchKernel
 from .backend import TritonKernel
 
@@ -23,23 +24,26 @@ class _Case(NamedTuple):
     topk: int
     bits: int
     rule: Rule
+    merge: Merge
+    """The case that merges by agreement also scales, and has rows that are not marked."""
 
 
 # Rounding noise must not decide anything. So `sign` and 2-bit values come without the DCT, on whole
 # numbers, which also tie.
 _CASES = (
-    _Case(True, 32, 32, RULES["sgd"]),
-    _Case(True, 128, 1, RULES["adamw"]),
-    _Case(False, 256, 2, Rule(signed=True, nesterov=True)),
+    _Case(True, 32, 32, RULES["sgd"], Merge.SENDERS),
+    _Case(True, 128, 1, RULES["adamw"], Merge.SENDERS),
+    _Case(True, 32, 32, RULES["sgd"], Merge.AGREEMENT),
+    _Case(False, 256, 2, Rule(signed=True, nesterov=True), Merge.ALL),
 )
 
 
 def self_check(kernel: TritonKernel) -> None:
     """Raises at a difference. It compiles every kernel, and leaves the global random generators alone."""
     reference = TorchKernel(kernel.device)
-    for number, case in enumerate(_CASES):
-        # Once, more blocks than programs: races show only on a busy device, and when scratch memory is used again.
-        _check_blocks(kernel, reference, case, kernel.programs + 1 if number == 0 else 1)
+    for case in _CASES:
+        # Twice, more blocks than programs: races show only on a busy device, and when scratch memory is used again.
+        _check_blocks(kernel, reference, case, kernel.programs + 1 if case.topk == 32 else 1)
     ours, theirs = (_shard(_random((3, 500), 0, kernel.device), RULES["adamw"]) for _ in range(2))
     (bucket,) = plan_spans({0: ours.weight.shape})
     kernel.descend(bucket, {0: ours})
@@ -60,11 +64,14 @@ def _check_blocks(kernel: TritonKernel, reference: Kernel, case: _Case, copies: 
     results = []
     for each in (kernel, reference):
         shards = {number: _shard(gradient, case.rule) for number, gradient in enumerate(gradients)}
+        for shard in shards.values() if case.merge == Merge.AGREEMENT else ():
+            shard.scales = shard.weight.new_zeros((count_blocks(shard.weight.shape, 64), 129))
+            shard.marks = (shard.weight[:, 0] > 0).float()
         payloads = [wire.new_payload(bucket.payload_bytes, kernel.device) for _ in range(2)]
         each.encode_blocks(bucket, shards, payloads[0], case.dct, 0.5, 0.25)
         # A second replica, with some positions in common. Torch writes it, so each back end must read torch's bytes.
         reference.encode_blocks(bucket, shards, payloads[1], case.dct, 0.5, 0.25)
-        each.apply_blocks(bucket, shards, torch.stack(payloads), case.dct)
+        each.apply_blocks(bucket, shards, torch.stack(payloads), case.dct, case.merge)
         each.check_applied()
         results.append([tensor for own in shards.values() for tensor in (own.weight, own.momentum, *own.moments)])
     _compare(str(case), *results)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...buckets import Piece, fold
+from ...buckets import Piece
+from ...tiling import fold
 from ...update_rules import Rates, Rule
 from ..contract import Shard
 
-_PIECE_COLUMNS, _SHARD_COLUMNS = tl.constexpr(17), tl.constexpr(6)
+_PIECE_COLUMNS, _SHARD_COLUMNS = tl.constexpr(19), tl.constexpr(10)
 _RUN_COLUMNS, _RULE_COLUMNS = tl.constexpr(4), tl.constexpr(12)
 
 
@@ -23,6 +24,8 @@ class Place(NamedTuple):
     height: tl.tensor
     width: tl.tensor
     momentum_start: tl.tensor
+    number: tl.tensor
+    """Among all the blocks of the shard."""
 
 
 class Record(NamedTuple):
@@ -44,8 +47,12 @@ class Tensors(NamedTuple):
     weight: tl.tensor
     gradient: tl.tensor
     momentum: tl.tensor
+    scales: tl.tensor
+    marks: tl.tensor
     mean: tl.tensor
     square: tl.tensor
+    scales_length: tl.tensor
+    row_entries: tl.tensor
     rule: tl.tensor
 
 
@@ -65,6 +72,7 @@ def piece_row(piece: Piece, first_block: int, number: int, at: int, shard: Shard
         *(first_block, number, piece.row * stride + piece.column, stride, piece.across, piece.momentum_start),
         *(*piece.block, record.low_bits, record.spread, record.mark_bytes),
         *(record.nbytes, at, at + record.value_bytes, at + record.value_bytes + record.low_bytes),
+        *(piece.first_block, piece.blocks_per_band),
     )
 
 
@@ -75,7 +83,8 @@ def find_block(pieces: tl.tensor, count: tl.tensor, block: tl.tensor) -> tuple[P
     index, stride, across = block - tl.load(small), tl.load(row + 3), tl.load(small + 8)
     height, width, start = tl.load(small + 12), tl.load(small + 14), index * tl.load(small + 26)
     corner = tl.load(row + 2) + index // across * height * stride + index % across * width
-    place = Place(tl.load(small + 2), corner, stride, height, width, tl.load(row + 5) + index * height * width)
+    number = tl.load(row + 17) + index // across * tl.load(row + 18) + index % across
+    place = Place(tl.load(small + 2), corner, stride, height, width, tl.load(row + 5) + index * height * width, number)
     return place, Record(
         tl.load(small + 16),
         tl.load(small + 18),
@@ -102,8 +111,7 @@ def find_tile(runs: tl.tensor, count: tl.tensor, size: tl.constexpr) -> tuple[tl
 
 
 def shard_row(shard: Shard, rule: int) -> tuple[int, ...]:
-    tensors = (shard.weight, shard.gradient, shard.momentum, *shard.moments, None, None)[:5]
-    return *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], rule
+    return *shard.addresses(), rule
 
 
 @triton.jit
@@ -116,7 +124,11 @@ def find_shard(shards: tl.tensor, rules: tl.tensor, number: tl.tensor) -> Tensor
         tl.load(row + 2).to(tl.pointer_type(tl.float32)),
         tl.load(row + 3).to(tl.pointer_type(tl.float32)),
         tl.load(row + 4).to(tl.pointer_type(tl.float32)),
-        rules + tl.load(row + 5) * _RULE_COLUMNS,
+        tl.load(row + 5).to(tl.pointer_type(tl.float32)),
+        tl.load(row + 6).to(tl.pointer_type(tl.float32)),
+        tl.load(row + 7),
+        tl.load(row + 8),
+        rules + tl.load(row + 9) * _RULE_COLUMNS,
     )
 
 

@@ -1,5 +1,5 @@
 """The back end for any device, in batched torch operations."""
 
-from .backend import TorchKernel
+from .backend import TorchKernel, scaled_gradient
 
-__all__ = ["TorchKernel"]
+__all__ = ["TorchKernel", "scaled_gradient"]

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from ... import determinism, wire
-from ...buckets import Block, Bucket, Piece, Span, fold
+from ...buckets import Block, Bucket, Piece, Span, plan_blocks
+from ...tiling import fold, marked_rows
 from ...update_rules import update
-from ..contract import GRADIENT_LIMIT, Kernel, Sampling, Shard, Shards, dct_basis
+from ..contract import FADED, GRADIENT_LIMIT, Kernel, Merge, Sampling, Shard, Shards, dct_basis
 from ..positions import phase_of, position
 from .records import read_positions, read_values, write_positions, write_values
-from .sparse import inverse_along_rows, largest, merge
+from .scaling import scale
+from .sparse import inverse_along_rows, largest, merged
 
 
 class _Batch(NamedTuple):
@@ -58,9 +60,10 @@ class TorchKernel(Kernel):
                     chosen = largest(self._accumulate(batch, shards, scratch, dct, decay), block.keep)
                     parts = [(_momentum_of(shards, piece), places) for piece, places in batch.split(chosen)]
                     values = torch.cat([momentum.gather(1, places) for momentum, places in parts])
+                    lasting = values.abs().amax(1, keepdim=True) >= (FADED if decay < 1 else 0)
                     values = values - subtract * write_values(records[batch.rows], values, block.record)
-                    for (momentum, places), (_, left) in zip(parts, batch.split(values), strict=True):
-                        momentum.scatter_(1, places, left)
+                    for (momentum, places), (_, left, lasts) in zip(parts, batch.split(values, lasting), strict=True):
+                        momentum.scatter_(1, places, left).mul_(lasts)
                     positions[batch.rows] = chosen
                 write_positions(records, positions, block.record)
 
@@ -69,11 +72,13 @@ class TorchKernel(Kernel):
         height, width = batch.block[:2]
         tiles, halfway = (batch.tiles_in(row) for row in scratch)
         for piece, part in batch.split(tiles):
-            gradient = shards[piece.shard].gradient
-            if gradient is None:
-                part.zero_()
+            shard, blocks = shards[piece.shard], part.view(piece.down, piece.across, height, width)
+            if shard.gradient is None:
+                blocks.zero_()
             else:
-                part.view(piece.down, piece.across, height, width).copy_(_blocks_of(gradient, piece))
+                blocks.copy_(_blocks_of(shard.gradient, piece))
+            if shard.scales is not None:
+                scale(blocks, piece, shard.scales, shard.rates)
         if dct:
             torch.mm(tiles.view(-1, width), self._basis(width).T, out=halfway.view(-1, width))
         for piece, part, transformed in batch.split(tiles, halfway):
@@ -85,7 +90,7 @@ class TorchKernel(Kernel):
             torch.abs(momentum, out=part)
         return tiles.flatten(1)
 
-    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool) -> None:
+    def apply_blocks(self, bucket: Bucket[Piece], shards: Shards, payloads: Tensor, dct: bool, merge: Merge) -> None:
         (scratch,) = self._scratch(bucket, 1)
         decoded = [
             (block, read_values(records, block.record), read_positions(records, block.record), batches)
@@ -95,19 +100,22 @@ class TorchKernel(Kernel):
         with determinism.full_precision(self.device), determinism.threads(1):
             for block, values, positions, batches in decoded:
                 for batch in batches:
-                    tiles, sent = batch.tiles_in(scratch), (values[:, batch.rows], positions[:, batch.rows])
+                    tiles, sent = (
+                        batch.tiles_in(scratch),
+                        merged(values[:, batch.rows], positions[:, batch.rows], merge),
+                    )
                     if dct:
-                        halfway = inverse_along_rows(*merge(*sent), block.height, self._basis(block.width))
+                        halfway = inverse_along_rows(*sent, block.height, self._basis(block.width))
                         torch.bmm(self._basis(block.height).T.expand(len(tiles), -1, -1), halfway, out=tiles)
-                    else:
-                        sums = tiles.flatten(1).zero_()
-                        for own_values, own_positions in zip(*sent, strict=True):
-                            sums.scatter_add_(1, own_positions, own_values)
-                        sums.div_(len(payloads))
+                    else:  # where a position repeats, all but one of its values are zero
+                        tiles.flatten(1).zero_().scatter_add_(1, sent[1], sent[0])
                     for piece, part in batch.split(tiles):
                         shard = shards[piece.shard]
                         weight, *moments = (_blocks_of(tensor, piece) for tensor in (shard.weight, *shard.moments))
-                        update(weight, part.view(weight.shape), moments, shard.rule, shard.rates)
+                        direction = part.view(weight.shape)
+                        if shard.marks is not None:
+                            direction.mul_(_marks_of(shard.marks, piece, shard.weight.ndim > 1))
+                        update(weight, direction, moments, shard.rule, shard.rates)
 
     def encode_spans(
         self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
@@ -138,7 +146,10 @@ class TorchKernel(Kernel):
                         sums[part] += read_values(raw, record).flatten()
                 direction[self._positions(span, sampling)] = sums.div_(replicas)
                 finite.append(sums.sum().isfinite())
-            _update_span(shards[span.shard], span, direction)
+            if (shard := shards[span.shard]).marks is not None:
+                entries = torch.arange(span.start, span.start + span.entries, device=self.device)
+                direction.mul_(shard.marks[entries // marked_rows(shard.weight.shape)[1]])
+            _update_span(shard, span, direction)
         self._require(finite)
 
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:
@@ -182,6 +193,16 @@ class TorchKernel(Kernel):
         return self._bases[size]
 
 
+def scaled_gradient(shard: Shard, chunk: int) -> Tensor:
+    """For a replicator that has no blocks of its own, and so no kernel that scales."""
+    assert shard.scales is not None
+    gradient = torch.zeros_like(shard.weight) if shard.gradient is None else shard.gradient.clone()
+    for bucket in plan_blocks({0: gradient.shape}, Block(chunk, chunk, 1, 32), 1, 1 << 20):
+        for piece in bucket.parts:
+            scale(_blocks_of(gradient, piece), piece, shard.scales, shard.rates)
+    return gradient
+
+
 def _well_formed(block: Block, values: Tensor, positions: Tensor) -> Tensor:
     inside = (positions[..., 0] >= 0) & (positions[..., -1] < block.height * block.width)
     return inside.all() & (positions.diff() > 0).all() & values.sum().isfinite()
@@ -202,6 +223,13 @@ def _blocks_of(tensor: Tensor, piece: Piece) -> Tensor:
         (height * columns, width, columns, 1),
         int(tensor.storage_offset()) + piece.row * columns + piece.column,
     )
+
+
+def _marks_of(marks: Tensor, piece: Piece, of_matrix: bool) -> Tensor:
+    """Shaped to multiply what `_blocks_of` gives."""
+    if of_matrix:
+        return marks.narrow(0, piece.row, piece.down * piece.block.height).view(piece.down, 1, -1, 1)
+    return marks.narrow(0, piece.column, piece.entries).view(1, piece.across, 1, -1)
 
 
 def _momentum_of(shards: Shards, piece: Piece) -> Tensor:

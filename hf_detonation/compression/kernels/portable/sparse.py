@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..contract import FADED, Merge
+
 _RUN = 8
 
 
@@ -26,10 +28,10 @@ def _largest(magnitudes: Tensor, keep: int) -> Tensor:
     return candidates.gather(1, keys.topk(keep, sorted=False).indices)
 
 
-def merge(values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """`(replicas, blocks, keep)` coefficients as means over the replicas that sent each, and their positions.
+def merged(values: Tensor, positions: Tensor, merge: Merge) -> tuple[Tensor, Tensor]:
+    """`(replicas, blocks, keep)` coefficients, merged over the replicas, and their positions.
 
-    Both are `(blocks, replicas * keep)`, sorted by position. A position that repeats has its mean once, and then zeros.
+    Both are `(blocks, replicas * keep)`, sorted by position. One that repeats has its value once, and then zeros.
     """
     if len(values) == 1:
         return values[0], positions[0]
@@ -37,10 +39,13 @@ def merge(values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     sums, senders = values.new_zeros((2, *sent.shape))
     # One replica at a time: its positions are distinct, so no two additions race, and their order is fixed.
     for own_values, own_positions in zip(values, positions, strict=True):
-        params = torch.searchsorted(sent, own_positions)
-        sums.scatter_add_(1, params, own_values)
-        senders.scatter_add_(1, params, (own_values != 0).float())
-    return sums.div_(senders.clamp_(min=1)), sent
+        places = torch.searchsorted(sent, own_positions)
+        sums.scatter_add_(1, places, own_values)
+        senders.scatter_add_(1, places, (own_values != 0).float())
+    if merge != Merge.AGREEMENT:
+        return sums.div_(senders.clamp_(min=1) if merge == Merge.SENDERS else len(values)), sent
+    ratios = sums.square().sum(1) / values.square().sum((0, 2)).clamp_(min=FADED)
+    return sums.div_(ratios.clamp_(min=1).mul_(len(values)).sqrt_()[:, None]), sent
 
 
 def inverse_along_rows(values: Tensor, positions: Tensor, height: int, basis: Tensor) -> Tensor:

@@ -1,0 +1,99 @@
+"""The schedule with rounds of local steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..compression.buckets import plan_spans
+from ..compression.kernels.contract import Shard
+from ..compression.update_rules import Rates, Rule
+from ..distributed.parameters import local
+from .progress import Pending
+from .schedule import Schedule
+from .trained_params import TrainedParam
+from .updater import Gradients
+
+
+class LocalSteps(Schedule):
+    """Each replica updates its own weights, and now and then exchanges how far they are from a shared anchor."""
+
+    def __init__(self, params: Sequence[TrainedParam], *args: Any) -> None:
+        super().__init__(params, *args)
+        self._spans = plan_spans({number: local(param.tensor).shape for number, param in enumerate(params)})
+        if len(self.progress.present) != len(params):  # a state of format 1 does not say, and may be amid a round
+            self.progress.present = [any(self.progress.unsent)] * len(params)
+            self.progress.shrinks = [1.0] * len(params)
+
+    def _step(self, gradients: Gradients, dropped: bool) -> None:
+        progress, fragments = self.progress, len(self.exchanges)
+        for number, (param, lr) in enumerate(zip(self.params, progress.lrs, strict=True)):
+            param.keep_anchor()
+            progress.present[number] |= gradients[number] is not None
+            progress.shrinks[number] *= param.shrink(lr)
+        if not dropped:
+            self._take_own_step(gradients)
+        for fragment in range(fragments):
+            progress.unsent[fragment] = True
+            if (progress.step - (fragment + 1) * self.sync_every // fragments) % self.sync_every == 0:
+                (self._put_off if self.delay else self._apply)(self._close_round(fragment))
+        self._apply_due()
+
+    def finish(self) -> None:
+        super().finish()
+        for fragment in range(len(self.exchanges)):
+            if self.progress.unsent[fragment]:
+                self._apply(self._close_round(fragment))
+        for param in self.params:  # they equal the weights now, and would go stale if the user changed those
+            param.state.pop("anchor", None)
+        self.progress.step = 0
+
+    def _take_own_step(self, gradients: Gradients) -> None:
+        for marks in (exchange.marks for exchange in self.exchanges):
+            for number in marks.unmarked:
+                self.params[number].state["own_marks"].logical_or_(marks.nonzero_rows(number, gradients[number]))
+        with self.updater.updating(gradients, self.progress.lrs, shared=False) as shards:
+            for shard in shards.values():
+                if shard.gradient is None:
+                    shard.stay()
+            for bucket in self._spans:
+                self.kernel.descend(bucket, shards)
+
+    def _close_round(self, fragment: int) -> Pending:
+        progress, exchange, shards = self.progress, self.exchanges[fragment], self._anchors(fragment)
+        for number, shard in shards.items():
+            state = self.params[number].state
+            shard.gradient = (shard.weight - local(self.params[number].tensor)).contiguous()
+            if number in exchange.marks.unmarked:  # the other rows have only decayed, which every replica knows
+                marks = torch.maximum(state["marks"], state["own_marks"])
+                shard.gradient.view(len(marks), -1).mul_(marks[:, None])
+        present = {number for number in shards if progress.present[number]}
+        progress.present = [flag and number not in shards for number, flag in enumerate(progress.present)]
+        progress.unsent[fragment] = False
+        return self._send(fragment, shards, present, {n: self.params[n].state.get("own_marks") for n in shards})
+
+    def _apply(self, pending: Pending) -> None:
+        """Move the anchor, and go there; only halfway, if steps were taken while the exchange travelled."""
+        anchors = self._anchors(pending.fragment)
+        self._receive(pending, anchors)
+        for number, shard in anchors.items():
+            shrink, self.progress.shrinks[number] = self.progress.shrinks[number], 1.0
+            if shard.marks is not None and not shard.idle and shrink != 1:
+                shard.weight.view(len(shard.marks), -1).mul_(torch.where(shard.marks > 0, 1.0, shrink)[:, None])
+        self._repair_if_drifted(pending.fragment)
+        for number, shard in anchors.items():
+            weight = local(self.params[number].tensor)
+            if self.progress.unsent[pending.fragment]:
+                weight.lerp_(shard.weight, 0.5)
+            else:
+                weight.copy_(shard.weight)
+
+    def _anchors(self, fragment: int) -> dict[int, Shard]:
+        """The shards for the outer step."""
+        shards = {}
+        for number, param in self.exchanges[fragment].params.items():
+            state, settings = param.state, param.settings
+            moments = [state["outer_velocity"]] if settings["outer_momentum"] else []
+            outer = Rule(nesterov=bool(moments)), Rates(settings["outer_lr"], 1.0, settings["outer_momentum"])
+            shards[number] = Shard(state["anchor"], None, state.get("momentum"), moments, *outer)
+        return shards

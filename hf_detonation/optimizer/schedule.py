@@ -1,0 +1,166 @@
+"""When to exchange. A schedule owns the anchors and the exchanges that are still to be applied."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compression.buckets import plan_spans
+from ..compression.kernels.contract import Kernel, Shard, Shards
+from ..compression.update_rules import TO_DIRECTION
+from ..distributed.parameters import local
+from ..distributed.topology import Topology
+from . import drift
+from .bands import along
+from .exchange import Exchange, Header, Sending
+from .marks import News
+from .progress import Pending, Progress
+from .trained_params import TrainedParam
+from .updater import Gradients, Updater
+
+
+class Schedule(ABC):
+    def __init__(
+        self,
+        params: Sequence[TrainedParam],
+        settings: Mapping[str, Any],
+        progress: Progress,
+        kernel: Kernel,
+        topology: Topology,
+    ) -> None:
+        """Every process must call this."""
+        self.params, self.progress, self.kernel = params, progress, kernel
+        self.sync_every, self.delay = settings["sync_every"], settings["delay"]
+        self.updater, self.link = Updater(params, topology), topology.link
+        self.repairs = 0
+        self._drifted = False
+        self.exchanges = [
+            Exchange({number: params[number] for number in fragment}, kernel, topology.link)
+            for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1))
+        ]
+
+    def step(self, gradients: Gradients, dropped: bool) -> None:
+        """Gradients that are `dropped` count as zero."""
+        progress = self.progress
+        progress.step += 1
+        progress.unreported_steps += 1
+        progress.unreported_drops += dropped
+        progress.lrs = [float(param.group["lr"]) for param in self.params]
+        self._step(gradients, dropped)
+
+    def finish(self) -> None:
+        while self.progress.pending:
+            self._apply(self.progress.pending.pop(0))
+
+    def repair_drift(self, numbers: Iterable[int]) -> None:
+        self.repairs += drift.repair(self.link, self._shared_tensors(numbers))
+        self._drifted = False
+
+    def pending_state(self) -> Iterator[tuple[TrainedParam, str, Tensor]]:
+        """Waits for the exchanges in flight, and gives what a state must hold in their place. Applies nothing."""
+        for pending in self.progress.pending:
+            if pending.sending is not None:
+                yield from self._state_of(pending, pending.sending, self.exchanges[pending.fragment])
+
+    def _state_of(
+        self, pending: Pending, sending: Sending, exchange: Exchange
+    ) -> Iterator[tuple[TrainedParam, str, Tensor]]:
+        def directions(name: str, decode: Callable[[Shards], Any]) -> Iterator[tuple[TrainedParam, str, Tensor]]:
+            owned = {n: local(param.tensor).new_zeros(param.owned_shape) for n, param in exchange.params.items()}
+            decode(
+                {key: Shard(each, None, None, (), *TO_DIRECTION) for key, each in exchange.bands.split(owned).items()}
+            )
+            return ((exchange.params[number], name, direction) for number, direction in owned.items())
+
+        def merge(segments: Shards) -> None:
+            pending.report = exchange.apply(sending, segments, again=True)
+
+        pending.idle, marked = exchange.read_notes(sending)
+        yield from directions(pending.state_name, merge)
+        if exchange.looks_ahead and pending.due > self.progress.step + 1:
+            yield from directions(pending.own_name, lambda segments: exchange.apply_own(sending, segments))
+        for number, param in exchange.params.items():
+            if "marks" in param.state:
+                marks = torch.zeros_like(param.state["marks"])
+                marks[torch.as_tensor(marked.get(number, []), dtype=torch.int64)] = 1
+                yield param, pending.marks_name, marks
+
+    @abstractmethod
+    def _step(self, gradients: Gradients, dropped: bool) -> None: ...
+
+    @abstractmethod
+    def _apply(self, pending: Pending) -> None: ...
+
+    def _apply_due(self) -> None:
+        while self.progress.pending and self.progress.pending[0].due <= self.progress.step:
+            self._apply(self.progress.pending.pop(0))
+
+    def _send(
+        self, fragment: int, shards: Shards, present: Collection[int], gradients: Mapping[int, Tensor | None]
+    ) -> Pending:
+        """Start to exchange a fragment. `present` and `gradients` are those of `Header`."""
+        progress, exchange = self.progress, self.exchanges[fragment]
+        index, steps, drops = progress.exchange_counts[fragment], progress.unreported_steps, progress.unreported_drops
+        progress.exchange_counts[fragment] += 1
+        progress.unreported_steps = progress.unreported_drops = 0
+        checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
+        fingerprint = drift.fingerprint(self._shared_tensors(exchange.params)) if checked else 0
+        sending = exchange.start(shards, Header(index, drops, fingerprint, present, gradients))
+        return Pending(fragment, index, progress.step + self.delay, steps, sending)
+
+    def _put_off(self, pending: Pending) -> None:
+        assert pending.sending is not None
+        pending.sending.send()
+        self.progress.pending.append(pending)
+
+    def _receive(self, pending: Pending, shards: Shards) -> None:
+        """Update `shards` along the result of an exchange."""
+        exchange = self.exchanges[pending.fragment]
+        news = self._loaded_news(pending) if pending.sending is None else exchange.read_notes(pending.sending)
+        exchange.marks.take(news, shards)
+        with exchange.bands.updating(shards, self.kernel) as segments:
+            if pending.sending is not None:
+                pending.report = exchange.apply(pending.sending, segments)
+            else:
+                self._descend(
+                    exchange, segments, {n: p.state.pop(pending.state_name) for n, p in exchange.params.items()}
+                )
+        self.progress.dropped.record(pending.report.dropped, pending.steps)
+        self._drifted |= pending.report.drifted
+
+    def _loaded_news(self, pending: Pending) -> News:
+        marked = {}
+        for number, param in self.exchanges[pending.fragment].params.items():
+            param.state.pop(pending.own_name, None)
+            if pending.marks_name in param.state:
+                marked[number] = np.flatnonzero(param.state.pop(pending.marks_name).cpu().numpy())
+        return News(pending.idle, marked)
+
+    def _descend(self, exchange: Exchange, segments: Shards, directions: Mapping[int, Tensor]) -> None:
+        """Along directions for the owned rows, as a loaded state holds them."""
+        shards = {key: along(segments[key], each) for key, each in exchange.bands.split(directions).items()}
+        for bucket in plan_spans({key: shard.weight.shape for key, shard in shards.items()}):
+            self.kernel.descend(bucket, shards)
+
+    def _repair_if_drifted(self, fragment: int) -> None:
+        if self._drifted:
+            self.repair_drift(self.exchanges[fragment].params)
+
+    def _shared_tensors(self, numbers: Iterable[int]) -> list[Tensor]:
+        return [tensor for number in numbers for tensor in self.params[number].shared_tensors()]
+
+
+def split_evenly(sizes: Sequence[int], parts: int) -> list[range]:
+    """Up to `parts` runs of neighbours, none empty, with about equal sums."""
+    parts = min(parts, len(sizes))
+    runs, start, left = [], 0, sum(sizes)
+    for to_come in reversed(range(parts)):
+        end, taken = start + 1, sizes[start]
+        while end < len(sizes) - to_come and taken + sizes[end] / 2 <= left / (to_come + 1):
+            end, taken = end + 1, taken + sizes[end]
+        runs.append(range(start, end))
+        start, left = end, left - taken
+    return runs
