@@ -1,4 +1,4 @@
-"""The default beside AdamW at the same learning rate: with other rates, settings, replicas and batches."""
+"""Our methods beside AdamW, with no search for their learning rate: at other rates, settings, replicas and batches."""
 
 import statistics
 from contextlib import suppress
@@ -30,6 +30,10 @@ COMPARISONS = {
         *(Comparison("At twice AdamW's rate", task, {}, factor=2) for task in _TEXT),
         *(Comparison("delay=1", task, {"delay": 1}) for task in _SMALL),
         *(Comparison("topk=28", task, {"topk": 28}) for task in _TEXT),
+    ],
+    "muon": [
+        Comparison(f"muon_demo, {replicas} replicas", "pretraining", {"method": "muon_demo"}, replicas, factor=8)
+        for replicas in (2, 8)
     ],
     "scale": [
         Comparison("8 replicas", "pretraining", {}, 8),
@@ -80,4 +84,4 @@ def compare(runs, comparisons):
         "Fewer bytes",
         "Other domain: ours, AdamW's",
     ]
-    return table("The default", heads, rows)
+    return table("Without a search", heads, rows)

@@ -33,7 +33,7 @@ class Table(NamedTuple):
 # The batch is the same in every layout. Dense methods and PowerSGD see only its mean gradient, so they run on 2 x 1.
 PARTS = {
     "tasks": [Table(task, (2, 1), MAIN) for task in MAIN_TASKS],
-    "replicas": [Table("pretraining", (8, 1), [DEFAULT, BEST])],
+    "replicas": [Table("pretraining", (8, 1), ["demo", "sparseloco with Muon"])],
     "claims": [
         Table("pretraining", (2, 1), ["Published DeMo, topk 8"]),
         *(Table(task, (2, 1), ["DeMo, 1/32", "Random, 1/32"]) for task in ("t5", "vit", "pretraining")),

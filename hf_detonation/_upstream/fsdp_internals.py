@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo
 
+from ..distributed.parameters import FILLED_IN
 from .patching import changed, replace_method
 from .torch_internals import outside_inference_mode
 
@@ -165,6 +166,7 @@ class Block:
         for param in filter(_is_trained, gathered):
             if param._unsharded_param.grad is None:
                 param._unsharded_param.grad = torch.zeros_like(param._unsharded_param)
+                FILLED_IN[param.sharded_param] = True
             # FSDP settles these once, and finds none in a block that is frozen at that time.
             group._orig_dtype, group._reduce_dtype = param.orig_dtype, param.reduce_dtype
         with changed(group, "fsdp_params", gathered):

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from ..distributed import agreement
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
-from ..optimizer import FlexDeMo
 from ..optimizer.announcement import say
 from ..optimizer.state_kinds import is_private
 from . import changes, json_values
@@ -59,7 +58,7 @@ class Checkpoint:
         shared: list[Tensor] = []
         with self._reading() as saved:
             states = [
-                self._fresh_state(optimizer, index)
+                optimizer._without_state(self.values["optimizers"][index])
                 if index in anew
                 else self._read_optimizer(saved, run, index, shared)
                 for index, optimizer in enumerate(run.optimizers)
@@ -197,12 +196,6 @@ class Checkpoint:
             if said:
                 warnings.warn(f"The run in {self._choice.folder} {said}", stacklevel=2)
         return anew
-
-    def _fresh_state(self, optimizer: FlexDeMo, index: int) -> dict[str, Any]:
-        """For another method, which may need rates that the saved groups lack."""
-        values = self.values["optimizers"][index]
-        groups = zip(optimizer.param_groups, values["param_groups"], strict=True)
-        return values | {"state": {}, "param_groups": [own | saved for own, saved in groups]}
 
     def _take_first_rates(self, run: Run) -> list[str]:
         """The saved parameter groups replace this run's. Gives what the user asked for in vain."""

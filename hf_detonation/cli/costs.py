@@ -1,6 +1,6 @@
 """What a method costs on a cluster, from the shapes of a model: counted bytes and memory, and a model of time.
 
-- Bytes are counted by the code that plans a real run's payloads. Rows that have had no gradient yet add a bit each.
+- Bytes are counted by the code that plans a real run's payloads.
 - Memory is a process's shard of the trainable weights, their gradients and the optimizer's state, and the payloads in
   flight.
 - Compression is timed on one core or the GPU, against fused AdamW. Merging is timed for up to 32 replicas, and
@@ -23,14 +23,14 @@ import torch
 from ..compression import wire
 from ..compression.buckets import plan_spans
 from ..compression.kernels.contract import Kernel, Shard
-from ..compression.tiling import Ownership, Shape
+from ..compression.tiling import Ownership, Shape, marked_rows
 from ..compression.update_rules import RULES, Rates
 from ..config.settings import resolve, takes_local_steps
 from ..distributed.channel import gather_bytes, goes_direct, sum_bytes
 from ..optimizer.exchange import IN_FLIGHT
 from ..optimizer.marks import notes_bytes
 from ..optimizer.schedule import split_evenly
-from ..optimizer.state_kinds import chunk_of, state_shape
+from ..optimizer.state_kinds import chunk_of, needs_marks, state_shape
 from ..replicators import BucketReplicator, build_replicator
 
 _FRAME = 1514 / 1448  # an Ethernet frame over the TCP data in it
@@ -77,8 +77,9 @@ def cost_of(shapes: Sequence[Shape], given: Mapping[str, Any], cluster: Cluster,
     for fragment in fragments:
         shards = [_segments(shapes, fragment, settings.get("chunk", 1), i, shard_size) for i in range(shard_size)]
         payloads = [[bucket.payload_bytes for bucket in replicator.plan(own, 1 << 18)] for own in shards]
-        for own in payloads:
-            own[0] += notes_bytes(len(fragment), replicator.summed)
+        for index, own in enumerate(payloads):
+            rows = sum(marked_rows(shape)[0] for shape in _segments(shapes, fragment, 1, index, shard_size).values())
+            own[0] += notes_bytes(len(fragment) + rows * needs_marks(replicator, settings), replicator.summed)
         of_node = 0 if replicator.silent else sum(sends(size, nodes) for own in payloads for size in own)
         computing = work.exchange * max(sum(map(math.prod, own.values())) for own in shards)
         sending = 8 * _FRAME * of_node / cluster.bits_per_second

@@ -9,12 +9,12 @@ from ..config.validation import check_number, check_whole
 # In the order of their pretraining losses in docs/results.md. The first that is fast enough is the one to choose.
 CANDIDATES: list[dict[str, Any]] = [
     {"method": "dense"},
-    {"method": "demo"},
+    {"method": "adaptive_demo"},
+    {"method": "adaptive_demo", "delay": 1},
     {"method": "streaming_diloco"},
     {"method": "diloco"},
     {"method": "sparseloco"},
     {"method": "sparseloco", "delay": 5},
-    {"method": "demo", "delay": 1},
     {"method": "demo", "replicator": "random"},
 ]
 FAST_ENOUGH = 1.15
@@ -67,12 +67,10 @@ def run(arguments: Namespace) -> None:
     best, cost = next(pair for pair in zip(CANDIDATES, found, strict=True) if pair[1].step_seconds <= enough * 1.000001)
     if cost.step_seconds > FAST_ENOUGH * cluster.step_seconds * 1.000001:
         print("No method hides this link. Longer steps would: raise gradient_accumulation_steps, or sync_every.")
-    if best not in CANDIDATES[:2]:
-        print("In short pretraining runs, the rows below the second ended 7% or more above AdamW's loss.")
-        print(
-            "`--method sparseloco --update muon` did better on few nodes, with under a third of demo's bytes, but its"
-        )
-        print("arithmetic is not modelled here. docs/results.md has each method's loss and learning rate.")
+    if best not in CANDIDATES[:3]:
+        print("In short pretraining runs, the rows below the third ended 7% or more above AdamW's loss.")
+        print("`--method muon_demo` ended below it with an eighth of the default's bytes, but its arithmetic is not")
+        print("modelled here. docs/results.md has each method's loss and learning rate.")
     print(f"Choose    DetonationConfig({', '.join(f'{name}={value!r}' for name, value in best.items())})")
     print(f"As flags  {_flags(best)}")
 
@@ -93,12 +91,8 @@ def _works(kind: str | None, nodes: int) -> tuple[list[Any], str]:
     device = torch.device(kind or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         return [costs.Work()] * len(CANDIDATES), "Compression is left out: run this on a GPU to have it timed."
-    kernel, measured = choose_kernel(device, Channel(None, "")), {}
+    kernel = choose_kernel(device, Channel(None, ""))
     with determinism.threads(1):
-        for settings in CANDIDATES:
-            if (key := (settings["method"], settings.get("replicator"))) not in measured:
-                measured[key] = costs.measure_work(settings, nodes, kernel, device)
+        works = [costs.measure_work(settings, nodes, kernel, device) for settings in CANDIDATES]
     where = "one core of this CPU; for GPUs, pass --device cuda" if device.type == "cpu" else "this GPU"
-    return [
-        measured[each["method"], each.get("replicator")] for each in CANDIDATES
-    ], f"Compression was timed on {where}."
+    return works, f"Compression was timed on {where}."

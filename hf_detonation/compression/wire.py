@@ -1,4 +1,4 @@
-"""The bytes of a payload. Every replica knows their number beforehand, so no sizes are exchanged.
+"""The bytes of a payload. Sizes follow from shapes alone, so no sizes are exchanged.
 
 A payload is a sequence of records, zeros up to a multiple of 4 bytes, the notes of `optimizer/marks.py` if it is the
 first of its exchange, and a trailer, which also lets a kernel read 8 bytes at any place in a record. The trailer has

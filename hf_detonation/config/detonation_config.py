@@ -69,8 +69,7 @@ class DetonationConfig:
         vars(self).update({"method": None} | settings_file.fill_in(given | {"method": _chosen_method(self)}))
         with settings_file.blamed():
             if self.method is None:
-                of_groups = (settings for _, settings in overrides_of(self))
-                self.method = _IMPLIED[default_method(optimizer_settings(self), *of_groups)]
+                self.method = _IMPLIED[method_of(self)]
             resolve(optimizer_settings(self) | {"method": self.method})
             if self.shard_size is not None:
                 check_whole("shard_size", self.shard_size, 1)
@@ -81,6 +80,13 @@ class DetonationConfig:
         """`HfArgumentParser` asks the class for its fields. `asdict` and `replace` ask the object, and get the seed."""
         value = super().__getattribute__(name)
         return value | {"seed": _SEED_FIELD} if name == "__dataclass_fields__" else value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"method": _chosen_method(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.method = self.method or _IMPLIED[method_of(self)]
 
     def __eq__(self, other: object) -> bool:
         return _values(self) == _values(other) if type(other) is type(self) else NotImplemented
@@ -97,6 +103,12 @@ def optimizer_settings(config: DetonationConfig) -> Settings:
     """The settings that were given, as keyword arguments of `FlexDeMo`."""
     given = {name: getattr(config, name) for name in SETTING_NAMES} | {"method": _chosen_method(config)}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def method_of(config: DetonationConfig) -> str:
+    """Also after a field was assigned."""
+    given = optimizer_settings(config)
+    return given.get("method") or default_method(given, *(settings for _, settings in overrides_of(config)))
 
 
 def _chosen_method(config: DetonationConfig) -> str | None:

@@ -19,7 +19,8 @@ _AGREEMENT: Settings = {"merge": "agreement"}
 # The exchange delays each step as a momentum would, so Muon does better with less of its own.
 _MUON_DEMO: Settings = {"replicator": "demo", "update": "muon", "sync_every": 8, "topk": 120, "muon_momentum": 0.8}
 METHODS: dict[str, Settings] = {
-    "adaptive_demo": {"replicator": "demo", "update": "sgd", "scaling": True, "look_ahead": True} | _AGREEMENT,
+    "adaptive_demo": {"replicator": "demo", "update": "sgd", "topk": 120, "scaling": True, "look_ahead": True}
+    | _AGREEMENT,
     "demo": {"replicator": "demo"},
     "dense": {"replicator": "full", "update": "adamw"},
     "diloco": _DILOCO,
@@ -129,7 +130,8 @@ def as_in_first_release(replicator: Any) -> Settings:
 
 def looks_like_setting(key: Any) -> bool:
     """A parameter group may hold keys of the user's own. A misspelt setting must not pass for one."""
-    return bool(get_close_matches(str(key).lower(), (*SETTING_NAMES, "shard_size"), cutoff=0.85))
+    first_names = (*RUN_SETTINGS, *_GROUP_SETTINGS, "shard_size")  # a key like a later name may be older than that
+    return key in LATER_SETTINGS or bool(get_close_matches(str(key).lower(), first_names, cutoff=0.85))
 
 
 def takes_local_steps(resolved: Mapping[str, Any]) -> bool:

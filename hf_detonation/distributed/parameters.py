@@ -9,8 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .channel import waiting_for
+
+# The parameters for which this process has handed FSDP zeros in place of a gradient, since the last step.
+FILLED_IN = WeakIdKeyDictionary()
 
 
 def local(tensor: Tensor) -> Tensor:

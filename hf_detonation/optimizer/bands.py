@@ -102,7 +102,7 @@ class Bands:
         edges = {}
         for key, direction in directions.items():
             own = self._cut[number := max(key, ~key)]
-            edges[key] = along(self._part(number, shards[number], own.kept if key < 0 else own.lent), direction)
+            edges[key] = self._part(number, shards[number], own.kept if key < 0 else own.lent).along(direction)
         for bucket in self._edges:
             kernel.descend(bucket, edges)
 
@@ -125,10 +125,3 @@ class Bands:
         weight, *moments = (self._rows(number, tensor, rows) for tensor in (shard.weight, *shard.moments))
         marks = None if shard.marks is None else self._rows(number, shard.marks, rows)
         return Shard(weight, None, None, moments, shard.rule, shard.rates, marks=marks)
-
-
-def along(shard: Shard, direction: Tensor) -> Shard:
-    """For `Kernel.descend`, which ignores marks. Spoils `direction`."""
-    if shard.marks is not None and direction.numel():
-        direction.view(len(shard.marks), -1).mul_(shard.marks[:, None])
-    return replace(shard, gradient=direction)

@@ -1,5 +1,12 @@
 """The schedule with an exchange in every step."""
 
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
 from ..compression.kernels.contract import Shard
 from ..compression.update_rules import Rates, Rule
 from ..distributed.parameters import local
@@ -14,7 +21,14 @@ class EveryStep(Schedule):
     While a replica looks ahead, the shared weights are its anchors, and the model holds its guess of their next values.
     """
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._ahead = [number for number, param in enumerate(self.params) if param.looks_ahead]
+        self._guessed: tuple[Tensor, list[float]] | None = None
+        """The sums of the guessed weights' bits, and the learning rates behind the guess."""
+
     def _step(self, gradients: Gradients, dropped: bool) -> None:
+        self._keep_edits()
         present = {number for number, gradient in enumerate(gradients) if gradient is not None}
         usable = {number: None if dropped else gradient for number, gradient in enumerate(gradients)}
         shards = {number: param.to_encode(usable[number]) for number, param in enumerate(self.params)}
@@ -23,19 +37,22 @@ class EveryStep(Schedule):
             self._apply(pending)
             return
         self._put_off(pending)
-        for param in self.params:
-            if param.looks_ahead:
-                param.keep_anchor()
+        for number in self._ahead:
+            self.params[number].keep_anchor()
         self._apply_due()
-        if self.exchanges[0].looks_ahead:
-            self._look_ahead()
+        if self._ahead:
+            self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self.progress.lrs)
+            self._guessed = self._sums(), self.progress.lrs
+            self.updater.note_change()
 
     def finish(self) -> None:
+        self._keep_edits()
         super().finish()
         for param in self.params:
             if "anchor" in param.state:
                 local(param.tensor).copy_(param.state.pop("anchor"))
-        self.updater.note_change()
+        if self._ahead:
+            self.updater.note_change()
 
     def _apply(self, pending: Pending) -> None:
         # In `finish`, these are the last step's rates: a scheduler may have gone on to zero since.
@@ -43,13 +60,13 @@ class EveryStep(Schedule):
             self._receive(pending, shards)
         self._repair_if_drifted(0)
 
-    def _look_ahead(self) -> None:
-        """From the anchors, take the steps that the exchanges in flight would bring if all replicas sent alike."""
+    def _guess(self, targets: Mapping[int, Tensor], lrs: list[float]) -> None:
+        """Where the exchanges in flight would take the anchors if all replicas sent alike. A collective of the node."""
         exchange, shards = self.exchanges[0], {}
-        for number, (param, lr) in enumerate(zip(self.params, self.progress.lrs, strict=True)):
-            weight = local(param.tensor).contiguous()
+        for number, (param, lr) in enumerate(zip(self.params, lrs, strict=True)):
+            weight = targets.get(number, local(param.tensor)).contiguous()
             shards[number] = Shard(weight, None, None, (), Rule(), Rates(0.0, 1.0))
-            if param.looks_ahead:
+            if number in targets:
                 weight.copy_(param.state["anchor"])
                 shards[number].rule, shards[number].rates = param.rule, Rates(lr * param.gain, 1.0)
         exchange.marks.show(shards)
@@ -58,9 +75,34 @@ class EveryStep(Schedule):
                 if pending.sending is not None:
                     exchange.apply_own(pending.sending, segments)
                 else:
-                    own = {number: param.state[pending.own_name].clone() for number, param in enumerate(self.params)}
-                    self._descend(exchange, segments, own)
-        for param, shard in zip(self.params, shards.values(), strict=True):
-            if not param.tensor.is_contiguous():
-                local(param.tensor).copy_(shard.weight)
-        self.updater.note_change()
+                    self._descend(
+                        exchange, segments, {n: p.state[pending.own_name] for n, p in exchange.params.items()}
+                    )
+        for number, target in targets.items():
+            if shards[number].weight is not target:
+                target.copy_(shards[number].weight)
+
+    def _sums(self) -> Tensor:
+        weights = (local(self.params[number].tensor) for number in self._ahead)
+        return torch.stack([weight.view(torch.int32).sum(dtype=torch.int32) for weight in weights])
+
+    def _keep_edits(self) -> None:
+        """A script may clamp, prune or load weights between steps. The anchors take the entries that it has set."""
+        if self._guessed is None:
+            return
+        (sums, lrs), self._guessed = self._guessed, None
+        edited = self.replica.start_gather((self._sums() != sums).to("cpu", torch.uint8)).wait().any(0).tolist()
+        weights = {n: local(self.params[n].tensor) for n, flag in zip(self._ahead, edited, strict=True) if flag}
+        if not weights:
+            return
+        warnings.warn(
+            "Weights were changed while this replica looked ahead, and the shared weights take their new values. If "
+            "those depend on the old ones, as in clamping, the replicas will drift apart and be repaired: make such "
+            "changes within `with optimizer.shared_weights():`, or pass look_ahead=False.",
+            stacklevel=2,
+        )
+        guesses = {number: torch.empty_like(weight) for number, weight in weights.items()}
+        self._guess(guesses, lrs)
+        for number, weight in weights.items():
+            anchor = self.params[number].state["anchor"]
+            torch.where(weight == guesses[number], anchor, weight, out=anchor)

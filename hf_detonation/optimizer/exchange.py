@@ -20,7 +20,7 @@ from ..distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_
 from ..distributed.parameters import local
 from ..replicators import BucketReplicator
 from .bands import Bands
-from .marks import Marks, News, Rows, notes_bytes
+from .marks import Marks, News
 from .trained_params import TrainedParam
 
 # Buckets travel while later ones are encoded. This many at most, so that temporaries do not grow with the model.
@@ -44,7 +44,6 @@ class Sending:
     """An exchange in flight."""
 
     exchange_index: int
-    asked: Rows
     unsent: Iterator[Transfer] = field(init=False)
     """Encodes and sends a bucket each time that the next is asked for."""
     transfers: deque[Transfer] = field(default_factory=deque)
@@ -64,7 +63,7 @@ class Exchange:
         shapes: dict[BucketReplicator, dict[int, Shape]] = defaultdict(dict)
         for number, param in params.items():
             shapes[param.replicator] |= dict(zip((number, ~number), param.segments, strict=False))
-        # The notes ride in the first, which must reach the others, and be gathered if any row is to be marked.
+        # The notes ride in the first, which must reach the others. They are smaller in one that is gathered.
         self.buckets: list[tuple[BucketReplicator, Bucket[Any]]] = [
             (replicator, bucket)
             for replicator in sorted(shapes, key=lambda each: (each.silent, each.summed))
@@ -76,8 +75,8 @@ class Exchange:
         self.before_waiting: Callable[[], None] = lambda: None
 
     def predicted_bytes(self, replicas: int) -> int:
-        """What this process would send in one exchange among `replicas`, once all rows are marked."""
-        notes = notes_bytes(len(self.params), self.buckets[0][0].summed)
+        """What this process would send in one exchange among `replicas`."""
+        notes = self.marks.nbytes
         return sum(
             (sum_bytes if replicator.summed else gather_bytes)(bucket.payload_bytes + notes * (index == 0), replicas)
             for index, (replicator, bucket) in enumerate(self.buckets)
@@ -94,7 +93,7 @@ class Exchange:
                 own[number] = replace(shard, momentum=momentum, scales=None)
             elif shard.scales is not None and "chunk" not in param.settings:
                 own[number] = replace(shard, gradient=scaled_gradient(shard, param.chunk))
-        sending, notes = Sending(header.exchange_index, self.marks.unmarked), self.marks.write(*header[3:])
+        sending, notes = Sending(header.exchange_index), self.marks.write(*header[3:])
         sending.unsent = self._send(self.bands.to_encode(own), header, notes, sending.own)
         sending.send(IN_FLIGHT)
         return sending
@@ -103,7 +102,7 @@ class Exchange:
         """Waits for the first bucket."""
         payloads, _ = sending.first = sending.first or self._receive(self.buckets[0][0], sending.transfers.popleft())
         start = self.buckets[0][1].payload_bytes - wire.TRAILER_BYTES
-        return self.marks.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES], sending.asked)
+        return self.marks.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES])
 
     def apply(self, sending: Sending, segments: Shards, again: bool = False) -> wire.Report:
         """After `read_notes`. With `again`, the payloads are kept for another call."""

@@ -25,13 +25,14 @@ from ..membership.launcher import connect_lane, connect_replicas, connect_world
 from .announcement import announce
 from .every_step import EveryStep
 from .first_format import tile_whole_tensors
-from .gradient_checks import check_gradients_differ
+from .gradient_checks import agree_on_gradients, check_gradients_differ
 from .local_steps import LocalSteps
 from .metrics import Meter
 from .progress import Progress
 from .run_settings import GroupSettings, RunSettings
 from .schedule import Schedule
 from .shared_weights import SharedWeights
+from .state_kinds import is_amid
 from .trained_params import Group, TrainedParam, build_trained_params
 
 # Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
@@ -85,7 +86,7 @@ class FlexDeMo(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         own = _settings_in(param_group)
-        resolved = self._run.resolve_group(own)
+        resolved = self._run.resolve_group(own, begun=any(self.state.values()))
         group = {name: value for name, value in param_group.items() if name not in SETTING_NAMES}
         group |= {name: resolved[name] for name in ADAM_SETTINGS if name in resolved}
         for name in ("lr", "weight_decay"):
@@ -109,10 +110,11 @@ class FlexDeMo(torch.optim.Optimizer):
         if self._overflowed(schedule.params, topology):
             return loss
         with self._meter.measuring(topology, schedule, steps=1):
-            gradients = [local_gradient(param.tensor) for param in schedule.params]
+            parameters = [param.tensor for param in schedule.params]
+            gradients = [local_gradient(parameter) for parameter in parameters]
             finite = schedule.kernel.all_finite([gradient for gradient in gradients if gradient is not None])
             with self._meter.waiting():
-                finite = not topology.replica.anywhere(not finite)
+                gradients, finite = agree_on_gradients(topology.replica, parameters, gradients, finite)
             schedule.step(gradients, dropped=not finite)
         return loss
 
@@ -163,7 +165,10 @@ class FlexDeMo(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_not_showing("load_state_dict()")
         saved = state_dict.get("owner", {})
-        if state_dict["state"]:
+        if state_dict["state"] and self._run.changes_method(saved):
+            warnings.warn(f"This state has method={saved['method']!r}, so only its rates are loaded.", stacklevel=2)
+            state_dict = self._without_state(state_dict)
+        elif state_dict["state"]:
             self._run.adopt({name: value for name, value in saved.items() if name not in _LAYOUT})
         theirs, ours = self._run.upgraded(saved), self._owner()
         for name in ours if state_dict["state"] else ():
@@ -180,6 +185,8 @@ class FlexDeMo(torch.optim.Optimizer):
         self._progress.load_state_dict(state_dict["progress"] if state_dict["state"] else fresh)
         self._tiles_shards = state_dict.get("tiles_shards", True)
         self._schedule = None  # the next step checks the sizes, and that the replicas' weights are equal
+        if state_dict["state"]:
+            self._show_shared_weights_by_itself()
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("FlexDeMo holds process groups and cannot be pickled or copied; save its state_dict().")
@@ -197,10 +204,10 @@ class FlexDeMo(torch.optim.Optimizer):
     def _settings(self) -> Settings:
         return self._run.resolved
 
-    def _trained_params(self) -> list[TrainedParam]:
-        return build_trained_params(
-            list(zip(self.param_groups, self._run.groups, strict=True)), self.state, self._model
-        )
+    def _without_state(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """For another method, which may need rates that the saved groups lack."""
+        groups = zip(self.param_groups, saved["param_groups"], strict=True)
+        return saved | {"state": {}, "param_groups": [own | theirs for own, theirs in groups]}
 
     def _migrate(self) -> None:
         """A collective of the node, after a state of the first release was loaded."""
@@ -237,31 +244,42 @@ class FlexDeMo(torch.optim.Optimizer):
         if self._topology and self._schedule and list(map(id, parameters)) == planned:
             return self._topology, self._schedule
         self._settle_roll()
+        common_device(parameters)
+        starting = self._topology is None
+        topology = self._topology = self._topology or self._connect(parameters)
+        amid = [p for group in self.param_groups for p in group["params"] if is_amid(self.state.get(p, {}))]
         if self._schedule:
             self._schedule.finish()
-        device, starting = common_device(parameters), self._topology is None
-        topology = self._topology = self._topology or self._connect(parameters)
-        params = self._trained_params()
+        elif amid and list(map(id, amid)) != list(map(id, parameters)):  # the loaded state was training others
+            self._new_schedule(topology, amid).finish()
+        self._schedule = self._new_schedule(topology, parameters)
+        check_gradients_differ(topology.world, topology.link, parameters)
+        self._meter.predict(topology, self._schedule)
+        if starting:
+            announce(self._settings, topology, self._meter.predicted_bytes_per_step)
+        self._show_shared_weights_by_itself()
+        return topology, self._schedule
+
+    def _new_schedule(self, topology: Topology, parameters: Sequence[Tensor]) -> Schedule:
+        groups, device = list(zip(self.param_groups, self._run.groups, strict=True)), common_device(parameters)
+        params = build_trained_params(groups, self.state, self._model, set(map(id, parameters)))
         agreement.agree(topology.world, self._facts(params, device))
         self._migrate()
         with agreement.together(topology.world):
             for param in params:
                 param.prepare_state()
-        marks = [param.state["marks"] for param in params if "marks" in param.state]  # they set a payload's size
-        agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params] + marks)
-        check_gradients_differ(topology.world, topology.link, parameters)
-
+        agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params])
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
-        self._schedule = kind(params, self._settings, self._progress, choose_kernel(device, topology.world), topology)
+        schedule = kind(params, self._settings, self._progress, choose_kernel(device, topology.world), topology)
         if roll := self._roll():
-            for exchange in self._schedule.exchanges:  # with a delay, the later steps' answers need not have come
-                exchange.before_waiting = partial(roll.settle, self._schedule.delay)
-        self._meter.predict(topology, self._schedule)
-        if starting:
-            announce(self._settings, topology, self._meter.predicted_bytes_per_step)
-        if (kind is LocalSteps or self._schedule.exchanges[0].looks_ahead) and self._model is not None:
+            for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come
+                exchange.before_waiting = partial(roll.settle, schedule.delay)
+        return schedule
+
+    def _show_shared_weights_by_itself(self) -> None:
+        looks_ahead = any(group.resolved.get("look_ahead") for group in self._run.groups)
+        if (looks_ahead or takes_local_steps(self._settings)) and self._model is not None:
             self._shared.follow(self._model)
-        return topology, self._schedule
 
     def _facts(self, params: list[TrainedParam], device: torch.device) -> dict[str, Any]:
         """All that must be equal for replicas to stay identical."""

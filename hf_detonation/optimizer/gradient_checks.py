@@ -1,19 +1,40 @@
-"""Gradients that are suspect: equal on all replicas, or not finite."""
+"""Gradients that are missing or suspect: equal on all replicas, or not finite."""
 
 import gc
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed.agreement import checksum
 from ..distributed.channel import Channel
-from ..distributed.parameters import local
+from ..distributed.parameters import FILLED_IN, local
 
 MAX_DROPPED_IN_A_ROW = 100
+
+
+def agree_on_gradients(
+    replica: Channel, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], finite: bool
+) -> tuple[list[Tensor | None], bool]:
+    """With `None` just where none of the node's processes has a gradient; and whether all of theirs are `finite`."""
+    present = np.array([gradient is not None for gradient in gradients])
+    filled = {
+        number: gradient.any()
+        for number, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True))
+        if FILLED_IN.pop(parameter, False) and gradient is not None
+    }
+    if filled:
+        present[list(filled)] = torch.stack(list(filled.values())).tolist()
+    flags = replica.start_gather(torch.from_numpy(np.append(present, not finite)).to(torch.uint8)).wait()
+    *anywhere, dropped = flags.any(0).tolist()
+    return [
+        None if not has else local(parameter).new_zeros(local(parameter).shape) if gradient is None else gradient
+        for parameter, gradient, has in zip(parameters, gradients, anywhere, strict=True)
+    ], not dropped
 
 
 def check_gradients_differ(world: Channel, link: Channel, parameters: Sequence[Tensor]) -> None:

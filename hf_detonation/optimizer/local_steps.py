@@ -51,7 +51,7 @@ class LocalSteps(Schedule):
     def _take_own_step(self, gradients: Gradients) -> None:
         for marks in (exchange.marks for exchange in self.exchanges):
             for number in marks.unmarked:
-                self.params[number].state["own_marks"].logical_or_(marks.nonzero_rows(number, gradients[number]))
+                self.params[number].state["own_marks"].logical_or_(marks.seen(number, gradients[number]))
         with self.updater.updating(gradients, self.progress.lrs, shared=False) as shards:
             for shard in shards.values():
                 if shard.gradient is None:

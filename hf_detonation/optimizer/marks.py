@@ -3,9 +3,8 @@
 A row is marked once any replica has had a gradient in it that was not zero. Until then its direction counts as zero.
 A tensor is idle in an exchange if no replica had a gradient for it, and then takes no step at all, as in torch.
 
-Each replica's notes ride in the first payload of an exchange: a bit per tensor, and one for each row that is not marked
-yet. So the rows cost nothing once they are marked. Where the link adds payloads up, the values are exact and zeros stay
-zero, so the notes are only a float per tensor.
+Each replica's notes ride in the first payload of an exchange: a bit per tensor, and then one per row. Where the link
+adds payloads up, each bit is a float.
 """
 
 from collections.abc import Collection, Mapping
@@ -16,57 +15,58 @@ import torch
 from torch import Tensor
 
 from ..compression.kernels.contract import Shards
-from ..compression.tiling import marked_rows
 from ..distributed.parameters import local
 from .trained_params import TrainedParam
-
-Rows = Mapping[int, np.ndarray]
-"""By the number of their parameter, the indices of some rows of its shard."""
 
 
 class News(NamedTuple):
     """What the notes of all replicas say together."""
 
     idle: list[int]
-    marked: Rows
+    marks: Mapping[int, Tensor]
+    """For the parameters that still had unmarked rows."""
 
 
 class Marks:
     def __init__(self, params: Mapping[int, TrainedParam], summed: bool) -> None:
-        self._params, self._summed = params, summed
-        self.unmarked: Rows = {}
-        """Equal on all replicas. It is replaced and never changed, so an exchange can keep the one it began with."""
-        self._find_unmarked([number for number, param in params.items() if "marks" in param.state])
+        self._params, self._summed, self._places, self._bits = params, summed, {}, len(params)
+        for number, param in params.items():
+            if "marks" in param.state:
+                self._places[number] = slice(self._bits, self._bits + len(param.state["marks"]))
+                self._bits = self._places[number].stop
+        self.nbytes = notes_bytes(self._bits, summed)
+        self.unmarked = [
+            number
+            for number in self._places
+            if local(params[number].tensor).numel() and not params[number].state["marks"].all()
+        ]
+        """The parameters that have such rows. The others cost no work."""
 
     def write(self, present: Collection[int], gradients: Mapping[int, Tensor | None]) -> np.ndarray:
         """This replica's notes, as bytes."""
-        flags = np.array([number in present for number in self._params])
-        if self._summed:
-            return flags.astype(np.float32).view(np.uint8)
-        found = [flags]
-        rows = [self.nonzero_rows(number, gradients[number]) for number in self.unmarked]
-        if rows:
-            on_host = torch.cat(rows).cpu().split([len(own) for own in rows])
-            found += [own.numpy()[indices] for own, indices in zip(on_host, self.unmarked.values(), strict=True)]
-        notes = np.packbits(np.concatenate(found), bitorder="little")
-        return np.pad(notes, (0, -len(notes) % 4))
+        bits = np.ones(self._bits, dtype=bool)
+        bits[: len(self._params)] = [number in present for number in self._params]
+        if rows := [self.seen(number, gradients[number]) for number in self.unmarked]:
+            for number, own in zip(self.unmarked, torch.cat(rows).cpu().split(list(map(len, rows))), strict=True):
+                bits[self._places[number]] = own.numpy()
+        notes = bits.astype(np.float32).view(np.uint8) if self._summed else np.packbits(bits, bitorder="little")
+        return np.pad(notes, (0, self.nbytes - len(notes)))
 
-    def read(self, notes: np.ndarray, asked: Rows) -> News:
-        """`notes` has a row per replica, or is their sum. `asked` is `unmarked` as it was when they were written."""
-        bits = (
-            notes[0].view(np.float32) if self._summed else np.unpackbits(np.bitwise_or.reduce(notes), bitorder="little")
-        )
-        flags, *rows = np.split(bits != 0, np.cumsum([len(self._params), *map(len, asked.values())]))
-        marked = {
-            number: indices[own] for (number, indices), own in zip(asked.items(), rows, strict=False) if own.any()
-        }
-        return News([number for number, flag in zip(self._params, flags, strict=True) if not flag], marked)
+    def read(self, notes: np.ndarray) -> News:
+        """`notes` has a row per replica, or is their sum."""
+        if self._summed:
+            bits = notes[0].view(np.float32) != 0
+        else:
+            bits = np.unpackbits(np.bitwise_or.reduce(notes), bitorder="little") != 0
+        idle = [number for number, flag in zip(self._params, bits, strict=False) if not flag]
+        return News(idle, {number: torch.from_numpy(bits[self._places[number]]) for number in self.unmarked})
 
     def take(self, news: News, shards: Shards) -> None:
         """Mark the new rows, and tell `shards` what stays put."""
-        for number, rows in news.marked.items():
-            self._params[number].state["marks"][torch.from_numpy(rows)] = 1
-        self._find_unmarked(news.marked)
+        for number in self.unmarked:
+            marks = self._params[number].state["marks"]
+            marks.logical_or_(news.marks[number].to(marks.device))
+        self.unmarked = [number for number in self.unmarked if not news.marks[number].all()]
         self.show(shards)
         for number in news.idle:
             shards[number].stay()
@@ -75,22 +75,14 @@ class Marks:
         for number in self.unmarked:
             shards[number].marks = self._params[number].state["marks"]
 
-    def nonzero_rows(self, number: int, gradient: Tensor | None) -> Tensor:
-        marks = self._params[number].state["marks"]
+    def seen(self, number: int, gradient: Tensor | None) -> Tensor:
+        """For each row, whether it is marked or has a gradient that is not zero."""
+        marked = self._params[number].state["marks"] != 0
         if gradient is None:
-            return torch.zeros_like(marks, dtype=torch.bool)
-        least, most = gradient.view(len(marks), -1).aminmax(dim=1)
-        return (least != 0) | (most != 0)
-
-    def _find_unmarked(self, numbers: Collection[int]) -> None:
-        unmarked = dict(self.unmarked)
-        for number in numbers:
-            param = self._params[number]
-            has_entries = marked_rows(local(param.tensor).shape)[1] > 0
-            unmarked[number] = np.flatnonzero((param.state["marks"].cpu().numpy() == 0) & has_entries)
-        self.unmarked = {number: rows for number, rows in sorted(unmarked.items()) if len(rows)}
+            return marked
+        least, most = gradient.view(len(marked), -1).aminmax(dim=1)
+        return marked | (least != 0) | (most != 0)
 
 
-def notes_bytes(tensors: int, summed: bool) -> int:
-    """Once all rows are marked."""
-    return 4 * (tensors if summed else -(-tensors // 32))
+def notes_bytes(bits: int, summed: bool) -> int:
+    return 4 * (bits if summed else -(-bits // 32))

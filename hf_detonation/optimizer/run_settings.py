@@ -48,10 +48,16 @@ class RunSettings:
         self.groups: list[GroupSettings] = []
         self.has_presets_bits = False
 
-    def resolve_group(self, own: Settings) -> Settings:
-        if "method" not in self.given and self.resolved["method"] == default_method():
-            return resolve(own, self._inherited | {"method": default_method(own)})  # a later group may ask for `demo`
-        return resolve(own, self._inherited)
+    def resolve_group(self, own: Settings, begun: bool) -> Settings:
+        """A later group may show that the script is one for `demo`. Once training has `begun`, it alone gets that."""
+        if "method" in self.given or self.resolved["method"] != default_method():
+            return resolve(own, self._inherited)
+        inherited = self._inherited | {"method": default_method(own)}
+        resolved = resolve(own, inherited)
+        if not begun and inherited != self._inherited:
+            self._inherited, self.resolved = inherited, resolve({}, inherited)
+            self.groups = [replace(group, resolved=resolve({}, inherited | group.own)) for group in self.groups]
+        return resolved
 
     def describe(self) -> Settings:
         groups = enumerate(self.groups)

@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ..compression.buckets import plan_spans
@@ -14,7 +12,6 @@ from ..compression.update_rules import TO_DIRECTION
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from . import drift
-from .bands import along
 from .exchange import Exchange, Header, Sending
 from .marks import News
 from .progress import Pending, Progress
@@ -34,7 +31,7 @@ class Schedule(ABC):
         """Every process must call this."""
         self.params, self.progress, self.kernel = params, progress, kernel
         self.sync_every, self.delay = settings["sync_every"], settings["delay"]
-        self.updater, self.link = Updater(params, topology), topology.link
+        self.updater, self.link, self.replica = Updater(params, topology), topology.link, topology.replica
         self.repairs = 0
         self._drifted = False
         self.exchanges = [
@@ -84,9 +81,8 @@ class Schedule(ABC):
             yield from directions(pending.own_name, lambda segments: exchange.apply_own(sending, segments))
         for number, param in exchange.params.items():
             if "marks" in param.state:
-                marks = torch.zeros_like(param.state["marks"])
-                marks[torch.as_tensor(marked.get(number, []), dtype=torch.int64)] = 1
-                yield param, pending.marks_name, marks
+                marks = param.state["marks"]
+                yield param, pending.marks_name, marks.clone().copy_(marked.get(number, marks))
 
     @abstractmethod
     def _step(self, gradients: Gradients, dropped: bool) -> None: ...
@@ -136,12 +132,12 @@ class Schedule(ABC):
         for number, param in self.exchanges[pending.fragment].params.items():
             param.state.pop(pending.own_name, None)
             if pending.marks_name in param.state:
-                marked[number] = np.flatnonzero(param.state.pop(pending.marks_name).cpu().numpy())
+                marked[number] = param.state.pop(pending.marks_name)
         return News(pending.idle, marked)
 
     def _descend(self, exchange: Exchange, segments: Shards, directions: Mapping[int, Tensor]) -> None:
         """Along directions for the owned rows, as a loaded state holds them."""
-        shards = {key: along(segments[key], each) for key, each in exchange.bands.split(directions).items()}
+        shards = {key: segments[key].along(each) for key, each in exchange.bands.split(directions).items()}
         for bucket in plan_spans({key: shard.weight.shape for key, shard in shards.items()}):
             self.kernel.descend(bucket, shards)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..compression.tiling import Shape, count_blocks, fold, is_stack, marked_rows
 from ..config.settings import takes_local_steps
+from ..replicators import BucketReplicator
 
 SCALING_CHUNK = 64
 
@@ -15,9 +16,19 @@ def chunk_of(settings: Mapping[str, Any]) -> int:
     return settings.get("chunk", SCALING_CHUNK)
 
 
+def needs_marks(replicator: BucketReplicator, settings: Mapping[str, Any]) -> bool:
+    """Exact values keep zeros as they are. But an outer step would also act on a row's weight decay."""
+    return not replicator.summed or (takes_local_steps(settings) and not replicator.silent)
+
+
 def is_owned(kind: str) -> bool:
     """Whether it covers the rows that a process owns, and not those of its shard."""
     return kind in ("momentum", "scales") or kind.startswith(("pending_", "own_pending_"))
+
+
+def is_amid(state: Mapping[str, Any]) -> bool:
+    """Whether a parameter has a round or an exchange still to finish."""
+    return any(kind == "anchor" or kind.startswith("pending_") for kind in state)
 
 
 def is_private(kind: str, settings: Mapping[str, Any]) -> bool:

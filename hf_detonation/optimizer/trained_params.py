@@ -1,7 +1,7 @@
 """A trainable parameter with all that is settled about it: its settings, its rule and its state."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,7 @@ from ..replicators import BucketReplicator, build_replicator
 from .muon import Matrix
 from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 from .run_settings import GroupSettings
-from .state_kinds import chunk_of, is_private, state_shape
+from .state_kinds import chunk_of, is_private, needs_marks, state_shape
 
 Group = dict[str, Any]
 
@@ -122,12 +122,13 @@ class TrainedParam:
     def prepare_state(self) -> None:
         """Create what is missing, and make sure that what was loaded fits: kernels check no bounds."""
         weight, settings = local(self.tensor), self.settings
+        whole = (*self.tensor.shape[:1], *weight.shape[1:])  # on another axis than the first, blocks tile each shard
         names = [*self.rule.moments, *["outer_velocity"] * bool(settings.get("outer_momentum"))]
         names += ["momentum"] * self.replicator.keeps_momentum + ["scales"] * settings.get("scaling", False)
-        if not self.replicator.summed:
+        if needs_marks(self.replicator, settings):
             names += ["marks", *["own_marks"] * takes_local_steps(settings)]
         for name in names + [name for name, value in self.state.items() if isinstance(value, Tensor)]:
-            shape = state_shape(name, self.tensor.shape, weight.shape, self.owned_shape, self.chunk)
+            shape = state_shape(name, whole, weight.shape, self.owned_shape, self.chunk)
             if name not in self.state:  # a run that began without marks may have had a gradient in any row
                 self.state[name] = weight.new_full(shape, float(name == "marks" and "step" in self.state))
             if self.state[name].shape != shape:
@@ -140,11 +141,15 @@ class TrainedParam:
 
 
 def build_trained_params(
-    groups: Sequence[tuple[Group, GroupSettings]], state: Mapping[Tensor, Any], model: nn.Module | None
+    groups: Sequence[tuple[Group, GroupSettings]],
+    state: Mapping[Tensor, Any],
+    model: nn.Module | None,
+    chosen: Collection[int],
 ) -> list[TrainedParam]:
+    """`chosen` holds the `id` of each parameter to train."""
     params = []
     for group, settings in groups:
-        parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
+        parameters = [parameter for parameter in group["params"] if id(parameter) in chosen]
         replicator = build_replicator(settings.resolved)
         matrices = _to_orthogonalise(parameters, settings, model) if settings.resolved["update"] == "muon" else {}
         params += [

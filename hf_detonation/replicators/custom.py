@@ -1,7 +1,7 @@
 """Runs a user's `Replicator`, shard by shard."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -58,8 +58,9 @@ class Custom(BucketReplicator):
         for part, start in bucket.placed:
             shard = shards[part.shard]
             direction = self._merge(payloads, part, start, shard.weight, exchange_index)
+            moved = {part.shard: shard.along(direction)}
             for spans in plan_spans({part.shard: direction.shape}):
-                kernel.descend(spans, {part.shard: replace(shard, gradient=direction)})
+                kernel.descend(spans, moved)
 
     def _merge(self, payloads: Tensor, part: Whole, start: int, like: Tensor, exchange_index: int) -> Tensor:
         own = [payload[start : start + part.nbytes].clone() for payload in payloads]  # aligned for any view

@@ -79,5 +79,7 @@ class AcceleratorSetup:
 
 
 def _for_optimizer(config: DetonationConfig) -> DetonationConfig:
+    """`demo` was the first release's default, so naming it asked for nothing."""
+    method: Any = None if config.method == "demo" else config.method
     with settings_file.left_unread():
-        return replace(config, shard_size=None, timeout_seconds=None)
+        return replace(config, method=method, shard_size=None, timeout_seconds=None)

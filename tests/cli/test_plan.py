@@ -23,21 +23,15 @@ def run_each():
     accelerator, results = Accelerator(fsdp_plugin=DetonationPlugin()), []
     model = accelerator.prepare(language_model("gpt2"))
     accelerator.backward(model(**batch(1, rank())).loss)
-    for parameter in model.parameters():
-        parameter.grad.to_local().normal_()
     for settings in SHORT_ROUNDS:
         optimizer = FlexDeMo(model, lr=1e-3, **settings)
-        for _ in range(6):  # which mark the rows
-            optimizer.step()
-        optimizer.finish()
-        before = optimizer.metrics()["bytes_sent"]
         for _ in range(6):
             optimizer.step()
         state = sum(
             value.nbytes for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)
         )
         held = state + 2 * sum(parameter.to_local().nbytes for parameter in model.parameters())
-        results.append(((optimizer.metrics()["bytes_sent"] - before) / 6, held))
+        results.append((optimizer.metrics()["bytes_per_step"], held))
         optimizer.finish()
     return results
 

@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from hf_detonation import DetonationConfig, FlexDeMo
 from hf_detonation.compression.update_rules import RULES
-from hf_detonation.config.detonation_config import optimizer_settings
+from hf_detonation.config.detonation_config import method_of, optimizer_settings
 from hf_detonation.config.settings import REPLICATOR_SETTINGS, UPDATE_SETTINGS, resolve
 from hf_detonation.replicators import REPLICATORS, Replicator
 
@@ -14,7 +15,14 @@ from hf_detonation.replicators import REPLICATORS, Replicator
 def test_the_defaults_are_the_measured_ones():
     demo = {"replicator": "demo", "update": "sign", "chunk": 64, "topk": 128, "value_bits": 1}
     assert (demo | {"momentum_decay": 0.99, "subtract": 1}).items() <= resolve({"method": "demo"}).items()
-    adaptive = {"update": "sgd", "scaling": True, "merge": "agreement", "look_ahead": True, "momentum_decay": 0.99}
+    adaptive = {
+        "update": "sgd",
+        "topk": 120,
+        "scaling": True,
+        "merge": "agreement",
+        "look_ahead": True,
+        "momentum_decay": 0.99,
+    }
     assert (demo | adaptive).items() <= resolve({"delay": 1}).items()
     assert resolve({"replicator": "random"})["value_bits"] == 32, "or it would not be all-reduced"
     assert resolve({"chunk": 8})["topk"] == 64
@@ -52,7 +60,17 @@ def test_a_script_that_was_written_for_demo_keeps_it(given):
         assert FlexDeMo(iter([{"params": [weight], **given}]), lr=0.1)._settings["method"] == method
         later = FlexDeMo([torch.nn.Parameter(torch.zeros(2))], lr=0.1)
         later.add_param_group({"params": [weight], **given})
-        assert later._run.groups[1].resolved == resolve({"method": method} | given)
+        assert [group.resolved for group in later._run.groups] == [
+            resolve({"method": method} | own) for own in ({}, given)
+        ]
+
+
+def test_a_method_that_nobody_chose_stays_open_through_pickles_and_assignments():
+    config = pickle.loads(pickle.dumps(DetonationConfig()))
+    assert config.method == "adaptive_demo" and optimizer_settings(config) == {}
+    config.replicator = "random"
+    assert method_of(config) == "demo"
+    assert optimizer_settings(pickle.loads(pickle.dumps(DetonationConfig(method="demo")))) == {"method": "demo"}
 
 
 def test_the_scaling_gives_way_to_adamws_own():

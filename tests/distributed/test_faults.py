@@ -27,7 +27,8 @@ from hf_detonation.optimizer import drift
 DRIFTS = {
     "gathered": ({}, None),
     "summed": ({"replicator": "random"}, None),
-    "delayed": ({"delay": 2}, None),
+    "delayed": ({"method": "demo", "delay": 2}, None),
+    "looking ahead": ({"delay": 2}, "anchor"),
     "a shared moment": ({"method": "dense"}, "exp_avg_sq"),
     "an anchor": ({"method": "diloco", "sync_every": 4}, "anchor"),
     "streaming": ({"method": "streaming_diloco", "sync_every": 4}, "outer_velocity"),

@@ -1,16 +1,34 @@
 """Weights without a gradient do what they do under AdamW, whatever the method."""
 
+import math
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from processes import rank, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
-from training import assert_trained, batch, language_model, use_kernel, weights, whole
+from training import assert_identical, assert_trained, batch, language_model, use_kernel, weights, whole
 
-from hf_detonation import FlexDeMo
+from hf_detonation import DetonationPlugin, FlexDeMo, Replicator
+
+
+class Signs(Replicator):
+    """It cannot send a zero."""
+
+    def payload_bytes(self, shape):
+        return shape.numel()
+
+    def encode(self, momentum, exchange_index):
+        return momentum < 0
+
+    def merge(self, payloads, shape, exchange_index):
+        return (0.25 - torch.stack(payloads).float().mean(0)).view(shape)
+
 
 LOCAL = {"sync_every": 3}
 METHODS = {
@@ -21,8 +39,9 @@ METHODS = {
     "demo with muon": {"update": "muon"},
     "random at 1 bit": {"replicator": "random", "rate": 0.5, "value_bits": 1},
     "full at 2 bits": {"replicator": "full", "value_bits": 2},
+    "a replicator of the user's": {"replicator": Signs()},
     "dense": {"method": "dense"},
-    "diloco": {"method": "diloco", "outer_lr": 1, "outer_momentum": 0, **LOCAL},
+    "diloco": {"method": "diloco", **LOCAL},
     "streaming_diloco": {"method": "streaming_diloco", **LOCAL},
     "sparseloco": {"method": "sparseloco", "topk": 4096, **LOCAL},
     "sparseloco with muon": {"method": "sparseloco", "update": "muon", "topk": 4096, **LOCAL},
@@ -35,7 +54,8 @@ SHAPES = {
     "stops": (70, 9),
     "one": (9, 70),
 }
-LR, STEPS, STOP = 0.01, 13, 6
+# No sum of these with any signs is zero, so a weight that `sign` moves never returns to its start.
+LRS, STOP = [0.02 * 0.83**step for step in range(13)], 6
 
 
 def live(name, replica, step):
@@ -52,9 +72,10 @@ def train(settings, mesh, weight_decay):
     )
     model = nn.Sequential(model)
     fully_shard(model, mesh=mesh)
-    optimizer, history = FlexDeMo(model, lr=LR, weight_decay=weight_decay, **settings), []
+    optimizer, history = FlexDeMo(model, lr=0, weight_decay=weight_decay, **settings), []
     torch.manual_seed(1 + replica)
-    for step in range(STEPS):
+    for step, lr in enumerate(LRS):
+        optimizer.param_groups[0]["lr"] = lr
         for name, parameter in model[0].items():
             gradient, rows = torch.zeros(parameter.shape), live(name, replica, step)
             gradient[rows] = torch.randn(parameter.shape)[rows]
@@ -86,13 +107,21 @@ def trained(request):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_what_has_no_gradient_only_decays_and_the_rest_trains(trained, method):
+    # A late step has the rate of the step that applies it, or of the last before `finish`.
+    delay = METHODS[method].get("delay", 0)
+    lrs = [LRS[min(step + delay, (STOP if step < STOP else len(LRS)) - 1)] for step in range(len(LRS))]
     for number, decay in enumerate((0, 0.5)):
         start, halfway, end = trained[0][method][number]
         assert all(torch.equal(own[method][number][2][name], end[name]) for own in trained for name in SHAPES)
         assert torch.equal(end["never"], start["never"])
         assert torch.equal(end["stops"], halfway["stops"]) and not torch.equal(end["stops"], start["stops"])
         for name in ("table", "experts", "bias", "one"):
-            moved = (end[name] - start[name] * (1 - LR * decay) ** STEPS).abs().view(len(end[name]), -1).amax(1)
+            moved = (
+                (end[name] - start[name] * math.prod(1 - lr * decay for lr in lrs))
+                .abs()
+                .view(len(end[name]), -1)
+                .amax(1)
+            )
             # A decay rounds a weight below 4 by up to 1.2e-7, a dozen times.
             assert (moved > 3e-6 * bool(decay)).nonzero().flatten().tolist() == sorted(live(name, 1, 4)), (name, decay)
 
@@ -119,6 +148,33 @@ def test_a_hook_that_freezes_all_but_two_rows_is_honoured_and_they_take_no_large
     moved = (everyone[0]["transformer.wte.weight"] != before["transformer.wte.weight"]).any(1)
     assert moved.nonzero().flatten().tolist() == [ord("e"), ord("t")]
     assert max(steps) < 1.5e-3
+
+
+def train_with_unused_layers():
+    """One layer is never run, and another by one process in one micro-batch."""
+    accelerator, results = Accelerator(fsdp_plugin=DetonationPlugin(), mixed_precision="bf16"), []
+    for method in ("dense", "adaptive_demo"):
+        model = language_model()
+        model.never, model.seldom, model.model.layers[0].never = (nn.Linear(68, 68) for _ in range(3))
+        model.model.norm.register_forward_hook(lambda _, __, x, model=model: model.seldom(x) if model.uses else x)
+        before = weights(model)
+        model, optimizer = accelerator.prepare(model, FlexDeMo(model, 1e-2, weight_decay=0.1, method=method))
+        for step in range(2):
+            for part in range(2):
+                model.uses = (rank(), part) == (3, 0)
+                with nullcontext() if part else accelerator.no_sync(model):
+                    accelerator.backward(model(**batch(2, 16 * step + 8 * part + 2 * rank())).loss)
+            optimizer.step(), optimizer.zero_grad()
+        results.append((before, weights(model)))
+    return results
+
+
+def test_a_layer_that_no_process_of_a_sharded_model_runs_takes_no_weight_decay():
+    for results in zip(*run(train_with_unused_layers, nodes=2, per_node=2), strict=True):
+        before = results[0][0]
+        assert_identical([after for _, after in results])
+        still = {name for name, weight in results[0][1].items() if torch.equal(weight, before[name])}
+        assert len(still) == 4 and all("never" in name for name in still)
 
 
 @pytest.mark.quick

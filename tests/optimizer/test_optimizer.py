@@ -112,24 +112,22 @@ def count_collectives(method, layers):
     dist.init_process_group("gloo")
     model = language_model(num_hidden_layers=layers)
     optimizer = FlexDeMo(model, lr=1e-3, method=method)
-    for parameter in model.parameters():  # every row gets marked
-        parameter.grad = torch.randn_like(parameter) + rank()
-    optimizer.step()
+    train(model, optimizer, 1)
     group = optimizer._topology.link.group
-    before, sent = group._get_sequence_number_for_group(), optimizer.metrics()["bytes_sent"]
+    before = group._get_sequence_number_for_group()
     optimizer.step()
     collectives = group._get_sequence_number_for_group() - before
-    return collectives, optimizer.metrics(), sent, optimizer._schedule.exchanges[0].predicted_bytes(3)
+    return collectives, optimizer.metrics(), optimizer._schedule.exchanges[0].predicted_bytes(3)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("method", "least_saving", "most_saving"), [("adaptive_demo", 60, 84), ("demo", 60, 84), ("dense", 0.999, 1)]
+    ("method", "least_saving", "most_saving"), [("adaptive_demo", 60, 89), ("demo", 60, 84), ("dense", 0.999, 1)]
 )
 def test_a_step_is_one_counted_collective_however_deep_the_model(method, least_saving, most_saving):
-    for collectives, metrics, first, predicted in run(count_collectives, method, 8, nodes=3):
+    for collectives, metrics, predicted in run(count_collectives, method, 8, nodes=3):
         assert collectives == 1
-        assert metrics["bytes_sent"] == first + predicted == 2 * metrics["bytes_per_step"]
+        assert metrics["bytes_sent"] == 2 * predicted == 2 * metrics["bytes_per_step"]
         # At best 1040 bits for 4096 entries go to both peers, against two thirds of 4 bytes per entry, twice.
         assert least_saving < metrics["saving_over_dense"] <= most_saving
 
@@ -264,7 +262,7 @@ def test_weights_in_16_bits_and_run_settings_in_groups_are_refused():
 def test_a_misspelt_setting_does_not_pass_for_a_groups_own_key(key, message):
     with pytest.raises(ValueError, match=message):
         FlexDeMo([{"params": nn.Linear(2, 2).parameters(), key: 2}], lr=0.1)
-    own = {"name": "head", "lr_scale": 0.5, "layer_id": 3, "initial_lr": 0.1, "decay": True}
+    own = {"name": "head", "lr_scale": 0.5, "layer_id": 3, "initial_lr": 0.1, "decay": True, "lookahead": 5}
     (group,) = FlexDeMo([{"params": nn.Linear(2, 2).parameters(), **own}], lr=0.1).param_groups
     assert own.items() <= group.items()
 

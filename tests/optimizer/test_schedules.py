@@ -228,7 +228,10 @@ def test_groups_train_as_they_would_alone():
     own_settings = [{"topk": 4}, {"replicator": "slicing", "update": "adamw"}, {"update": "muon", "value_bits": 2}]
     together, alone = ([nn.Parameter(torch.ones(70, 30)) for _ in own_settings] for _ in range(2))
     groups = [[{"params": [p], **own} for p, own in zip(each, own_settings, strict=True)] for each in (together, alone)]
-    optimizers = [FlexDeMo(groups[0], lr=0.1, topk=16), *(FlexDeMo([group], lr=0.1, topk=16) for group in groups[1])]
+    optimizers = [
+        FlexDeMo(groups[0], lr=0.1, method="demo", topk=16),
+        *(FlexDeMo([group], lr=0.1, method="demo", topk=16) for group in groups[1]),
+    ]
     for _ in range(3):
         for pair in zip(together, alone, strict=True):
             pair[0].grad = pair[1].grad = torch.randn(70, 30)

@@ -169,7 +169,10 @@ def prepare_in_another_order():
 def test_the_optimizer_may_come_after_prepare_and_keeps_one_buffer_per_shard():
     everyone, momenta = zip(*run(prepare_in_another_order, nodes=2, per_node=2), strict=True)
     assert_trained(weights(language_model()), everyone)
-    assert [momentum.shape for momentum in momenta] == [(66 * 68,), (65 * 68,)] * 2
+    assert [momentum.shape for momentum in momenta] == [
+        (128 * 68,),
+        (3 * 68,),
+    ] * 2  # the second band begins in the first shard
     assert not torch.equal(momenta[0], momenta[2])
 
 

@@ -151,13 +151,6 @@ def train(accelerator, settings):
     torch.save(flexdemo.state_dict(), file)
     steps(flexdemo, range(3, 8))
     schedule, counted = flexdemo.optimizer._schedule, flexdemo.metrics()["bytes_sent"]
-    # Until they are marked, rows cost a bit each: in the first exchange, and in those that start while it travels.
-    for each in schedule.exchanges:
-        rows = sum(len(param.state.get("marks", ())) for param in each.params.values())
-        words = math.ceil((len(each.params) + rows) / 32) - math.ceil(len(each.params) / 32)
-        counted -= flexdemo.optimizer._topology.replica.total(4 * words * (each.link.size - 1)) * (
-            1 + schedule.delay * (schedule.sync_every == 1)
-        )
     predicted = sum(each.predicted_bytes(each.link.size) for each in schedule.exchanges) * 8 // schedule.sync_every
     flexdemo.finish()
     straight = weights(model)

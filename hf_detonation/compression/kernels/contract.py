@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
@@ -62,6 +62,12 @@ class Shard:
     def stay(self) -> None:
         """Make the update change nothing."""
         self.moments, self.rule, self.rates, self.idle = (), Rule(), Rates(0.0, 1.0), True
+
+    def along(self, direction: Tensor) -> "Shard":
+        """For `Kernel.descend`, which ignores marks."""
+        if self.marks is not None and direction.numel():
+            direction = direction.view(len(self.marks), -1) * self.marks[:, None]
+        return replace(self, gradient=direction)
 
     def addresses(self) -> list[int]:
         """Of its tensors, or 0, with two moments; then the entries per row of `scales`, and per mark."""

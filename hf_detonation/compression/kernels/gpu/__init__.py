@@ -7,7 +7,8 @@ side above 64, and the replicators that send no positions, go to the torch back 
 
 The host waits for the device once per bucket, to fetch the payload and compute its checksum; twice if a side is above
 64. It waits twice more per step: for the check of the gradients, and after the last bucket to learn whether a payload
-was malformed. That error therefore comes after the well-formed values were applied.
+was malformed. That error therefore comes after the well-formed values were applied. While rows are not yet marked, it
+also waits to learn which of them have a gradient.
 
 All arithmetic is IEEE fp32, with no tensor cores, no atomics and no contraction by the compiler. The update therefore
 depends on neither the number of multiprocessors nor the alignment of a tensor.

@@ -1,0 +1,68 @@
+"""While a replica looks ahead, what a script does to its model and its optimizer is not lost."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hf_detonation import FlexDeMo
+
+pytestmark = pytest.mark.quick
+
+
+def build(**settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(70, 70), nn.Linear(70, 3))
+    return model, FlexDeMo(model, lr=0.01, **{"delay": 2} | settings)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        model.train()(torch.randn(8, 70, generator=torch.Generator().manual_seed(step))).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
+def resumed(model, optimizer, **settings):
+    twin, twins = build(**settings)
+    twin.load_state_dict(model.state_dict())
+    twins.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return twin, twins
+
+
+def test_an_edit_between_steps_reaches_the_shared_weights_and_no_other_entry():
+    (model, optimizer), (twin, twins) = build(), build()
+    train(model, optimizer, range(5)), train(twin, twins, range(5))
+    model[0].weight.data[:9] = 0
+    with twins.shared_weights():
+        twin[0].weight.data[:9] = 0
+    with pytest.warns(UserWarning, match="changed while this replica looked ahead"):
+        optimizer.finish()
+    twins.finish()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert model[0].weight[:9].abs().mean() < 0.3 * model[0].weight[9:].abs().mean()
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "demo"}, {"method": "sparseloco", "sync_every": 4}], ids=str)
+def test_evaluating_and_freezing_right_after_a_resume_do_what_they_did_in_the_run(settings):
+    first = build(**settings)
+    train(*first, range(5))
+    results = []
+    for model, optimizer in (first, resumed(*first, **settings)):
+        with torch.no_grad():
+            output = model.eval()(torch.ones(70))
+        model[0].weight.requires_grad = False
+        train(model, optimizer, range(5, 7))
+        optimizer.finish()
+        results.append((output, model.state_dict()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_state_of_another_method_gives_only_its_rates():
+    model, optimizer = build(method="demo", delay=0)
+    train(model, optimizer, range(2))
+    optimizer.param_groups[0]["lr"] = 0.003
+    with pytest.warns(UserWarning, match="has method='demo'"):
+        twin, twins = resumed(model, optimizer, method="adaptive_demo", delay=0)
+    train(twin, twins, range(1))
+    assert twins.param_groups[0]["lr"] == 0.003 and twins.state[twin[0].weight]["step"] == 1
