@@ -30,6 +30,7 @@ COMPARISONS = {
         *(Comparison("At twice AdamW's rate", task, {}, factor=2) for task in _TEXT),
         *(Comparison("delay=1", task, {"delay": 1}) for task in _SMALL),
         *(Comparison("topk=28", task, {"topk": 28}) for task in _TEXT),
+        Comparison("topk=480", "lora", {"topk": 480}),
     ],
     "muon": [
         Comparison(f"muon_demo, {replicas} replicas", "pretraining", {"method": "muon_demo"}, replicas, factor=8)

@@ -73,7 +73,7 @@ def t5():
 TASKS = {
     "pretraining": Task("Pretraining", rows.manual, llama, 720, 16, rows.TEXT_LENGTH, 2e-3, 0.1, 4),
     "vocabulary": Task(
-        "Large vocabulary", rows.word_pieces, narrow_llama, 320, 16, rows.TEXT_LENGTH, 2e-3, 0.1, 4, True, 1
+        "Large vocabulary", rows.word_pieces, narrow_llama, 320, 16, rows.TEXT_LENGTH, 4e-3, 0.1, 4, True, 1
     ),
     "finetuning": Task("Fine-tuning", rows.terms, encoder, 180, 64, rows.TERM_LENGTH, 1.6e-3, 0.01),
     "lora": Task("LoRA", rows.terms, adapted_encoder, 180, 64, rows.TERM_LENGTH, 8e-3, 0.01, 1),
@@ -83,6 +83,6 @@ TASKS = {
     "batch_256": Task(
         "Pretraining with 256 rows", rows.manual, llama, 120, 256, rows.TEXT_LENGTH, 4e-3, 0.1, 4, True, 1
     ),
-    "smollm2": Task("SmolLM2-135M", rows.manual_for_smollm2, smollm2, 100, 4, rows.TEXT_LENGTH, 2e-4, 0.0, 2, True, 1),
+    "smollm2": Task("SmolLM2-135M", rows.manual_for_smollm2, smollm2, 100, 4, rows.TEXT_LENGTH, 1e-4, 0.0, 2, True, 1),
     "t5_small": Task("t5-small", rows.sentences_for_t5, t5_small, 100, 16, 2 * rows.T5_LENGTH, 6e-4, 0.0, 2, True, 1),
 }
