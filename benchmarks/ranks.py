@@ -45,7 +45,7 @@ def calm_gloo():
                         os.setpriority(os.PRIO_PROCESS, int(task.name), 10)
             time.sleep(1)
 
-    if int(os.environ["WORLD_SIZE"]) > os.cpu_count():
+    if int(os.environ["WORLD_SIZE"]) > len(os.sched_getaffinity(0)):
         threading.Thread(target=keep_calming, daemon=True).start()
 
 

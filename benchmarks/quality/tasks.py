@@ -1,4 +1,4 @@
-"""What is trained: real Hugging Face models, small enough for a run to take under a minute on two cores."""
+"""What is trained: real Hugging Face models, most of them small enough for a run to take a minute on two cores."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,15 +21,10 @@ class Task(NamedTuple):
     """Where the search starts."""
     weight_decay: float
     muon_factor: int = 2
-    bf16: bool = False
-    """Mixed precision. It is several times as fast on a processor that multiplies bf16, and slow on others."""
+    adamw_layout: tuple[int, int] = (2, 1)
+    """Dense AdamW sees only the mean gradient, so any layout will do."""
     points: int = 6
     """How often it is evaluated."""
-
-    @property
-    def adamw_layout(self):
-        """Dense AdamW sees only the mean gradient, so any layout would do."""
-        return (1, 1) if self.bf16 else (2, 1)
 
 
 def llama():
@@ -73,16 +68,20 @@ def t5():
 TASKS = {
     "pretraining": Task("Pretraining", rows.manual, llama, 720, 16, rows.TEXT_LENGTH, 2e-3, 0.1, 4),
     "vocabulary": Task(
-        "Large vocabulary", rows.word_pieces, narrow_llama, 320, 16, rows.TEXT_LENGTH, 4e-3, 0.1, 4, True, 1
+        "Large vocabulary", rows.word_pieces, narrow_llama, 320, 16, rows.TEXT_LENGTH, 4e-3, 0.1, 4, (1, 1), 1
     ),
     "finetuning": Task("Fine-tuning", rows.terms, encoder, 180, 64, rows.TERM_LENGTH, 1.6e-3, 0.01),
     "lora": Task("LoRA", rows.terms, adapted_encoder, 180, 64, rows.TERM_LENGTH, 8e-3, 0.01, 1),
     "vit": Task("ViT", rows.clothes, vit, 360, 48, 17, 1e-3, 0.05),
     "t5": Task("T5", rows.sentences, t5, 360, 12, 2 * rows.SENTENCE_LENGTH, 4e-3, 0.01),
-    "batch_32": Task("Pretraining with 32 rows", rows.manual, llama, 360, 32, rows.TEXT_LENGTH, 2e-3, 0.1, 4, True, 1),
-    "batch_256": Task(
-        "Pretraining with 256 rows", rows.manual, llama, 120, 256, rows.TEXT_LENGTH, 4e-3, 0.1, 4, True, 1
+    "batch_32": Task(
+        "Pretraining with 32 rows", rows.manual, llama, 360, 32, rows.TEXT_LENGTH, 2e-3, 0.1, 4, (1, 1), 1
     ),
-    "smollm2": Task("SmolLM2-135M", rows.manual_for_smollm2, smollm2, 100, 4, rows.TEXT_LENGTH, 1e-4, 0.0, 2, True, 1),
-    "t5_small": Task("t5-small", rows.sentences_for_t5, t5_small, 100, 16, 2 * rows.T5_LENGTH, 6e-4, 0.0, 2, True, 1),
+    "batch_256": Task(
+        "Pretraining with 256 rows", rows.manual, llama, 120, 256, rows.TEXT_LENGTH, 4e-3, 0.1, 4, (1, 1), 1
+    ),
+    "smollm2": Task(
+        "SmolLM2-135M", rows.manual_for_smollm2, smollm2, 100, 4, rows.TEXT_LENGTH, 1e-4, 0.0, 2, (1, 1), 1
+    ),
+    "t5_small": Task("t5-small", rows.sentences_for_t5, t5_small, 100, 16, 2 * rows.T5_LENGTH, 6e-4, 0.0, 2, (1, 1), 1),
 }

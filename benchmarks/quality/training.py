@@ -5,7 +5,6 @@ import os
 import re
 import time
 from collections import deque
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -71,7 +70,6 @@ class _Run:
         rank, processes, shards = dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
         torch.manual_seed(seed)
         self.model, self.ours, self._rows = task.model().train(), "peer" not in settings, rows
-        self.precision = partial(torch.autocast, "cpu", torch.bfloat16, enabled=task.bf16)
         count = len(rows["labels"])
         order = torch.cat([torch.randperm(count) for _ in range(-(-task.steps * task.batch // count))])
         self._batches = deque(batch[rank::processes] for batch in order.split(task.batch)[: task.steps])
@@ -84,9 +82,7 @@ class _Run:
         self._scheduler = get_linear_schedule_with_warmup(self.optimizer, round(WARM_UP * task.steps), task.steps)
 
     def step(self):
-        with self.precision():
-            loss = self._wrapped(**_batch(self._rows, self._batches.popleft())).loss
-        loss.backward()
+        self._wrapped(**_batch(self._rows, self._batches.popleft())).loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         if self.ours and not self._batches:
@@ -108,8 +104,7 @@ def _evaluate(run, split):
     batches, sums = torch.arange(len(split["labels"])).chunk(16), torch.zeros(2)
     model = run.model.eval()
     for rows in batches[dist.get_rank() :: dist.get_world_size()]:
-        with run.precision():
-            output = model(**(batch := _batch(split, rows)))
+        output = model(**(batch := _batch(split, rows)))
         sums[0] += output.loss
         if classifier := batch["labels"].ndim == 1:
             sums[1] += (output.logits.argmax(-1) == batch["labels"]).float().mean()
