@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .patching import changed
@@ -36,12 +35,3 @@ def watched_class(on_call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 def watch(value: Any, kind: type[DTensor]) -> None:
     if type(value) is DTensor:
         value.__class__ = kind
-
-
-def keep_hook(parameter: Tensor, hook: Callable[[Tensor], Any]) -> None:
-    """Register a hook on the gradient unless it is there. `Module.to` cuts the link to those that are."""
-    hooks = parameter._backward_hooks
-    if hooks and hook in hooks.values():
-        parameter._backward_hooks = hooks
-    else:
-        parameter.register_hook(hook)

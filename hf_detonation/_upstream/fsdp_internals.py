@@ -11,6 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo
 
 from ..distributed.parameters import FILLED_IN
+from . import gradient_hooks
 from .patching import changed, replace_method
 from .torch_internals import outside_inference_mode
 
@@ -59,6 +60,11 @@ class Block:
     def shards_by_copy(self) -> dict[int, nn.Parameter]:
         """By the `id` of the gathered copy that the modules hold during a pass."""
         return {id(param._unsharded_param): param.sharded_param for param in self.ever_gathered()}
+
+    def connect_hooks(self) -> None:
+        """Between a forward and its backward pass."""
+        for param in self.ever_gathered():
+            gradient_hooks.call_for(param._unsharded_param, param.sharded_param)
 
     def show_shards(self) -> None:
         """Give the modules their real parameters back, and keep the gathered copies for the backward pass."""

@@ -12,9 +12,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from ..config.settings import takes_local_steps
 from ..distributed import agreement
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
+from ..optimizer import guesses
 from ..optimizer.announcement import say
 from ..optimizer.state_kinds import is_private
 from . import changes, json_values
@@ -75,6 +77,8 @@ class Checkpoint:
                         if self._owns_state:
                             self._read_into(weight, saved, f"own-weights/{names[number]}", names[number])
                 optimizer.load_state_dict(state | {"owner": optimizer._owner(), "tiles_shards": False})
+                if not takes_local_steps(optimizer._settings):
+                    guesses.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
 
     def restore_weights(self, run: Run) -> None:
         """Only the weights that all replicas share."""

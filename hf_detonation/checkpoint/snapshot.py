@@ -76,6 +76,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     values = []
     for index, optimizer in enumerate(run.optimizers):
         optimizer._migrate()
+        optimizer._keep_edits()
         saved, names = optimizer.state_dict(), [name for group in run.groups_of(optimizer) for name in group]
         states = {names[number]: state for number, state in saved["state"].items() if state}
         for name, state in states.items():

@@ -97,7 +97,9 @@ def cost_of(shapes: Sequence[Shape], given: Mapping[str, Any], cluster: Cluster,
         buffers = max(buffers, held * (1 if replicator.summed else 1 + nodes * copies))
     owned = sum(map(math.prod, _segments(shapes, range(len(shapes)), settings.get("chunk", 1), 0, shard_size).values()))
     floats: float = 2 + len(RULES[settings["update"]].moments) + settings.get("look_ahead", False)
-    buffers += int(4 * owned * (replicator.keeps_momentum + settings.get("scaling", False) * 2 / chunk_of(settings)))
+    buffers += int(
+        4 * owned * (replicator.keeps_momentum + settings.get("grad_scaling", False) * 2 / chunk_of(settings))
+    )
     if takes_local_steps(settings):  # the anchor, and its distance from the weights as a round closes
         floats += 1 + bool(settings["outer_momentum"]) + 1 / len(fragments)
     return Cost(sent / sync_every, int(4 * floats * entries) + buffers, seconds / sync_every)
@@ -130,7 +132,7 @@ def measure_work(given: Mapping[str, Any], nodes: int, kernel: Kernel, device: t
     weight, gradient, momentum, *moments = (torch.rand(shape, device=device) - 0.5 * (i < 3) for i in range(5))
     rates, own_momentum = Rates(1e-3, 1.0, 0.9, 0.999, 1e-8), momentum.view(-1) if replicator.keeps_momentum else None
     inner = {0: Shard(weight, gradient, own_momentum, moments[: len(rule.moments)], rule, rates)}
-    if settings.get("scaling"):
+    if settings.get("grad_scaling"):
         inner[0].scales = weight.new_zeros(state_shape("scales", shape, shape, shape, chunk_of(settings)))
     weight.grad = gradient
     other = _time(lambda: kernel.all_finite([gradient]), device)

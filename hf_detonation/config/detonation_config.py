@@ -7,21 +7,20 @@ from typing import Any
 
 from . import settings_file
 from .settings import (
+    IMPLIED,
     MERGES,
     METHODS,
     REPLICATOR_SETTINGS,
     SETTING_NAMES,
     UPDATE_SETTINGS,
     Settings,
+    chosen_method,
     default_method,
     resolve,
 )
 from .validation import check_whole, plain_numbers
 
 (_SEED_FIELD,) = fields(make_dataclass("Seed", [("seed", int | None, field(default=None))], kw_only=True))
-# Copies of the names, which stand for a method that nobody chose. They are known by identity, so they stay plain
-# strings for logs and YAML, and keep that meaning through `dataclasses.replace`.
-_IMPLIED = {name: "".join(list(name)) for name in METHODS}
 
 
 def _setting(help_text: str) -> Any:
@@ -48,8 +47,8 @@ class DetonationConfig:
     momentum_decay: float | None = _setting("The share of the momentum that outlives an exchange.")
     subtract: float | None = _setting("The share of a sent value that leaves the momentum.")
     value_bits: int | None = _setting("Bits per sent value: 32, 16, 8, 4, 2 or 1.")
-    merge: str | None = _setting(f"What the sum of the replicas' blocks is divided by: {', '.join(MERGES)}.")
-    scaling: bool | None = _setting("Divide the gradient by its running RMS before it joins the momentum.")
+    merge_rule: str | None = _setting(f"What the sum of the replicas' blocks is divided by: {', '.join(MERGES)}.")
+    grad_scaling: bool | None = _setting("Divide the gradient by its running RMS before it joins the momentum.")
     betas: list[float] | None = _setting("AdamW's two decay rates.")
     eps: float | None = _setting("AdamW's epsilon.")
     muon_momentum: float | None = _setting("The Nesterov momentum that Muon keeps with local steps, or after `full`.")
@@ -66,10 +65,10 @@ class DetonationConfig:
     def __post_init__(self, seed: int | None) -> None:
         vars(self)["seed"] = seed
         given = {name: plain_numbers(getattr(self, name)) for name in (*SETTING_NAMES, "shard_size", "overrides")}
-        vars(self).update({"method": None} | settings_file.fill_in(given | {"method": _chosen_method(self)}))
+        vars(self).update({"method": None} | settings_file.fill_in(given | {"method": chosen_method(self.method)}))
         with settings_file.blamed():
             if self.method is None:
-                self.method = _IMPLIED[method_of(self)]
+                self.method = IMPLIED[method_of(self)]
             resolve(optimizer_settings(self) | {"method": self.method})
             if self.shard_size is not None:
                 check_whole("shard_size", self.shard_size, 1)
@@ -82,11 +81,11 @@ class DetonationConfig:
         return value | {"seed": _SEED_FIELD} if name == "__dataclass_fields__" else value
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"method": _chosen_method(self)}
+        return vars(self) | {"method": chosen_method(self.method)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.method = self.method or _IMPLIED[method_of(self)]
+        self.method = self.method or IMPLIED[method_of(self)]
 
     def __eq__(self, other: object) -> bool:
         return _values(self) == _values(other) if type(other) is type(self) else NotImplemented
@@ -101,7 +100,7 @@ def _values(config: Any) -> dict[str, Any]:
 
 def optimizer_settings(config: DetonationConfig) -> Settings:
     """The settings that were given, as keyword arguments of `FlexDeMo`."""
-    given = {name: getattr(config, name) for name in SETTING_NAMES} | {"method": _chosen_method(config)}
+    given = {name: getattr(config, name) for name in SETTING_NAMES} | {"method": chosen_method(config.method)}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -109,10 +108,6 @@ def method_of(config: DetonationConfig) -> str:
     """Also after a field was assigned."""
     given = optimizer_settings(config)
     return given.get("method") or default_method(given, *(settings for _, settings in overrides_of(config)))
-
-
-def _chosen_method(config: DetonationConfig) -> str | None:
-    return None if any(config.method is implied for implied in _IMPLIED.values()) else config.method
 
 
 def overrides_of(config: DetonationConfig) -> list[tuple[re.Pattern[str], Settings]]:

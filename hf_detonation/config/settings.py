@@ -15,11 +15,11 @@ MERGES = ("all", "senders", "agreement")
 
 # Under the papers' outer momentum of 0.9, a user's AdamW rate overshoots.
 _DILOCO = {"replicator": "full", "sync_every": 30, "outer_lr": 0.6, "outer_momentum": 0.7}
-_AGREEMENT: Settings = {"merge": "agreement"}
+_AGREEMENT: Settings = {"merge_rule": "agreement"}
 # The exchange delays each step as a momentum would, so Muon does better with less of its own.
 _MUON_DEMO: Settings = {"replicator": "demo", "update": "muon", "sync_every": 8, "topk": 120, "muon_momentum": 0.8}
 METHODS: dict[str, Settings] = {
-    "adaptive_demo": {"replicator": "demo", "update": "sgd", "topk": 120, "scaling": True, "look_ahead": True}
+    "adaptive_demo": {"replicator": "demo", "update": "sgd", "topk": 120, "grad_scaling": True, "look_ahead": True}
     | _AGREEMENT,
     "demo": {"replicator": "demo"},
     "dense": {"replicator": "full", "update": "adamw"},
@@ -28,21 +28,24 @@ METHODS: dict[str, Settings] = {
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
     "muon_demo": _MUON_DEMO | _AGREEMENT,
 }
+# Copies of the names, which stand for a method that nobody chose. They are known by identity, so they stay plain
+# strings for logs and YAML, and keep that meaning through `dataclasses.replace` and `asdict`.
+IMPLIED = {name: "".join(list(name)) for name in METHODS}
 # Muon's steps are dense and all of one size, so the paper's few entries carry too little of them.
 _SPARSELOCO_WITH_MUON: Settings = {"sync_every": 20, "topk": 2048, "value_bits": 1, "momentum_decay": 0.7}
 
 # A script that names one of these and no method was written for `demo`.
 _OF_DEMO = ("replicator", "update", "momentum_decay", "subtract", "sync_every")
 # The first release had no such settings, so its checkpoints do not name them.
-LATER_SETTINGS = ("scaling", "look_ahead", "merge", "muon_momentum")
+LATER_SETTINGS = ("grad_scaling", "look_ahead", "merge_rule", "muon_momentum")
 
 # For each choice, the settings that apply to it and their defaults.
 USERS_REPLICATOR_SETTINGS: Settings = {"momentum_decay": 0.999, "subtract": 1.0}
 _BLOCKS = USERS_REPLICATOR_SETTINGS | {"momentum_decay": 0.99, "value_bits": 1, "chunk": 64, "topk": 128}
 _SAMPLED = USERS_REPLICATOR_SETTINGS | {"value_bits": 32, "rate": 1 / 32}
 REPLICATOR_SETTINGS: dict[str, Settings] = {
-    "demo": _BLOCKS | {"merge": "senders"},
-    "topk": _BLOCKS | {"merge": "all"},
+    "demo": _BLOCKS | {"merge_rule": "senders"},
+    "topk": _BLOCKS | {"merge_rule": "all"},
     "random": _SAMPLED | {"seed": 0},
     "striding": _SAMPLED,
     "slicing": _SAMPLED,
@@ -82,7 +85,7 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     )
     sync_every = wanted["sync_every"] = check_whole("sync_every", wanted["sync_every"], 1)
     local = sync_every > 1 or "sync_every" in preset
-    if local and "update" not in chosen and preset.get("scaling"):  # AdamW does the scaling there
+    if local and "update" not in chosen and preset.get("grad_scaling"):  # AdamW does the scaling there
         del wanted["update"]
     replicator, update = wanted["replicator"], wanted.setdefault("update", "adamw" if local else "sign")
 
@@ -95,9 +98,9 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
             if name not in chosen and name in preset:
                 wanted[name] = min(preset[name], most)
     else:
-        if "adamw" in update and "scaling" not in chosen:
-            wanted["scaling"] = False
-        defaults |= {"scaling": False} | (ADAM_SETTINGS if wanted.get("scaling") else {})
+        if "adamw" in update and "grad_scaling" not in chosen:
+            wanted["grad_scaling"] = False
+        defaults |= {"grad_scaling": False} | (ADAM_SETTINGS if wanted.get("grad_scaling") else {})
         if wanted["delay"] and update in ("sign", "sgd"):
             defaults["look_ahead"] = False
     if _leaves_presets_bits(preset, replicator) and "value_bits" not in chosen:
@@ -122,10 +125,14 @@ def default_method(*given: Mapping[str, Any]) -> str:
     return "demo" if any(own.get(name) is not None for own in given for name in _OF_DEMO) else "adaptive_demo"
 
 
+def chosen_method(method: str | None) -> str | None:
+    return None if any(method is implied for implied in IMPLIED.values()) else method
+
+
 def as_in_first_release(replicator: Any) -> Settings:
     """The values of `LATER_SETTINGS` that do what it did."""
     merge = "senders" if replicator == "demo" else "all"
-    return {"scaling": False, "look_ahead": False, "merge": merge, "muon_momentum": 0.95}
+    return {"grad_scaling": False, "look_ahead": False, "merge_rule": merge, "muon_momentum": 0.95}
 
 
 def looks_like_setting(key: Any) -> bool:
@@ -181,7 +188,7 @@ def _replicator_row(choice: Any) -> Settings:
 def _why_not(name: str, replicator: Any, update: str) -> str:
     if name in _LOCAL_SETTINGS:
         return "without local steps; leave it out, or set sync_every above 1."
-    if name == "scaling":
+    if name == "grad_scaling":
         return "to local steps, where AdamW or Muon scales each step; leave it out."
     if name == "look_ahead":
         return "here; it needs a delay, no local steps, and update='sgd' or 'sign'."
@@ -222,9 +229,9 @@ def _checked(settings: Settings) -> Settings:
     check(check_number, "rate", most=1, positive=True)
     for name in ("eps", "outer_lr", "timeout_seconds"):
         check(check_number, name, positive=True)
-    for name in ("scaling", "look_ahead"):
+    for name in ("grad_scaling", "look_ahead"):
         check(check_flag, name)
-    _row("merge", settings.get("merge", "all"), {name: {} for name in MERGES})
+    _row("merge_rule", settings.get("merge_rule", "all"), {name: {} for name in MERGES})
     if "betas" in settings:
         settings["betas"] = check_betas(settings["betas"])
     return settings

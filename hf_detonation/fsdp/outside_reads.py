@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from .._upstream import dtensor_internals, torch_internals
+from .._upstream import dtensor_internals, gradient_hooks, torch_internals
 from ..distributed.parameters import local
 from .collective_order import CollectiveOrder, Service
 from .precision import HALF
@@ -88,7 +88,7 @@ class OutsideReads:
             return function(*args, **kwargs)
         for tensor in tensors:
             self._note_use(tensor)
-        if name not in _NO_READS and _is_mixed(tensors):
+        if name not in _NO_READS and (_is_mixed(tensors) or self._is_hooked(tensors)):
             return self._call_whole(function, args, kwargs, tensors)
         try:
             with torch_internals.outside_inference_mode():
@@ -106,6 +106,11 @@ class OutsideReads:
         for each in result if isinstance(result, tuple | list) else (result,):
             dtensor_internals.watch(each, self._kind)
         return result
+
+    def _is_hooked(self, tensors: list[Tensor]) -> bool:
+        """Whether a script's hook will want the whole gradient of one."""
+        own = (each for each in tensors if id(each) in self._parameters and _is_differentiable([each]))
+        return any(map(gradient_hooks.of_script, own))
 
     def _call_whole(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
@@ -134,7 +139,7 @@ class OutsideReads:
         self.forget_copies()
         parameter = self._parameters.get(id(shard))
         self._announce(parameter and parameter.reducing, shard)
-        return _average(shard, gradient)
+        return _average(shard, gradient_hooks.call(shard, gradient))
 
     def _announce(self, service: Service | None, tensor: Tensor) -> None:
         if service:
@@ -145,7 +150,7 @@ class OutsideReads:
     def _note_use(self, tensor: Tensor) -> None:
         """Without gradients too: a custom autograd function turns them off for its forward pass."""
         if (parameter := self._parameters.get(id(tensor))) and tensor.requires_grad:
-            dtensor_internals.keep_hook(tensor, parameter.hook)
+            gradient_hooks.keep_on_shard(tensor, parameter.hook)
 
     def _settle_gradient(self, shard: Any, gradient: Any) -> Tensor | None:
         """Autograd adds it to the gradient that FSDP writes, so it must be cut alike, and wait for FSDP's streams."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from .._upstream import fsdp_internals, model_internals, torch_internals
+from .._upstream import fsdp_internals, gradient_hooks, model_internals, torch_internals
 from ..distributed import agreement
 from ..distributed.parameters import is_packed, local, owners_of
 from ..distributed.topology import Topology
@@ -159,6 +159,7 @@ class PreparedModel:
             else:
                 home.add(nn.Parameter(value.to(self._device), old.requires_grad), places)
                 current = places[0][0].get_parameter(places[0][1])
+                gradient_hooks.carry(old, current)
                 replaced.append((old, *places[0]))
             if name in new or any(old is each for each in self._unequal):
                 self._unequal.append(current)

@@ -49,6 +49,8 @@ class ShardedBlocks:
 
     def begin_backward(self) -> None:
         self.order.begin_backward()
+        for block in self.by_module.values():
+            block.connect_hooks()
         if any(scalar.requires_grad for scalar in self.scalars):
             torch_internals.after_backward(self._average_in_order)
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from .._upstream import torch_internals
+from .._upstream import gradient_hooks, torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_packed, local, owners_of
@@ -37,6 +37,9 @@ def shard_model(
     norms, owners = fp32_norms(model, policy), owners_of(model)
     _share_buffers(model, topology.replica, device)
     packed = keep_packed_whole(model, owners, topology.world, device)
+    hooked = [
+        (old, *owners[id(old)][0]) for old in model.parameters() if id(old) in owners and gradient_hooks.has_any(old)
+    ]
     scalars: list[nn.Parameter] = []
     # One process needs FSDP only to offload, or to widen frozen weights a layer at a time, which autocast cannot.
     widens = policy.param_dtype == torch.float32 and any(p.dtype in HALF for p in model.parameters())
@@ -65,6 +68,8 @@ def shard_model(
             ignored_params={*scalars, *packed},
         )
         torch_internals.restore_class_name(layer, class_name)
+    for old, module, name in hooked:
+        gradient_hooks.carry(old, module.get_parameter(name))
     tensors = (*model.parameters(), *model.buffers())
     agreement.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
     return policy

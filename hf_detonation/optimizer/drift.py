@@ -57,8 +57,8 @@ def repair(link: Channel, tensors: Sequence[Tensor]) -> bool:
     if changed:
         warnings.warn(
             f"The replicas had drifted apart, and were repaired: {entries} entries of this shard were overwritten on "
-            f"replica {', '.join(map(str, sorted(changed)))}. If this repeats, give the nodes the same kind of "
-            "hardware, and test their memory.",
+            f"replica {', '.join(map(str, sorted(changed)))}. If this repeats, see that the script changes "
+            "weights alike on all replicas, give the nodes the same kind of hardware, and test their memory.",
             stacklevel=2,
         )
     return bool(changed)

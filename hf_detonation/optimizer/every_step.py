@@ -1,7 +1,6 @@
 """The schedule with an exchange in every step."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from ..compression.kernels.contract import Shard
 from ..compression.update_rules import Rates, Rule
 from ..distributed.parameters import local
+from . import guesses
 from .progress import Pending
 from .schedule import Schedule
 from .updater import Gradients
@@ -24,11 +24,11 @@ class EveryStep(Schedule):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._ahead = [number for number, param in enumerate(self.params) if param.looks_ahead]
-        self._guessed: tuple[Tensor, list[float]] | None = None
-        """The sums of the guessed weights' bits, and the learning rates behind the guess."""
+        self._guessed_at: list[float] | None = None
+        """The learning rates behind the guess, if this schedule has made one."""
 
     def _step(self, gradients: Gradients, dropped: bool) -> None:
-        self._keep_edits()
+        self.keep_edits()
         present = {number for number, gradient in enumerate(gradients) if gradient is not None}
         usable = {number: None if dropped else gradient for number, gradient in enumerate(gradients)}
         shards = {number: param.to_encode(usable[number]) for number, param in enumerate(self.params)}
@@ -42,13 +42,16 @@ class EveryStep(Schedule):
         self._apply_due()
         if self._ahead:
             self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self.progress.lrs)
-            self._guessed = self._sums(), self.progress.lrs
+            self._guessed_at = self.progress.lrs
+            self._note_guesses(self._ahead)
             self.updater.note_change()
 
     def finish(self) -> None:
-        self._keep_edits()
+        self.keep_edits()
+        self._guessed_at = None
         super().finish()
         for param in self.params:
+            param.state.pop(guesses.SUM, None)
             if "anchor" in param.state:
                 local(param.tensor).copy_(param.state.pop("anchor"))
         if self._ahead:
@@ -82,27 +85,21 @@ class EveryStep(Schedule):
             if shards[number].weight is not target:
                 target.copy_(shards[number].weight)
 
-    def _sums(self) -> Tensor:
-        weights = (local(self.params[number].tensor) for number in self._ahead)
-        return torch.stack([weight.view(torch.int32).sum(dtype=torch.int32) for weight in weights])
-
-    def _keep_edits(self) -> None:
+    def keep_edits(self) -> None:
         """A script may clamp, prune or load weights between steps. The anchors take the entries that it has set."""
-        if self._guessed is None:
+        if self._guessed_at is None:
             return
-        (sums, lrs), self._guessed = self._guessed, None
-        edited = self.replica.start_gather((self._sums() != sums).to("cpu", torch.uint8)).wait().any(0).tolist()
+        edited = guesses.edited([self.params[number] for number in self._ahead], self.replica)
         weights = {n: local(self.params[n].tensor) for n, flag in zip(self._ahead, edited, strict=True) if flag}
         if not weights:
             return
-        warnings.warn(
-            "Weights were changed while this replica looked ahead, and the shared weights take their new values. If "
-            "those depend on the old ones, as in clamping, the replicas will drift apart and be repaired: make such "
-            "changes within `with optimizer.shared_weights():`, or pass look_ahead=False.",
-            stacklevel=2,
-        )
-        guesses = {number: torch.empty_like(weight) for number, weight in weights.items()}
-        self._guess(guesses, lrs)
+        guesses.warn_of_edits()
+        guessed = {number: torch.empty_like(weight) for number, weight in weights.items()}
+        self._guess(guessed, self._guessed_at)
         for number, weight in weights.items():
             anchor = self.params[number].state["anchor"]
-            torch.where(weight == guesses[number], anchor, weight, out=anchor)
+            torch.where(weight == guessed[number], anchor, weight, out=anchor)
+        self._note_guesses(weights)
+
+    def _note_guesses(self, numbers: Iterable[int]) -> None:
+        guesses.note({self.params[number].tensor: self.params[number].state for number in numbers})

@@ -15,13 +15,21 @@ from torch.optim.optimizer import ParamsT
 
 from ..compression.kernels import choose_kernel
 from ..config import settings_file
-from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, Settings, looks_like_setting, takes_local_steps
+from ..config.settings import (
+    ADAM_SETTINGS,
+    SETTING_NAMES,
+    Settings,
+    chosen_method,
+    looks_like_setting,
+    takes_local_steps,
+)
 from ..config.validation import check_number, plain_numbers
 from ..distributed import agreement, roll_call
 from ..distributed.parameters import common_device, local, local_gradient, own_replica, reshard
 from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
 from ..membership.launcher import connect_lane, connect_replicas, connect_world
+from . import guesses
 from .announcement import announce
 from .every_step import EveryStep
 from .first_format import tile_whole_tensors
@@ -65,7 +73,9 @@ class FlexDeMo(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, params: nn.Module | ParamsT, lr: float, weight_decay: float = 0.0, **settings: Any) -> None:
-        given = plain_numbers(settings_file.fill_in_optimizer(settings))
+        given = plain_numbers(
+            settings_file.fill_in_optimizer(settings | {"method": chosen_method(settings.get("method"))})
+        )
         self._model: nn.Module | None = None
         self._topology: Topology | None = None
         self._schedule: Schedule | None = None
@@ -165,10 +175,12 @@ class FlexDeMo(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_not_showing("load_state_dict()")
         saved = state_dict.get("owner", {})
-        if state_dict["state"] and self._run.changes_method(saved):
+        if not state_dict["state"]:
+            state_dict = self._without_state(state_dict)
+        elif self._run.changes_method(saved):
             warnings.warn(f"This state has method={saved['method']!r}, so only its rates are loaded.", stacklevel=2)
             state_dict = self._without_state(state_dict)
-        elif state_dict["state"]:
+        else:
             self._run.adopt({name: value for name, value in saved.items() if name not in _LAYOUT})
         theirs, ours = self._run.upgraded(saved), self._owner()
         for name in ours if state_dict["state"] else ():
@@ -216,6 +228,13 @@ class FlexDeMo(torch.optim.Optimizer):
             tile_whole_tensors([(p, own.resolved) for group, own in groups for p in group["params"]], self.state)
             self._tiles_shards = False
 
+    @torch.no_grad()
+    def _keep_edits(self) -> None:
+        """A collective of the node, ahead of a checkpoint."""
+        self._check_not_showing("A checkpoint")
+        if self._schedule is not None:
+            self._schedule.keep_edits()
+
     def _roll(self) -> RollCall | None:
         """That of the accelerator which has prepared the model, or else this optimizer's own once it has connected."""
         return self._own_roll if self._model is None else roll_call.OF_MODEL.get(self._model, self._own_roll)
@@ -256,7 +275,7 @@ class FlexDeMo(torch.optim.Optimizer):
         check_gradients_differ(topology.world, topology.link, parameters)
         self._meter.predict(topology, self._schedule)
         if starting:
-            announce(self._settings, topology, self._meter.predicted_bytes_per_step)
+            announce(self._settings, topology, self._meter.predicted_bytes_per_step, self._run.implies_demo)
         self._show_shared_weights_by_itself()
         return topology, self._schedule
 
@@ -268,6 +287,7 @@ class FlexDeMo(torch.optim.Optimizer):
         with agreement.together(topology.world):
             for param in params:
                 param.prepare_state()
+        guesses.keep_edits_since_loading(params, topology.replica)
         agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params])
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
         schedule = kind(params, self._settings, self._progress, choose_kernel(device, topology.world), topology)

@@ -59,6 +59,16 @@ class RunSettings:
             self.groups = [replace(group, resolved=resolve({}, inherited | group.own)) for group in self.groups]
         return resolved
 
+    @property
+    def implies_demo(self) -> bool:
+        """Whether the script's settings chose that method, without naming it."""
+        named = (self.given, *(group.own for group in self.groups))
+        return "method" not in self.given and self.resolved["method"] == default_method(*named) == "demo"
+
+    def default_to_demo(self, begun: bool) -> None:
+        """For a script that names that method beside this optimizer."""
+        self.resolve_group({"replicator": "demo"}, begun)
+
     def describe(self) -> Settings:
         groups = enumerate(self.groups)
         return {_key(name, i): value for i, group in groups for name, value in describe(group.resolved).items()}

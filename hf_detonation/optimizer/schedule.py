@@ -52,6 +52,9 @@ class Schedule(ABC):
         while self.progress.pending:
             self._apply(self.progress.pending.pop(0))
 
+    def keep_edits(self) -> None:  # noqa: B027
+        """Let the shared weights take in what a script has changed since the last step. A collective of the node."""
+
     def repair_drift(self, numbers: Iterable[int]) -> None:
         self.repairs += drift.repair(self.link, self._shared_tensors(numbers))
         self._drifted = False

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..distributed.parameters import local, reshard
+from . import guesses
 from .uncopied import Uncopied, wrap_uncopied
 
 
@@ -25,11 +26,14 @@ class SharedWeights:
         if self.showing:
             yield
             return
-        self._swap()
+        optimizer = self._optimizer()
+        # Weights that a script has set, such as an average to evaluate, are the ones that it means.
+        edited = guesses.edited_here(optimizer.state) if optimizer else set()
+        self._swap(edited)
         try:
             yield
         finally:
-            self._swap()
+            self._swap(edited)
 
     def swapped(self) -> bool:
         """Whether the model holds other weights than those that it trains."""
@@ -62,12 +66,12 @@ class SharedWeights:
         with ExitStack() if model.training else self.show():
             return generate(*args, **kwargs)
 
-    def _swap(self) -> None:
+    def _swap(self, left_out: set[Tensor]) -> None:
         optimizer, model = self._optimizer(), None if self._model is None else self._model()
         if model is not None:
             reshard(model)  # a gathered copy would keep the other weights
         for parameter, state in optimizer.state.items() if optimizer else ():
-            if "anchor" in state:
+            if "anchor" in state and parameter not in left_out:
                 # Through `data`, which leaves the version alone: a backward pass still to come finds the same values.
                 weight, own = local(parameter).data, local(parameter).clone()
                 weight.copy_(state["anchor"])

@@ -98,7 +98,7 @@ class TrainedParam:
         """On the rate of the adaptive step. The fewer coefficients are sent, the more of the momentum fades unsent."""
         settings = self.settings
         if not (
-            settings.get("scaling") and settings["update"] == "sgd" and "topk" in settings and self.tensor.ndim > 1
+            settings.get("grad_scaling") and settings["update"] == "sgd" and "topk" in settings and self.tensor.ndim > 1
         ):
             return 1.0
         return min(max((self.chunk**2 / 32 / settings["topk"]) ** 0.25, 1.0), 2.0)
@@ -124,7 +124,7 @@ class TrainedParam:
         weight, settings = local(self.tensor), self.settings
         whole = (*self.tensor.shape[:1], *weight.shape[1:])  # on another axis than the first, blocks tile each shard
         names = [*self.rule.moments, *["outer_velocity"] * bool(settings.get("outer_momentum"))]
-        names += ["momentum"] * self.replicator.keeps_momentum + ["scales"] * settings.get("scaling", False)
+        names += ["momentum"] * self.replicator.keeps_momentum + ["scales"] * settings.get("grad_scaling", False)
         if needs_marks(self.replicator, settings):
             names += ["marks", *["own_marks"] * takes_local_steps(settings)]
         for name in names + [name for name, value in self.state.items() if isinstance(value, Tensor)]:

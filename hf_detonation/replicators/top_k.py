@@ -17,7 +17,7 @@ class TopK(BucketReplicator):
     value_bits: int
     momentum_decay: float
     subtract: float
-    merge: str
+    merge_rule: str
 
     def plan(self, shapes: Shapes, piece_entries: int) -> list[Bucket[Piece]]:
         # DeMo keeps `topk` of each run of a vector, as its published code does.
@@ -40,4 +40,4 @@ class TopK(BucketReplicator):
         exchange_index: int,
         replicas: int,
     ) -> None:
-        kernel.apply_blocks(bucket, shards, payloads, self.dct, Merge[self.merge.upper()])
+        kernel.apply_blocks(bucket, shards, payloads, self.dct, Merge[self.merge_rule.upper()])

@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from .._upstream import accelerate_internals, trainer_internals
 from ..config import DetonationConfig, settings_file
-from ..config.settings import Settings
+from ..config.settings import Settings, chosen_method
 from ..config.validation import check_number
 from ..distributed import agreement
 from ..optimizer import FlexDeMo
@@ -76,10 +76,16 @@ class AcceleratorSetup:
             )
         if self._was_given and _for_optimizer(self.config) != _for_optimizer(DetonationConfig()):
             raise ValueError("Both an optimizer and settings for one in `detonation` were given; keep one of them.")
+        self.pass_method_on(trainer.optimizer)
+
+    def pass_method_on(self, optimizer: Any) -> None:
+        """To a FlexDeMo of the script's own that names none."""
+        if isinstance(optimizer, FlexDeMo) and self._was_given and chosen_method(self.config.method) == "demo":
+            optimizer._run.default_to_demo(begun=any(optimizer.state.values()))
 
 
 def _for_optimizer(config: DetonationConfig) -> DetonationConfig:
-    """`demo` was the first release's default, so naming it asked for nothing."""
+    """`demo` was the first release's default, so it may be named beside an optimizer."""
     method: Any = None if config.method == "demo" else config.method
     with settings_file.left_unread():
         return replace(config, method=method, shard_size=None, timeout_seconds=None)

@@ -82,12 +82,13 @@ class ShardedTrainer(TrainerOverrides):
             self.optimizer_cls_and_kwargs = given
         if given is not None:
             self.optimizer = self._built_optimizer = build_from_class(given[0], given[1], self.args, groups)
+            self._accelerator_setup.pass_method_on(self.optimizer)
             return self.optimizer
         setup = self._accelerator_setup
         self.optimizer = build_optimizer(self.model, self.args, setup.config, setup.timeout_seconds, groups)
         self._built_optimizer = self.optimizer
         with_betas = [group.resolved for group in self.optimizer._run.groups if "betas" in group.resolved]
-        if all(each.get("scaling") and "adamw" not in each["update"] for each in with_betas):
+        if all(each.get("grad_scaling") and "adamw" not in each["update"] for each in with_betas):
             unsupported.warn_of_unused_adam_arguments(self.args, scales=bool(with_betas))
         return self.optimizer
 

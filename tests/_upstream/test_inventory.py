@@ -163,6 +163,10 @@ PINS = {
     "DTensor.__class__": ("torch.distributed.tensor:DTensor.__torch_dispatch__", "type(t) is not DTensor"),
     "_C.DisableTorchFunctionSubclass": ("torch:Tensor.__torch_function__", "_C.DisableTorchFunctionSubclass()"),
     "Tensor._backward_hooks": ("torch:Tensor.register_hook", "self._backward_hooks = OrderedDict()"),
+    "Tensor._post_accumulate_grad_hooks": (
+        "torch:Tensor.register_post_accumulate_grad_hook",
+        "RemovableHandle(self._post_accumulate_grad_hooks)",
+    ),
     "_C._current_graph_task_id": (f"{FSDP}._fsdp_common:is_bw", "torch._C._current_graph_task_id() != -1"),
     "Accelerator.pad_across_processes": (f"{TRAINER}.evaluation_loop", "self.accelerator.pad_across_processes("),
     "BaseTunerLayer.merge": ("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge", "target.merge("),

@@ -18,8 +18,8 @@ def test_the_defaults_are_the_measured_ones():
     adaptive = {
         "update": "sgd",
         "topk": 120,
-        "scaling": True,
-        "merge": "agreement",
+        "grad_scaling": True,
+        "merge_rule": "agreement",
         "look_ahead": True,
         "momentum_decay": 0.99,
     }
@@ -37,9 +37,9 @@ def test_the_defaults_are_the_measured_ones():
         ("diloco", {"replicator": "full", "value_bits": 32, "outer_lr": 0.6, "outer_momentum": 0.7, "delay": 0}),
         ("streaming_diloco", {"replicator": "full", "value_bits": 4, "outer_lr": 0.6, "outer_momentum": 0.7}),
         ("sparseloco", {"topk": 128, "value_bits": 2, "momentum_decay": 0.95, "sync_every": 15, "outer_momentum": 0}),
-        ("sparseloco", {"merge": "all"}),
+        ("sparseloco", {"merge_rule": "all"}),
         ("muon_demo", {"update": "muon", "replicator": "demo", "topk": 120, "value_bits": 1, "sync_every": 8}),
-        ("muon_demo", {"update": "muon", "merge": "agreement", "muon_momentum": 0.8, "momentum_decay": 0.99}),
+        ("muon_demo", {"update": "muon", "merge_rule": "agreement", "muon_momentum": 0.8, "momentum_decay": 0.99}),
     ],
 )
 def test_local_methods_have_their_documented_presets(method, preset):
@@ -76,7 +76,7 @@ def test_a_method_that_nobody_chose_stays_open_through_pickles_and_assignments()
 def test_the_scaling_gives_way_to_adamws_own():
     for given in ({"sync_every": 4}, {"update": "adamw"}):
         resolved = resolve({"method": "adaptive_demo"} | given)
-        assert resolved["update"] == "adamw" and not resolved.get("scaling")
+        assert resolved["update"] == "adamw" and not resolved.get("grad_scaling")
 
 
 def test_muon_changes_sparselocos_preset_only_for_a_whole_run():
@@ -132,10 +132,10 @@ def test_every_choice_has_its_code():
         ({"method": "dense", "subtract": 0.5}, "does not apply"),
         ({"method": "demo", "betas": (0.9, 0.99)}, "does not apply to update='sign'"),
         ({"look_ahead": True}, "it needs a delay"),
-        ({"method": "diloco", "scaling": True}, "does not apply to local steps"),
-        ({"scaling": "yes"}, "choose True or False"),
-        ({"merge": "mean"}, "choose 'all', 'senders' or 'agreement'"),
-        ({"method": "dense", "merge": "all"}, "choose replicator='demo' or 'topk'"),
+        ({"method": "diloco", "grad_scaling": True}, "does not apply to local steps"),
+        ({"grad_scaling": "yes"}, "choose True or False"),
+        ({"merge_rule": "mean"}, "choose 'all', 'senders' or 'agreement'"),
+        ({"method": "dense", "merge_rule": "all"}, "choose replicator='demo' or 'topk'"),
         ({"update": "adamw", "betas": (0.9, 1)}, "two numbers"),
         ({"update": "adamw", "eps": 0}, "eps=0"),
         ({"replicator": Replicator}, "an instance of a Replicator"),

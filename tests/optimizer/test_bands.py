@@ -92,7 +92,7 @@ def load_first_format():
     mesh, found = init_device_mesh("cpu", (3,)), []
     model = build(mesh)
     saved = FlexDeMo(model, lr=0.1, method="demo", topk=7).state_dict()
-    del saved["tiles_shards"], saved["owner"]["merge"], saved["owner"]["scaling"]
+    del saved["tiles_shards"], saved["owner"]["merge_rule"], saved["owner"]["grad_scaling"]
     for number, parameter in enumerate(model.parameters()):
         rows = parameter.to_local().detach().flatten(min(1, parameter.ndim - 1)).numpy()
         blocks = [

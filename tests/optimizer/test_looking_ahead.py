@@ -1,12 +1,16 @@
 """While a replica looks ahead, what a script does to its model and its optimizer is not lost."""
 
 import copy
+from dataclasses import asdict
 
 import pytest
+import resuming
 import torch
+from processes import run
 from torch import nn
+from training import assert_identical
 
-from hf_detonation import FlexDeMo
+from hf_detonation import DetonationConfig, FlexDeMo
 
 pytestmark = pytest.mark.quick
 
@@ -43,6 +47,46 @@ def test_an_edit_between_steps_reaches_the_shared_weights_and_no_other_entry():
     assert model[0].weight[:9].abs().mean() < 0.3 * model[0].weight[9:].abs().mean()
 
 
+def test_weights_that_are_swapped_in_are_evaluated_and_leave_no_trace():
+    (model, optimizer), (twin, twins), (average, _) = build(), build(), build()
+    train(model, optimizer, range(5)), train(twin, twins, range(5))
+    kept = copy.deepcopy(model.state_dict())
+    model.load_state_dict(average.state_dict())
+    with torch.no_grad():
+        assert torch.equal(model.eval()(torch.ones(70)), average(torch.ones(70)))
+    model.load_state_dict(kept)
+    optimizer.finish(), twins.finish()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("when", ["before the save", "after loading"])
+def test_an_edit_next_to_a_resume_is_kept(when):
+    first = build()
+    train(*first, range(5))
+    if when == "before the save":
+        nn.init.constant_(first[0][1].weight, 5)
+    model, optimizer = resumed(*first)
+    if when == "after loading":
+        nn.init.constant_(model[1].weight, 5)
+    with pytest.warns(UserWarning, match="changed while this replica looked ahead"):
+        optimizer.finish()
+    assert (model[1].weight - 5).abs().max() < 0.5
+
+
+def prune_and_resume():
+    def prune(state, model, **_):
+        model.transformer.h[0].mlp.c_fc.weight.data.mul_(0.5)
+
+    starts = None, "out/checkpoint-5"
+    return [resuming.train("out", start, {"delay": 1}, [resuming.OnEvents(step_end=prune)]) for start in starts]
+
+
+def test_a_callback_that_edits_weights_resumes_exactly():
+    for whole, again in run(prune_and_resume, per_node=2):
+        assert again.steps == whole.steps[5:] and "changed while this replica looked ahead" in whole.said
+        assert_identical([whole.weights, again.weights])
+
+
 @pytest.mark.parametrize("settings", [{}, {"method": "demo"}, {"method": "sparseloco", "sync_every": 4}], ids=str)
 def test_evaluating_and_freezing_right_after_a_resume_do_what_they_did_in_the_run(settings):
     first = build(**settings)
@@ -66,3 +110,16 @@ def test_a_state_of_another_method_gives_only_its_rates():
         twin, twins = resumed(model, optimizer, method="adaptive_demo", delay=0)
     train(twin, twins, range(1))
     assert twins.param_groups[0]["lr"] == 0.003 and twins.state[twin[0].weight]["step"] == 1
+
+
+def test_a_state_of_demo_from_before_its_first_step_loads_into_the_default():
+    model, optimizer = resumed(*build(method="demo", delay=0), delay=0)
+    train(model, optimizer, range(1))
+    assert optimizer.state[model[0].weight]["scales"].any()
+
+
+def test_the_fields_of_an_empty_config_do_not_ask_for_another_method():
+    first = build(method="demo", delay=0)
+    train(*first, range(2))
+    model, optimizer = resumed(*first, **{k: v for k, v in asdict(DetonationConfig(delay=0)).items() if v is not None})
+    assert optimizer.state_dict()["owner"]["method"] == "demo" and optimizer.state[model[0].weight]["step"] == 2

@@ -85,7 +85,7 @@ def momentum_in_space(stored, shape, chunk, dct=True):
     return momentum.reshape(shape)
 
 
-def demo(momenta, gradients, *, chunk, topk, momentum_decay, subtract, tolerance, merge="senders"):
+def demo(momenta, gradients, *, chunk, topk, momentum_decay, subtract, tolerance, merge_rule="senders"):
     """Each replica's new momentum, the direction, and where no block was within `tolerance` of a tie."""
     shape = np.shape(gradients[0])
     momenta = [momentum_decay * as_matrix(m) + as_matrix(g) for m, g in zip(momenta, gradients, strict=True)]
@@ -101,7 +101,7 @@ def demo(momenta, gradients, *, chunk, topk, momentum_decay, subtract, tolerance
             coefficients.flat[order[keep:]] = 0
             momentum[index] -= subtract * idctn(coefficients, norm="ortho")
             sent.append(coefficients)
-        direction[index] = idctn(merged(sent, merge), norm="ortho")
+        direction[index] = idctn(merged(sent, merge_rule), norm="ortho")
     return [momentum.reshape(shape) for momentum in momenta], direction.reshape(shape), clear.reshape(shape)
 
 

@@ -58,7 +58,7 @@ def send_blocks(settings, momenta, unsure):
             sent.append(own.reshape(block.shape))
             own_direction[index] = inverse(sent[-1])
             block -= settings["subtract"] * own_direction[index]
-        direction[index] = inverse(reference.merged(sent, settings["merge"]))
+        direction[index] = inverse(reference.merged(sent, settings["merge_rule"]))
     return np.reshape([direction, *alone], (-1, *shape))
 
 
@@ -75,7 +75,7 @@ def send_samples(settings, momenta, unsure, exchange_index, number):
 
 
 def gain(settings, like):
-    applies = settings.get("scaling") and settings["update"] == "sgd" and "topk" in settings and like.ndim > 1
+    applies = settings.get("grad_scaling") and settings["update"] == "sgd" and "topk" in settings and like.ndim > 1
     return np.clip((32 * settings["topk"] / settings["chunk"] ** 2) ** -0.25, 1, 2) if applies else 1
 
 
@@ -167,7 +167,9 @@ class Simulation:
         gradients = np.array(gradients, dtype=np.float64)
         for replica, (number, shard) in product(range(len(gradients)), enumerate(self.shards)):
             part = gradients[replica][shard]
-            blocks = reference.blocks(part.shape, self.settings.get("chunk", 64), 1) * self.settings.get("scaling", 0)
+            blocks = reference.blocks(part.shape, self.settings.get("chunk", 64), 1) * self.settings.get(
+                "grad_scaling", 0
+            )
             for block, (index, _) in enumerate(blocks):
                 matrix = reference.as_matrix(part)
                 matrix[index] = self.scalings[replica, number, block](matrix[index])

@@ -145,7 +145,7 @@ def the_adaptive_step_follows_the_equations(kernel):
                 replicas[replica][number].gradient = placed(kernel, gradients[replica])
                 for block, (index, _) in enumerate(reference.blocks(shape, 64, 8)):
                     gradient[index] = scalings[number, replica, block](gradient[index])
-            settings = {"chunk": 64, "topk": 8, "momentum_decay": 0.5, "subtract": 0.25, "merge": "agreement"}
+            settings = {"chunk": 64, "topk": 8, "momentum_decay": 0.5, "subtract": 0.25, "merge_rule": "agreement"}
             momenta[number], direction, clear = reference.demo(momenta[number], gradients, tolerance=1e-5, **settings)
             assert clear.all()
             direction[::3] = 0
