@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -57,6 +57,10 @@ def on_ranks(replicas, shards, function, *args):
         futures = [
             pool.submit(_call, (rank, replicas, shards, port), function, args) for rank in range(replicas * shards)
         ]
+        if failed := [each for each in wait(futures, return_when=FIRST_EXCEPTION).done if each.exception()]:
+            for process in multiprocessing.active_children():  # or they would wait for the one that has failed
+                process.kill()
+            failed[0].result()
         return [future.result() for future in futures]
 
 

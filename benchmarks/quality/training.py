@@ -102,11 +102,11 @@ def _batch(split, rows):
 def _evaluate(run, split):
     """The mean loss, and for a classifier its accuracy. The batches do not depend on the number of processes."""
     batches, sums = torch.arange(len(split["labels"])).chunk(16), torch.zeros(2)
-    model = run.model.eval()
+    model, classifier = run.model.eval(), split["labels"].ndim == 1
     for rows in batches[dist.get_rank() :: dist.get_world_size()]:
         output = model(**(batch := _batch(split, rows)))
         sums[0] += output.loss
-        if classifier := batch["labels"].ndim == 1:
+        if classifier:
             sums[1] += (output.logits.argmax(-1) == batch["labels"]).float().mean()
     model.train()
     reshard(model)
