@@ -81,7 +81,7 @@ def main():
                 if not links:
                     continue
                 net.shape(None, links[0][1])
-                planned = name in OURS and OURS[name].get("update") != "muon"  # the model does not know Muon
+                planned = name in OURS and resolve(OURS[name])["update"] != "muon"  # the model does not know Muon
                 work = planned and costs.measure_work(OURS[name], 2, CpuKernel(), torch.device("cpu"))
                 with Team(net, 2, shards, train, name, *sizes) as team:
                     for row in measure(net, team, alone, name, links, arguments.steps):

@@ -17,7 +17,7 @@ def line(row):
     figures = (
         f"{row['seconds']:.2f} s, {ratio(row):.2f}x, {row['bytes'] / 1e6:.3f} MB, peak {row['memory'] / 1e6:.0f} MB"
     )
-    return f"{row['name']:<22}{place:<30}{figures}{planned}"
+    return f"{row['name']:<24}{place:<30}{figures}{planned}"
 
 
 def _by(rows, key):
