@@ -85,7 +85,7 @@ REFUSALS = {
     "everywhere": ("whole on any node", "checksum"),
     "newer": ("format 3", "Upgrade"),
     "mistyped": ("checkpoint-7", "check the path"),
-    "settings": ("topk is 128", "here it is 16"),
+    "settings": ("topk is 120", "here it is 16"),
     "model": ("wpe.weight", "[33, 68]"),
     "one node": ("differ in resume_from_checkpoint",),
 }

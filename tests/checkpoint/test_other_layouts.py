@@ -51,7 +51,7 @@ CASES = {
 PRIVATE = {
     "adaptive_demo": {"momentum", "scales", "own weights", "own_pending_7"},
     "demo": {"momentum"},
-    "local steps": {"own weights", "exp_avg", "exp_avg_sq"},
+    "local steps": {"own weights", "own_marks", "exp_avg", "exp_avg_sq"},
 }
 
 

@@ -161,11 +161,12 @@ def peak_temporaries(kernel, method, rows):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "method"), [("cpu", "adaptive_demo"), ("torch", "adaptive_demo"), ("torch", "dense")]
+    ("kernel", "method", "bits_per_row"),
+    [("cpu", "adaptive_demo", 1), ("torch", "adaptive_demo", 1), ("torch", "dense", 0)],
 )
-def test_temporaries_do_not_grow_with_the_model(kernel, method):
+def test_temporaries_do_not_grow_with_the_model_but_for_its_marks(kernel, method, bits_per_row):
     small, large = (run(peak_temporaries, kernel, method, rows)[0] for rows in (2048, 16384))
-    assert 0 < large == small
+    assert small > 0 and large - small == bits_per_row * (16384 - 2048) / 8
 
 
 def test_zero_gradients_move_nothing_but_by_weight_decay():

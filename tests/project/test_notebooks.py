@@ -116,14 +116,15 @@ def test_choosing_a_method():
     assert all(result["loss"] < 0.6 * ran.untrained for result in ran.measured.values())
     assert ran.measured["dense"]["loss"] < ran.alone
 
-    # docs/methods.md gives these for full blocks; the toy's vectors and the payloads' trailers add a little.
+    # docs/methods.md gives these for full blocks; the toy's vectors, marks and payloads' trailers add a little.
     documented = {"dense": 4, "adaptive_demo": 0.030, "diloco": 0.133, "streaming_diloco": 0.017, "sparseloco": 0.0024}
     sent = {name: result["bytes_per_step"] / ran.toy_parameters for name, result in ran.measured.items()}
     assert sent == pytest.approx(documented, rel=0.1)
     assert ran.third_node == pytest.approx({name: 4 / 3 if name in ("dense", "diloco") else 2 for name in sent}, 1e-3)
 
     # By hand: at 200 Mbit/s, a byte for each of 1e9 parameters takes 40 s. Four fragments hide 2 s each in 30 steps.
-    waits = {"dense": 240, "diloco": 8} | {name: 3 * 40 * sent[name] for name in ("adaptive_demo", "sparseloco")}
+    waits = {"dense": 240, "diloco": 1.5 * 40 * sent["diloco"]}
+    waits |= {name: 3 * 40 * sent[name] for name in ("adaptive_demo", "sparseloco")}
     waits["streaming_diloco"] = 3 * 40 * sent["streaming_diloco"] - 4 * 2 / 30
     assert ran.seconds == pytest.approx({name: 2 + wait for name, wait in waits.items()}, rel=1e-3)
     assert [name for name, seconds in ran.on_a_fast_link.items() if seconds <= 2] == ["streaming_diloco"]

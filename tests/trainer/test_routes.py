@@ -45,11 +45,11 @@ def build_trainer(route, model):
     kind, extra = {
         "ours": lambda: (DetonationTrainer, {}),
         "ours with an optimizer": lambda: (DetonationTrainer, {"optimizers": (FlexDeMo(model, lr=LR), None)}),
-        "mixin": lambda: (Mixed, {"detonation": DetonationConfig(topk=128)}),
+        "mixin": lambda: (Mixed, {"detonation": DetonationConfig(topk=120)}),
         "stock": lambda: (Trainer, {"optimizers": (FlexDeMo(model, lr=LR), None)}),
         "stock with parameters": lambda: (Trainer, {"optimizers": (FlexDeMo(model.parameters(), lr=LR), None)}),
         "stock with a class": lambda: (Trainer, {"optimizer_cls_and_kwargs": (FlexDeMo, {"lr": LR})}),
-        "stock with a callback": lambda: (Trainer, {"callbacks": [callback(DetonationConfig(topk=128))]}),
+        "stock with a callback": lambda: (Trainer, {"callbacks": [callback(DetonationConfig(topk=120))]}),
         "subclass": lambda: (Counting, {"optimizers": (FlexDeMo(model, lr=LR), None), "callbacks": [callback]}),
     }[route]()
     args = arguments(learning_rate=LR, use_cpu=route == "stock", **RUN)
