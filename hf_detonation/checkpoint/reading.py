@@ -18,13 +18,16 @@ from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from ..optimizer import guesses
 from ..optimizer.announcement import say
+from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.state_kinds import is_private
-from . import changes, json_values
+from . import changes, json_values, new_rates
 from .choosing import Choice
 from .files import Damaged
 from .model_facts import compare_models, describe_models
 from .shards import Layout, SavedReplica
 from .snapshot import Run, state_key
+
+_NAMED = 4
 
 
 class Checkpoint:
@@ -36,6 +39,8 @@ class Checkpoint:
         self._source, self._owns_state = choice.sources[link.index], choice.owns_state[link.index]
         # The first with a state of its own passes the shared state on to the replicas whose disks have none.
         self._chain = [choice.owns_state.index(True), *(r for r, source in enumerate(choice.sources) if source is None)]
+        self.rate_factors: dict[FlexDeMo, list[float]] = {}
+        """After `restore`, for the optimizers that have changed their method."""
         text, tensors = b"", {}
         with self._reading() as saved:
             if saved is not None:
@@ -55,6 +60,10 @@ class Checkpoint:
             changed = self._check_configs(run)
             anew = self._take_saved_settings(run)
             self._check_optimizers(run, anew)
+        for index in anew:
+            optimizer, values = run.optimizers[index], self.values["optimizers"][index]
+            self.rate_factors[optimizer] = new_rates.factors(optimizer, values)
+            self.values["optimizers"][index] = new_rates.of_optimizer(values, self.rate_factors[optimizer])
         changes.warn_of(changed + self._take_first_rates(run))
         self._warn_unless_exact()
         shared: list[Tensor] = []
@@ -79,6 +88,14 @@ class Checkpoint:
                 optimizer.load_state_dict(state | {"owner": optimizer._owner(), "tiles_shards": False})
                 if not takes_local_steps(optimizer._settings):
                     guesses.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
+
+    def restore_object(self, target: Any, state: Any) -> None:
+        """After `restore`. `target` has a `load_state_dict`, and may be a scheduler within Accelerate's wrappers."""
+        optimizer = getattr(getattr(target, "scheduler", target), "optimizer", None)
+        for own, factors in self.rate_factors.items():
+            if getattr(optimizer, "optimizer", optimizer) is own and isinstance(state, Mapping):
+                state = new_rates.of_scheduler(state, factors)
+        target.load_state_dict(state)
 
     def restore_weights(self, run: Run) -> None:
         """Only the weights that all replicas share."""
@@ -185,7 +202,8 @@ class Checkpoint:
                 anew.append(index)
                 said = (
                     f"had method={saved['settings']['method']!r}, and goes on with method={before['method']!r}. It "
-                    "keeps the shared weights and its place in the run, and the optimizer's state starts anew."
+                    "keeps the shared weights and its place in the run, takes this script's learning rate, and the "
+                    "optimizer's state starts anew."
                 )
             elif settings.adopt(saved["settings"]):
                 if taken := [
@@ -207,6 +225,8 @@ class Checkpoint:
         for optimizer, values in zip(run.optimizers, self.values["optimizers"], strict=True):
             saved = values.get("first_rates") or map(_unscheduled, values["param_groups"])
             for group, rates in zip(optimizer._run.groups, saved, strict=True):
+                if optimizer in self.rate_factors:
+                    rates = {name: value for name, value in rates.items() if name != "lr"}
                 changed |= dict.fromkeys(changes.differences(rates, group.first_rates, restored=rates))
                 group.first_rates |= rates
         return list(changed)
@@ -236,12 +256,14 @@ class Checkpoint:
         )
 
     def _compare(self, theirs: Mapping[str, Any], ours: Mapping[str, Any], way_out: str) -> None:
-        for name in {**theirs, **ours}:
-            if theirs.get(name) != ours.get(name):
-                raise ValueError(
-                    f"In {self._choice.folder}, {name} is {theirs.get(name, 'absent')}; here it is "
-                    f"{ours.get(name, 'absent')}. {way_out}"
-                )
+        # Several, since the first may only follow from the one that the user changed.
+        found = [
+            f"{name} is {theirs.get(name, 'absent')}; here it is {ours.get(name, 'absent')}"
+            for name in {**theirs, **ours}
+            if theirs.get(name) != ours.get(name)
+        ]
+        if found:
+            raise ValueError(f"In {self._choice.folder}, {'. And '.join(found[:_NAMED])}. {way_out}")
 
     def _warn_unless_exact(self) -> None:
         choice, saved = self._choice, (self._manifest.replicas, self._manifest.shard_size)

@@ -90,7 +90,7 @@ class LoopState:
         for kind, own in objects.items():
             for each, state in zip(own, values["objects"][kind], strict=False):
                 if state or kind != "scalers":
-                    each.load_state_dict(state)
+                    saved.restore_object(each, state)
         for loader, state in zip(prepared.loaders, values["loaders"], strict=False):
             self._loaders.restore(loader, state)
         accelerator.step, accelerator.project_configuration.iteration = values["step"], values["iteration"] + 1

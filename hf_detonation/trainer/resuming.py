@@ -94,9 +94,9 @@ class Resumption:
             raise ValueError(f"{choice.folder} is from accelerator.save_state; use load_state for it.")
         self.position, self.random_state = DataPosition(**self._values["data_order"]), self._values["random"]
         if "setup" in self._values:
-            self._changes = changes.differences(self._values["setup"], describe_arguments(trainer), RESTORED)
+            self._arguments = self._values["setup"], describe_arguments(trainer)
         else:
-            self._changes = changes.differences(self._values["arguments"], describe_as_text(trainer), RESTORED)
+            self._arguments = self._values["arguments"], describe_as_text(trainer)
 
     @contextmanager
     def state_folder(self) -> Iterator[str]:
@@ -129,10 +129,11 @@ class Resumption:
         trainer, values = self._trainer, self._values
         self._saved.restore(run_of(trainer))
         trainer._integration.load_state_dict(values.get("integration", {}))
-        trainer.lr_scheduler.load_state_dict(values["scheduler"])
+        self._saved.restore_object(trainer.lr_scheduler, values["scheduler"])
         if trainer.accelerator.scaler is not None and values["scaler"]:
             trainer.accelerator.scaler.load_state_dict(values["scaler"])
-        changes.warn_of(self._changes)
+        restored = set(RESTORED) - {"learning_rate"} if self._saved.rate_factors else RESTORED
+        changes.warn_of(changes.differences(*self._arguments, restored))
 
     def begin(self) -> None:
         """What Trainer resets just before the first step."""
