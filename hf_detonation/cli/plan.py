@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config.validation import check_number, check_whole
 
-# In the order of their pretraining losses in docs/results.md. The first that is fast enough is the one to choose.
+# Plain AdamW, and then in the order of their pretraining losses in docs/results.md. The first that is fast enough wins.
 CANDIDATES: list[dict[str, Any]] = [
     {"method": "dense"},
     {"method": "adaptive_demo"},
@@ -68,7 +68,7 @@ def run(arguments: Namespace) -> None:
     if cost.step_seconds > FAST_ENOUGH * cluster.step_seconds * 1.000001:
         print("No method hides this link. Longer steps would: raise gradient_accumulation_steps, or sync_every.")
     if best not in CANDIDATES[:3]:
-        print("In short pretraining runs, the rows below the third ended 7% or more above AdamW's loss.")
+        print("In short pretraining runs, the measured rows below the third ended 7% or more above AdamW's loss.")
         print("`--method muon_demo` ended below it with an eighth of the default's bytes, but its arithmetic is not")
         print("modelled here. docs/results.md has each method's loss and learning rate.")
     print(f"Choose    DetonationConfig({', '.join(f'{name}={value!r}' for name, value in best.items())})")

@@ -47,7 +47,7 @@ class DetonationConfig:
     momentum_decay: float | None = _setting("The share of the momentum that outlives an exchange.")
     subtract: float | None = _setting("The share of a sent value that leaves the momentum.")
     value_bits: int | None = _setting("Bits per sent value: 32, 16, 8, 4, 2 or 1.")
-    merge_rule: str | None = _setting(f"What the sum of the replicas' blocks is divided by: {', '.join(MERGES)}.")
+    merge_rule: str | None = _setting(f"How the replicas' blocks become one: {', '.join(MERGES)}.")
     grad_scaling: bool | None = _setting("Divide the gradient by its running RMS before it joins the momentum.")
     betas: list[float] | None = _setting("AdamW's two decay rates.")
     eps: float | None = _setting("AdamW's epsilon.")

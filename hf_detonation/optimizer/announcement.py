@@ -24,8 +24,8 @@ def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: fl
     say(f"method {method}, {layout}, {traffic}.", topology)
     if implies_demo:
         say(
-            "the method is demo, since settings such as replicator or update are given without one. It needs a higher "
-            "learning rate than AdamW; to keep your rate, add method='adaptive_demo'.",
+            "the method is demo, since settings such as replicator or update are given without one. It may need a "
+            "higher learning rate than AdamW; to keep your rate, add method='adaptive_demo'.",
             topology,
         )
 
