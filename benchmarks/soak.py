@@ -20,6 +20,9 @@ from pathlib import Path
 from soak_nodes import SAVE_STEPS, SHARDS, STEPS, TIMEOUT_SECONDS, Hang, Nodes
 
 METHODS = [
+    "--method adaptive_demo",
+    "--method adaptive_demo --delay 1",
+    "--method muon_demo --sync_every 3",
     "--method demo",
     "--method demo --update muon --value_bits 2 --delay 1",
     "--method dense",
