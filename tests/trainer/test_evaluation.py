@@ -23,10 +23,13 @@ def translator():
 
 
 def pairs():
-    """The answer to the third and the fourth row is empty, so the second of four ranks finishes at once."""
+    """The answer to the third and the fourth row is empty, so the second of four ranks finishes at once.
+
+    A question has two kinds of token: over equal ones, the encoder's attention would get no gradient.
+    """
     lengths = [5, 3, 0, 0, 6, 2, 4]
     return [
-        {"input_ids": [10 + i] * (i + 2), "labels": [*range(30 + 9 * i, 30 + 9 * i + n), END]}
+        {"input_ids": [10 + i] * (i + 1) + [END], "labels": [*range(30 + 9 * i, 30 + 9 * i + n), END]}
         for i, n in enumerate(lengths)
     ]
 
