@@ -1,5 +1,6 @@
 """Train one Hugging Face model on several machines over an ordinary network."""
 
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -57,5 +58,16 @@ def _construct_trainer(original: Callable[..., None], trainer: Any, /, *args: An
         original(trainer, *args, **kwargs)
 
 
+def _construct_state(original: Callable[..., None], state: Any, /, *args: Any, **kwargs: Any) -> None:
+    known = state.initialized
+    original(state, *args, **kwargs)
+    if not known and os.environ.get("HF_DETONATION_SEAT"):
+        from .plugin.open_world import show_whole_run
+
+        show_whole_run()
+
+
 # Here, since a script that hands FlexDeMo to transformers' own Trainer imports no layer above the optimizer.
 wrap_constructor("transformers.trainer", "Trainer", _construct_trainer)
+if os.environ.get("HF_DETONATION_SEAT"):  # `hf-detonation launch` has started this process
+    wrap_constructor("accelerate.state", "PartialState", _construct_state)

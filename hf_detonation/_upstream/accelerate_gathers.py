@@ -1,6 +1,7 @@
 """Keeps the gathers that one library asks of Accelerate inside the replica."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,28 +15,36 @@ from torch import Tensor
 from ..distributed.channel import as_bytes
 from ..distributed.topology import Topology
 from .patching import changed
+from .trl_internals import STABLE_MODULES
 
 _GO_BETWEENS = ("accelerate.", "hf_detonation.plugin.prepare", __name__)
 
 
 @contextmanager
-def gathering_in_replica(accelerator: Any, topology: Topology, callers: str) -> Iterator[None]:
+def gathering_in_replica(accelerator: Any, topology: Topology, callers: str | None) -> Iterator[None]:
     """Modules whose names start with `callers` get what a gather would give if every replica had this one's values.
 
-    So the result keeps its shape, a process finds its own rows at its own place, and means stay means.
+    So the result keeps its shape, a process finds its own rows at its own place, and means stay means. With no
+    `callers` that goes for every module, and the node's processes may hand in unequal numbers of rows.
     """
+    replica, ranks = topology.replica, topology.replica_ranks[topology.link.index]
+    everywhere = [(rank - ranks[0]) % replica.size for rank in range(topology.world.size)]
+    # Where nodes split the rows, a node's values stand for a node, however many processes it has.
+    places = everywhere if callers else [*range(replica.size)] * topology.link.size
 
     def gather_one(tensor: Tensor) -> Tensor:
         own = torch.atleast_1d(tensor.detach()).contiguous()
-        everyone = topology.replica.start_gather(as_bytes(own)).wait() if own.numel() else own
-        rows = everyone.view(own.dtype).view(topology.replica.size * len(own), *own.shape[1:])
-        return torch.cat([rows] * topology.link.size)
+        lengths = [len(own)] * replica.size if callers else [each for (each,) in replica.gather_numbers([len(own)])]
+        own = torch.cat([own, own.new_zeros(max(lengths) - len(own), *own.shape[1:])])
+        everyone = replica.start_gather(as_bytes(own)).wait() if own.numel() else own
+        rows = everyone.view(own.dtype).view(replica.size, *own.shape)
+        return torch.cat([rows[place, : lengths[place]] for place in places])
 
     def gather_objects(objects: list[Any]) -> list[Any]:
         everyone = [objects] * topology.replica.size
         if topology.replica.group is not None:  # pickles, as Accelerate sends them, but they stay on this machine
             dist.all_gather_object(everyone, objects, group=topology.replica.group)
-        return [each for own in everyone for each in own] * topology.link.size
+        return [each for place in places for each in everyone[place]]
 
     def reduce(tensors: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduce_one(tensor: Tensor) -> Tensor:
@@ -46,7 +55,14 @@ def gathering_in_replica(accelerator: Any, topology: Topology, callers: str) -> 
         return recursively_apply(reduce_one, tensors, error_on_other_type=True)
 
     def choose(ours: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return (ours if _caller().startswith(callers) else original)(*args, **kwargs)
+        caller = _caller()
+        if not callers and topology.link.size > 1 and not caller.startswith((STABLE_MODULES, "transformers.")):
+            warnings.warn(
+                "The nodes split each step's rows, so a gather amid a step reaches this node's processes alone. If the "
+                "loss needs the rows of all, override the Trainer's _get_train_sampler, which turns the split off.",
+                stacklevel=2,
+            )
+        return (ours if caller.startswith(callers or "") else original)(*args, **kwargs)
 
     gather = partial(recursively_apply, gather_one, error_on_other_type=True)
     with (

@@ -42,6 +42,10 @@ def enable_fsdp(device: torch.device, local_rank: int) -> None:
     )
 
 
+def set_processes(processes: int, rank: int, local_rank: int) -> None:
+    PartialState._shared_state.update(num_processes=processes, process_index=rank, local_process_index=local_rank)
+
+
 class Prepared(NamedTuple):
     models: list[nn.Module]
     optimizers: list[Any]

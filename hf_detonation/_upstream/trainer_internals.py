@@ -1,7 +1,7 @@
 """What we read, set and call of a Trainer's private names. `trainer_overrides.py` has the methods that we override."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +65,28 @@ def is_overridden(trainer: Any, *methods: str, known: tuple[str, ...] = ()) -> b
 
 def counts_labels_itself(trainer: Any) -> bool:
     return is_overridden(trainer, "_get_num_items_in_batch")
+
+
+def makes_own_batches(trainer: Any) -> bool:
+    """Or counts their tokens in its own way, with a gather for each."""
+    return is_overridden(trainer, "get_train_dataloader", "_get_train_sampler") or counts_inputs_itself(trainer)
+
+
+def shifts_labels(trainer: Any) -> bool:
+    """Whether the model's loss leaves out each row's first label. Early versions do not tell."""
+    return getattr(trainer, "_loss_shifts_labels", False)
+
+
+@contextmanager
+def accumulating(trainer: Any, model: Any) -> Iterator[None]:
+    """As Trainer runs a micro-batch that is not the last of its step."""
+    state = trainer.accelerator.gradient_state
+    state._set_sync_gradients(False)
+    try:
+        with nullcontext() if state.plugin_kwargs.get("sync_each_batch") else trainer.accelerator.no_sync(model):
+            yield
+    finally:
+        state._set_sync_gradients(True)
 
 
 def count_inputs(trainer: Trainer, batches: list[Any]) -> int:

@@ -17,7 +17,8 @@ The files:
 The keys of the manifest:
 - `format_version` is 2.
 - `id` is the time of the save in nanoseconds, raised if needed to be later than that of the checkpoints beside it.
-- `replicas` and `shard_size` give the layout.
+- `replicas` and `shard_size` give the layout. If the replicas are unequal, `shard_sizes` gives the size of each, and
+  `shard_size` the largest.
 - `launches` lets a restarted command recognise its own checkpoints.
 - `tensors` gives, by name, the shape, whether it is sharded, whether it is trained, and all its names if it is tied.
 - `frozen` gives, by name, a fingerprint of each frozen weight that is left out. Resuming on other frozen weights is an

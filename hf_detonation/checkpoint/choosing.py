@@ -66,7 +66,7 @@ def choose(
         save_id: (rank, name) for rank, each in reversed(list(enumerate(lists))) for save_id, name in each["ids"]
     }
     if named and len(holders) > 1 and not all(max(holders) in disk.begun for disk in histories if disk.newest):
-        agreement.agree(world, {"the name of the checkpoint to resume from": path.name})
+        agreement.agree(world, {"the name of the checkpoint to resume from": path.name}, lasting=False)
 
     best, tried = None, {}
     away: set[int] = set()
@@ -133,7 +133,7 @@ def _examine(
 
     def check(saved: int, contents: bool) -> None:
         try:
-            for shard in range(shard_index, manifest.shard_size, shards):
+            for shard in range(shard_index, manifest.layout[saved], shards):
                 for name in manifest.shard_files(saved, shard):
                     files.verify(folder, name, [manifest.files[name]], contents)
         except Damaged as error:

@@ -16,6 +16,7 @@ SHARD_FILES = "replica-*-shard-*"
 STAGING = ".unfinished-"
 REPLACED = "replaced"
 _MOST_BYTES = 1 << 26
+_OPTIONAL = {"follows": list[str], "shard_sizes": list[int]}
 
 
 class TensorInfo(NamedTuple):
@@ -45,7 +46,14 @@ class Manifest:
     """Configs, tokenizer and adapter. Replicas that share a disk write one name, so any one's entry is right."""
     follows: list[str] | None = None
     """What the saving disks held of the checkpoint before, as `replica-R-ID`. The first checkpoints lack it."""
+    shard_sizes: list[int] | None = None
+    """Of each replica, if they are unequal. `shard_size` is then the largest."""
     format_version: int = FORMAT_VERSION
+
+    @property
+    def layout(self) -> list[int]:
+        """The shard size of each replica."""
+        return self.shard_sizes or [self.shard_size] * self.replicas
 
     def shard_files(self, replica: int, shard: int) -> tuple[str, str]:
         return shard_files(self.id, replica, shard)
@@ -79,10 +87,12 @@ class Manifest:
                 if body.pop("sha256") != _checksum(body) or version < 1:
                     raise ValueError("it does not match its checksum")
                 known = {
-                    each.name: _typed(body[each.name], each.type) for each in fields(cls) if each.name != "follows"
+                    each.name: _typed(body[each.name], each.type) for each in fields(cls) if each.name not in _OPTIONAL
                 }
-                follows = None if body.get("follows") is None else _typed(body["follows"], list[str])
-                return cls(**known, follows=follows)._checked()
+                known |= {
+                    name: _typed(body[name], kind) for name, kind in _OPTIONAL.items() if body.get(name) is not None
+                }
+                return cls(**known)._checked()
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise Damaged(f"{path} is damaged: {error}") from error
         raise ValueError(
@@ -100,9 +110,14 @@ class Manifest:
             raise Damaged(f"{path} cannot be read: {error}") from error
 
     def _checked(self) -> "Manifest":
-        if min(self.replicas, self.shard_size) < 1 or len(self.files) != 2 * self.replicas * self.shard_size:
+        sizes = self.layout if 1 <= self.replicas <= len(self.files) else [0]
+        if min(sizes) < 1 or (len(sizes), max(sizes), 2 * sum(sizes)) != (
+            self.replicas,
+            self.shard_size,
+            len(self.files),
+        ):
             raise ValueError("its layout does not fit its files")
-        places = (divmod(rank, self.shard_size) for rank in range(self.replicas * self.shard_size))
+        places = ((replica, shard) for replica, size in enumerate(sizes) for shard in range(size))
         if self.files.keys() != {name for place in places for name in self.shard_files(*place)}:
             raise ValueError("its files have the wrong names")
         for name, entries in self.model_files.items():

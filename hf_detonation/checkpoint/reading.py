@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ..config.settings import takes_local_steps
 from ..distributed import agreement
-from ..distributed.parameters import local
+from ..distributed.parameters import are_sharded, local
 from ..distributed.topology import Topology
 from ..optimizer import guesses
-from ..optimizer.announcement import say
+from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.state_kinds import is_private
 from . import changes, json_values, new_rates
@@ -44,7 +44,7 @@ class Checkpoint:
         text, tensors = b"", {}
         with self._reading() as saved:
             if saved is not None:
-                shard = replica.index % self._manifest.shard_size
+                shard = replica.index % saved.shard_size
                 text, file = saved.path(shard, values=True).read_bytes(), saved.file(shard)
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys() if key.startswith("values/")}  # noqa: SIM118
         if len(self._chain) > 1:
@@ -66,7 +66,7 @@ class Checkpoint:
             self.values["optimizers"][index] = new_rates.of_optimizer(values, self.rate_factors[optimizer])
         changes.warn_of(changed + self._take_first_rates(run))
         self._warn_unless_exact()
-        shared: list[Tensor] = []
+        shared: list[tuple[Tensor, str]] = []
         with self._reading() as saved:
             states = [
                 optimizer._without_state(self.values["optimizers"][index])
@@ -75,7 +75,7 @@ class Checkpoint:
                 for index, optimizer in enumerate(run.optimizers)
             ]
             weights = self._read_weights(saved, run)
-        agreement.equalise(self._topology.link, weights + shared, self._chain)
+        self._pass_on(weights + shared, run)
         with self._reading() as saved:
             for optimizer, state in zip(run.optimizers, states, strict=True):
                 names = [name for group in run.groups_of(optimizer) for name in group]
@@ -102,7 +102,12 @@ class Checkpoint:
         self._check_models(run)
         with self._reading() as saved:
             weights = self._read_weights(saved, run)
-        agreement.equalise(self._topology.link, weights, self._chain)
+        self._pass_on(weights, run)
+
+    def _pass_on(self, named: list[tuple[Tensor, str]], run: Run) -> None:
+        """To the replicas whose disks have none. Each tensor comes with the name of its weight."""
+        sharded = are_sharded([run.tensors[name] for _, name in named])
+        agreement.equalise(self._topology.link, [tensor for tensor, _ in named], sharded, self._chain)
 
     @contextmanager
     def _reading(self) -> Iterator[SavedReplica | None]:
@@ -126,16 +131,18 @@ class Checkpoint:
                 )
             )
 
-    def _read_weights(self, saved: SavedReplica | None, run: Run) -> list[Tensor]:
+    def _read_weights(self, saved: SavedReplica | None, run: Run) -> list[tuple[Tensor, str]]:
         weights = {name: local(run.tensors[name]) for name in self._manifest.tensors}
         for name, weight in weights.items():
             self._read_into(weight, saved, f"weights/{name}", name)
         torch.autograd.graph.increment_version(
             [each for each in run.tensors.values() if isinstance(each, nn.Parameter)]
         )
-        return list(weights.values())
+        return [(weight, name) for name, weight in weights.items()]
 
-    def _read_optimizer(self, saved: SavedReplica | None, run: Run, index: int, shared: list[Tensor]) -> dict[str, Any]:
+    def _read_optimizer(
+        self, saved: SavedReplica | None, run: Run, index: int, shared: list[tuple[Tensor, str]]
+    ) -> dict[str, Any]:
         """Adds to `shared` what a replica may need from a peer. Without saved private state, it starts with zeros."""
         optimizer, values = run.optimizers[index], self.values["optimizers"][index]
         groups = zip(run.groups_of(optimizer), optimizer._run.groups, strict=True)
@@ -152,7 +159,7 @@ class Checkpoint:
                 if kind != "anchor" and (self._owns_state or not is_private(kind, settings)):
                     self._read_into(tensor, saved, state_key(index, kind, name), name, layout)
                 if kind != "anchor" and not is_private(kind, settings):
-                    shared.append(tensor)
+                    shared.append((tensor, name))
         progress = values["progress"] | ({} if self._owns_state else {"unreported_drops": 0})
         return values | {"state": states, "progress": progress}
 
@@ -266,13 +273,11 @@ class Checkpoint:
             raise ValueError(f"In {self._choice.folder}, {'. And '.join(found[:_NAMED])}. {way_out}")
 
     def _warn_unless_exact(self) -> None:
-        choice, saved = self._choice, (self._manifest.replicas, self._manifest.shard_size)
-        layout = self._topology.link.size, self._topology.replica.size
+        choice, saved, layout = self._choice, self._manifest.layout, self._topology.shard_sizes
         newcomers = [index for index, owns in enumerate(choice.owns_state) if not owns]
-        dropped = saved[0] - sum(choice.owns_state)
+        dropped = len(saved) - sum(choice.owns_state)
         notes = {
-            f"It was saved by {saved[0]} x {saved[1]} processes (replicas x shards), and there are now "
-            f"{layout[0]} x {layout[1]}.": saved != layout,
+            f"It was saved by {describe_layout(saved)}, and there are now {describe_layout(layout)}.": saved != layout,
             f"Replicas {newcomers} have no saved state of their own, and start with zero momentum.": newcomers,
             f"Replicas {self._chain[1:]} get the weights from replica {self._chain[0]}, over the link.": self._chain[
                 1:

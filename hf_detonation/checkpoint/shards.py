@@ -44,6 +44,7 @@ class SavedReplica(ExitStack):
     def __init__(self, folder: Path, manifest: Manifest, replica: int) -> None:
         super().__init__()
         self._folder, self._manifest, self._replica = folder, manifest, replica
+        self.shard_size = manifest.layout[replica]
         self._open: dict[int, Any] = {}
 
     def path(self, shard: int, values: bool = False) -> Path:
@@ -56,7 +57,7 @@ class SavedReplica(ExitStack):
 
     def read(self, key: str, info: TensorInfo, shard: int, shards: int, layout: Layout = Layout()) -> Tensor:  # noqa: B008
         """The `shard`-th of `shards` parts, flat. It may be backed by the file."""
-        before = self._manifest.shard_size
+        before = self.shard_size
         if not info.sharded:
             return self._get(key, shard % before, math.prod(layout.shape(info, None)))
         if layout.kind == "scales" and layout.chunk is None and shards != before:  # they tile a shard, and start anew
@@ -68,7 +69,7 @@ class SavedReplica(ExitStack):
         def entries(rows: int) -> int:
             return math.prod(layout.shape(info, rows))
 
-        first_format, before = self._manifest.format_version == 1, self._manifest.shard_size
+        first_format, before = self._manifest.format_version == 1, self.shard_size
         saved = layout._replace(chunk=None) if first_format else layout
         saved_rest = (first_format_shape(info.shape) if first_format else info.shape)[1:]
         # Between layouts, whole blocks only change places. Format 1 has other blocks, which must be transformed.

@@ -71,7 +71,8 @@ def save(
     manifest = Manifest(
         id=save_id,
         replicas=topology.link.size,
-        shard_size=replica.size,
+        shard_size=max(topology.shard_sizes),
+        shard_sizes=topology.shard_sizes if len(set(topology.shard_sizes)) > 1 else None,
         launches=sorted({launch for each in everyone for launch in each["launches"]}),
         tensors=run.describe_tensors(),
         frozen=frozen,

@@ -3,8 +3,13 @@
 import os
 import subprocess
 import sys
-from argparse import Namespace
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
+
+from .extras import require_open
+from .launch import count_processes, node_command
 
 VERDICTS = ("These machines can train together.", "These machines cannot train together yet.")
 
@@ -13,11 +18,14 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="check that the machines can train together, and measure their link",
-        description="Run this on every machine, with the flags that you give to `accelerate launch`.",
-        usage="hf-detonation doctor [--timeout_seconds N] --config_file FILE --machine_rank RANK [launch flags]",
+        description="Run this on every machine, with the flags that you give to `accelerate launch`. "
+        "For an open run, give --join instead, on one machine at a time.",
+        usage="hf-detonation doctor [--timeout_seconds N] --config_file FILE --machine_rank RANK [launch flags]\n"
+        "       hf-detonation doctor --join ADDRESS [--num_processes N]",
         allow_abbrev=False,
     )
     parser.add_argument("--timeout_seconds", type=int, default=120, help="how long to wait for the other machines")
+    parser.add_argument("--join", metavar="ADDRESS", help="test this machine against the coordinator of an open run")
     parser.set_defaults(run=run, passes_on_flags=True)
 
 
@@ -33,15 +41,39 @@ def run(arguments: Namespace) -> None:
         sys.exit(not healthy)
 
     wait = str(arguments.timeout_seconds)
+    examination = ["--module", "hf_detonation.cli", "doctor", "--timeout_seconds", wait]
+    if arguments.join:
+        sys.exit(not _examine_node(arguments, examination))
     command = [sys.executable, "-m", "accelerate.commands.launch", *arguments.flags, "--rdzv_conf", f"timeout={wait}"]
-    command += ["--max_restarts", "0", "--module", "hf_detonation.cli", "doctor", "--timeout_seconds", wait]
     print(f"Waiting up to {wait} seconds for the other machines.", flush=True)
-    ended = subprocess.run(command, capture_output=True, text=True)
+    ended = subprocess.run([*command, "--max_restarts", "0", *examination], capture_output=True, text=True)
     if any(verdict in ended.stdout for verdict in VERDICTS):
         print(ended.stdout, end="")
     else:
         print(_why_no_start(ended.stderr), "", VERDICTS[1], sep="\n")
     sys.exit(ended.returncode != 0)
+
+
+def _examine_node(arguments: Namespace, examination: list[str]) -> bool:
+    """The link to the coordinator, and then this machine's processes by themselves."""
+    require_open()
+    from ..membership.calls import Address
+    from .doctor_join import examine_link
+
+    parser = ArgumentParser(prog="hf-detonation doctor --join ADDRESS", allow_abbrev=False)
+    parser.add_argument("--num_processes", type=int)
+    processes = count_processes(parser.parse_args(arguments.flags).num_processes)
+    lines, healthy = examine_link(Address.parse(arguments.join))
+    print("\n".join(lines), flush=True)
+    if healthy:
+        with tempfile.TemporaryDirectory() as folder:
+            command, environment = node_command(processes, None, Path(folder))
+            ended = subprocess.run([*command, *examination], capture_output=True, text=True, env=environment)
+        found = [line for line in ended.stdout.splitlines() if line and line not in VERDICTS]
+        print("\n".join(found) or _why_no_start(ended.stderr))
+        healthy = ended.returncode == 0
+    print("\nThis machine can join the run." if healthy else "\nThis machine cannot join the run yet.")
+    return healthy
 
 
 def _why_no_start(errors: str) -> str:

@@ -15,11 +15,12 @@ import torch.distributed as dist
 
 from ..compression.kernels import choose_kernel
 from ..distributed import agreement
-from ..distributed.channel import Channel, gather_bytes, waiting_for
+from ..distributed.channel import Channel, gather_bytes
 from ..distributed.topology import Topology
+from ..distributed.waiting import waiting_for
+from ..membership import network
 from ..membership.launcher import check_launch
 from ..plugin import DetonationPlugin
-from . import network
 
 Facts = dict[str, Any]
 

@@ -80,7 +80,7 @@ def _whole_replica(folder: Path, manifest: Manifest) -> int:
         manifest.model_file(folder, name)
     errors = []
     for replica in range(manifest.replicas):
-        names = [name for shard in range(manifest.shard_size) for name in manifest.shard_files(replica, shard)]
+        names = [name for shard in range(manifest.layout[replica]) for name in manifest.shard_files(replica, shard)]
         try:
             for name in names:
                 files.verify(folder, name, [manifest.files[name]])

@@ -1,7 +1,7 @@
 """The rules that turn a direction into a weight change, in plain torch. The CPU kernel fuses the same rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ class Rates(NamedTuple):
     beta2: float = 0.0
     eps: float = 0.0
     step: int = 1
+    damping: float = 1.0
+    """What a scaled gradient is divided by, so that it counts for its replica's share of the step."""
 
     @property
     def corrected_lr(self) -> float:
@@ -56,11 +58,24 @@ class Rates(NamedTuple):
 TO_DIRECTION = Rule(), Rates(-1.0, 1.0)
 
 
-def update(weight: Tensor, direction: Tensor, moments: Sequence[Tensor], rule: Rule, rates: Rates) -> None:
+def exact_root(squares: Tensor) -> Tensor:
+    """Correctly rounded. A CPU's vector library may be off by the last bit, which in float64 does not show."""
+    return squares.double().sqrt_().float()
+
+
+def update(
+    weight: Tensor,
+    direction: Tensor,
+    moments: Sequence[Tensor],
+    rule: Rule,
+    rates: Rates,
+    sqrt: Callable[..., Tensor] = torch.sqrt,
+) -> None:
     """In place, on tensors of one shape. Spoils `direction`.
 
     Each operation rounds once. A fused multiply-add would round differently at the end of each row and of each
-    thread's share, so the bits would depend on how the work is cut.
+    thread's share, so the bits would depend on how the work is cut. Nothing is divided by a Python number, for which
+    CUDA would multiply and a CPU would not.
     """
     if rule.nesterov:
         direction.add_(moments[0].mul_(rates.beta1).add_(direction).mul(rates.beta1))
@@ -73,7 +88,7 @@ def update(weight: Tensor, direction: Tensor, moments: Sequence[Tensor], rule: R
         change = direction.sub(mean)
         mean.add_(change.mul_(1 - rates.beta1))
         square.mul_(rates.beta2).add_(direction.mul_(direction).mul_(1 - rates.beta2))
-        root = torch.sqrt(square, out=change).div_(rates.root_correction).add_(rates.eps)
+        root = sqrt(square, out=change).mul_(1 / rates.root_correction).add_(rates.eps)
         weight.sub_(torch.div(mean, root, out=root).mul_(rates.corrected_lr))
     elif rule.signed:
         weight.sub_(direction, alpha=rates.lr)

@@ -109,11 +109,14 @@ def close(payload: Tensor, dropped: int, fingerprint: int, summed: bool, notes: 
 
 def read_gathered(payloads: Tensor) -> Report:
     """`payloads` is on the host, with a row per replica."""
-    rows = payloads.numpy()
-    for replica, raw in enumerate(rows):
+    for replica, raw in enumerate(payloads.numpy()):
         if raw[-4:].view(np.uint32)[0] != zlib.crc32(raw[:-4].data):
             raise malformed(f"The payload of replica {replica} does not match its checksum")
-    counts, marks, _ = np.ascontiguousarray(rows[:, -TRAILER_BYTES:]).view(np.float32).T
+    return read_trailers(payloads)
+
+
+def read_trailers(payloads: Tensor) -> Report:
+    counts, marks, _ = np.ascontiguousarray(payloads.numpy()[:, -TRAILER_BYTES:]).view(np.float32).T
     return Report(_count(counts.sum()), bool((marks != marks[0]).any()))
 
 

@@ -12,6 +12,7 @@ from .settings import (
     METHODS,
     REPLICATOR_SETTINGS,
     SETTING_NAMES,
+    TRAINER_SETTINGS,
     UPDATE_SETTINGS,
     Settings,
     chosen_method,
@@ -29,7 +30,7 @@ def _setting(help_text: str) -> Any:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DetonationConfig:
-    """The settings of `FlexDeMo`, with `shard_size` and `overrides`, in a form that `HfArgumentParser` can parse.
+    """The settings of `FlexDeMo`, with a few for the Trainer, in a form that `HfArgumentParser` can parse.
 
     A setting left at `None` comes from the YAML file that `HF_DETONATION_CONFIG` names, if any, and else from the
     `method`. One that does not apply is an error.
@@ -60,18 +61,22 @@ class DetonationConfig:
     look_ahead: bool | None = _setting("Under delay, compute gradients where the replica's own payload would lead.")
     timeout_seconds: float | None = _setting("How long a process waits for a peer.")
     shard_size: int | None = _setting("Processes that share one replica. Default: all on a machine.")
+    global_batch_size: int | None = _setting(
+        "The rows of one step. Default: what the processes' own batches add up to."
+    )
     overrides: dict | str | None = _setting("Regular expressions on parameter names, each with settings; or JSON.")
 
     def __post_init__(self, seed: int | None) -> None:
         vars(self)["seed"] = seed
-        given = {name: plain_numbers(getattr(self, name)) for name in (*SETTING_NAMES, "shard_size", "overrides")}
+        given = {name: plain_numbers(getattr(self, name)) for name in (*SETTING_NAMES, *TRAINER_SETTINGS)}
         vars(self).update({"method": None} | settings_file.fill_in(given | {"method": chosen_method(self.method)}))
         with settings_file.blamed():
             if self.method is None:
                 self.method = IMPLIED[method_of(self)]
             resolve(optimizer_settings(self) | {"method": self.method})
-            if self.shard_size is not None:
-                check_whole("shard_size", self.shard_size, 1)
+            for name in ("shard_size", "global_batch_size"):
+                if getattr(self, name) is not None:
+                    vars(self)[name] = check_whole(name, getattr(self, name), 1)
             for _, settings in overrides_of(self):
                 resolve(settings, optimizer_settings(self) | {"method": self.method})
 

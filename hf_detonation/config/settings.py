@@ -66,6 +66,8 @@ _LOCAL_SETTINGS: Settings = {"outer_lr": 1.0, "outer_momentum": 0.0, "fragments"
 RUN_SETTINGS = ("method", "sync_every", "delay", "fragments", "timeout_seconds")
 _GROUP_SETTINGS = ("replicator", "update", *_BLOCKS, "rate", "seed", *ADAM_SETTINGS, "outer_lr", "outer_momentum")
 SETTING_NAMES = RUN_SETTINGS + _GROUP_SETTINGS + LATER_SETTINGS
+# `DetonationConfig` has these too.
+TRAINER_SETTINGS = ("shard_size", "global_batch_size", "overrides")
 
 
 def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
@@ -165,6 +167,8 @@ def _check_names(names: Iterable[str], in_group: bool) -> None:
     for name in names:
         if name == "shard_size":
             raise ValueError("shard_size is not an optimizer setting; pass it to DetonationPlugin or DetonationConfig.")
+        if name == "global_batch_size":
+            raise ValueError("global_batch_size is not an optimizer setting; pass it to a Trainer's DetonationConfig.")
         if name not in SETTING_NAMES:
             raise ValueError(f"There is no setting {name!r}; {suggest(name, SETTING_NAMES)}")
         if in_group and name in RUN_SETTINGS:

@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
-from .settings import SETTING_NAMES, Settings, resolve
+from .settings import SETTING_NAMES, TRAINER_SETTINGS, Settings, resolve
 from .validation import suggest
 
 VARIABLE = "HF_DETONATION_CONFIG"
-_KEYS = (*SETTING_NAMES, "shard_size", "overrides")
+_KEYS = (*SETTING_NAMES, *TRAINER_SETTINGS)
 _unread = ContextVar("unread", default=False)
 
 

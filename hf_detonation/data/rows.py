@@ -9,10 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import membership
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
-from ..membership.launcher import connect_world
 from .chosen_rows import ChosenRows
 from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample
@@ -70,7 +70,9 @@ def has_columns(
 
 
 def _world(timeout_seconds: float) -> Channel:
-    return connect_world(timeout_seconds, "data") if dist.is_initialized() else Channel(None, "the other processes")
+    if not dist.is_initialized():
+        return Channel(None, "the other processes")
+    return membership.current().connect_world(timeout_seconds, "data")
 
 
 def _select(arguments: DataArguments, columns: Columns) -> tuple[ChosenRows, ChosenRows]:

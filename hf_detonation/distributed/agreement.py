@@ -14,14 +14,20 @@ from torch import Tensor
 from .channel import Channel
 
 _HASHED_BYTES = 1 << 24
+_EQUALISED_ENTRIES = 1 << 28
 
 
-def agree(world: Channel, facts: Mapping[str, Any]) -> None:
-    """Stop every process, naming the difference, unless all hold the same `facts`. Every process must call this."""
+def agree(world: Channel, facts: Mapping[str, Any], lasting: bool = True) -> None:
+    """Stop every process, naming the difference, unless all hold the same `facts`. Every process must call this.
+
+    `lasting` facts depend neither on the layout nor on how far the run has come.
+    """
     digest = int(text_checksum(json.dumps(facts, sort_keys=True))[:15], 16)
     if len({own for (own,) in world.gather_numbers([digest])}) == 1:
+        world.on_agreement(facts if lasting else {})
         return
     everyone = world.gather_json(facts)
+    world.on_dispute(everyone)
     first = everyone[0]
     for rank, other in enumerate(everyone):
         for name in first | other:
@@ -68,11 +74,17 @@ def text_checksum(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def equalise(channel: Channel, tensors: Sequence[Tensor], chain: Sequence[int] | None = None) -> None:
-    """Give the members of `chain`, by default all, the first one's `tensors`, sending only those that differ."""
+def equalise(
+    channel: Channel, tensors: Sequence[Tensor], sharded: Sequence[bool], chain: Sequence[int] | None = None
+) -> None:
+    """Give the members of `chain`, by default all, the first one's `tensors`, sending only those that differ.
+
+    `sharded` says which of them are this process's part of a tensor that the node's processes divide.
+    """
     source, *others = range(channel.size) if chain is None else chain
     if not others or not tensors:
         return
-    sums = channel.gather_numbers([checksum(tensor) for tensor in tensors])
-    for tensor, of_members in zip(tensors, zip(*sums, strict=True), strict=True):
-        channel.relay(tensor, [source, *(other for other in others if of_members[other] != of_members[source])])
+    parts = channel.common_parts(tensors, sharded, _EQUALISED_ENTRIES)
+    sums = channel.gather_of_parts(parts, checksum) if parts else []
+    for part, of_members in zip(parts, zip(*sums, strict=True), strict=True):
+        channel.relay(part, [source, *(other for other in others if of_members[other] != of_members[source])])

@@ -5,37 +5,27 @@ cannot deadlock with FSDP's NCCL calls.
 """
 
 import json
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .waiting import waiting_for
+
 DIRECT_BYTES = 1 << 27
-_RELAY_BYTES = 1 << 24
-_GLOO_ERROR = re.compile("gloo/|caused pair closure")  # they have no class of their own
-_ADVICE = (
-    "Look for an earlier error in their logs, and check that they run the same steps and can reach this machine "
-    "(`hf-detonation doctor` tests that; GLOO_SOCKET_IFNAME chooses the network interface). "
-    "If they are only slow, raise timeout_seconds."
-)
+RELAY_BYTES = 1 << 24
+_MOST_JSON_BYTES = 1 << 28
+_MOST_RELAYED_BYTES = 1 << 32
 
 
-@contextmanager
-def waiting_for(peers: str, other_work: bool = False) -> Iterator[None]:
-    """Say what to check at a timeout or a closed connection. With `other_work`, not every error is one."""
-    try:
-        yield
-    except RuntimeError as error:
-        lost = not other_work or isinstance(error, dist.DistError) or _GLOO_ERROR.search(str(error))
-        if not lost or _ADVICE in str(error):
-            raise
-        raise RuntimeError(f"No answer from {peers}. {_ADVICE} The cause: {error}") from error
+class Work(Protocol):
+    def is_completed(self) -> bool: ...
+    def wait(self) -> Any: ...
 
 
 @dataclass
@@ -43,7 +33,7 @@ class Transfer:
     """A collective in flight."""
 
     peers: str
-    work: dist.Work | None
+    work: Work | None
     result: Tensor
     device: torch.device
 
@@ -67,6 +57,9 @@ class Channel:
 
     `bytes_sent` is what this process has handed to the network, without TCP's and gloo's headers.
     """
+
+    whole_nodes = False
+    """Whether its members are nodes, whose processes all make each call, and may be unequal in number."""
 
     def __init__(self, group: dist.ProcessGroup | None, peers: str) -> None:
         self.group = group
@@ -123,7 +116,7 @@ class Channel:
     def gather_json(self, value: Any) -> list[Any]:
         """Every member's `value`. JSON, because unpickling what a peer sent would run its code."""
         text = json.dumps(value).encode()
-        longest = max(length for (length,) in self.gather_numbers([len(text)]))
+        longest = _within(max(length for (length,) in self.gather_numbers([len(text)])), _MOST_JSON_BYTES)
         texts = self.start_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)).wait()
         return [json.loads(row.numpy().tobytes()) for row in texts]
 
@@ -144,7 +137,7 @@ class Channel:
         if self.index in chain:
             place, whole = chain.index(self.index), tensor.detach().contiguous()
             with waiting_for(self.peers):
-                for part in whole.view(-1).view(torch.uint8).split(_RELAY_BYTES):
+                for part in whole.view(-1).view(torch.uint8).split(RELAY_BYTES):
                     host = part.cpu()
                     if place > 0:
                         dist.recv(host, group=self.group, group_src=chain[place - 1])
@@ -160,9 +153,36 @@ class Channel:
     def relay_bytes(self, data: bytes, chain: Sequence[int]) -> bytes:
         """As `relay`, for bytes of any length. Members outside the chain keep their own."""
         (length,) = self.gather_numbers([len(data)])[chain[0]]
-        buffer = bytearray(data if self.index == chain[0] else length if self.index in chain else 1)
+        _within(length, _MOST_RELAYED_BYTES)
+        own = data[:length].ljust(length)  # with `whole_nodes`, the first process's are the ones that travel
+        buffer = bytearray(own if self.index == chain[0] else length if self.index in chain else 1)
         self.relay(torch.frombuffer(buffer, dtype=torch.uint8), chain)
-        return bytes(buffer) if self.index in chain else data
+        return bytes(buffer) if self.index in chain[1:] else data
+
+    def common_parts(self, tensors: Sequence[Tensor], sharded: Sequence[bool], most_entries: int) -> list[Tensor]:
+        """Views for `gather_of_parts` and `relay`. `sharded` says which of the tensors a node's processes divide."""
+        held = [torch.atleast_1d(tensor) for tensor in tensors if tensor.numel()]
+        return [part for tensor in held for part in tensor.split(rows_per_part(tensor, most_entries))]
+
+    def gather_of_parts(self, parts: Sequence[Tensor], number_of: Callable[[Tensor], int]) -> list[list[int]]:
+        """For every member, a number for each of its `common_parts`."""
+        return self.gather_numbers([number_of(part) for part in parts])
+
+    def on_agreement(self, facts: Mapping[str, Any]) -> None:
+        """All members have found that they hold these `facts`, which any that joins them must hold too."""
+
+    def on_dispute(self, everyone: Sequence[Mapping[str, Any]]) -> None:
+        """The members have found that their facts differ, and are about to stop."""
+
+
+def rows_per_part(tensor: Tensor, most_entries: int) -> int:
+    return max(1, most_entries // max(1, math.prod(tensor.shape[1:])))
+
+
+def _within(size: int, most: int) -> int:
+    if not 0 <= size <= most:
+        raise RuntimeError(f"A process has announced a message of {size} bytes, and at most {most} are taken.")
+    return size
 
 
 def goes_direct(payload_bytes: int, members: int) -> bool:

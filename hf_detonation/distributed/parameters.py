@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .channel import waiting_for
+from .waiting import THIS_NODE, waiting_for
 
 # The parameters for which this process has handed FSDP zeros in place of a gradient, since the last step.
 FILLED_IN = WeakIdKeyDictionary()
@@ -39,10 +39,14 @@ def all_to_all(
     sent = torch.cat(flat).to(mesh.device_type)  # offloaded shards go to the device first
     to_each, from_each = [sum(map(Tensor.numel, own)) for own in outgoing], list(map(sum, sizes))
     received = sent.new_empty(sum(from_each))
-    with waiting_for("the other processes of this node"):
+    with waiting_for(THIS_NODE):
         dist.all_to_all_single(received, sent, from_each, to_each, group=mesh.get_group())
     parts = received.to(device).split(from_each)
     return [part.split(list(own)) if own else () for part, own in zip(parts, sizes, strict=True)]
+
+
+def are_sharded(tensors: Sequence[Tensor]) -> list[bool]:
+    return [isinstance(tensor, DTensor) for tensor in tensors]
 
 
 def is_packed(parameter: Tensor) -> bool:

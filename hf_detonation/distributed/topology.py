@@ -16,12 +16,23 @@ class Topology:
     replica: Channel
     """The S processes of this replica."""
     link: Channel
-    """The R processes that hold this shard, in replica order."""
+    """The R processes that hold this shard, in replica order; or, if it has `whole_nodes`, the R replicas."""
     replica_ranks: list[list[int]]
     """The ranks of each replica."""
 
+    @property
+    def shard_sizes(self) -> list[int]:
+        return [len(ranks) for ranks in self.replica_ranks]
+
+    @property
+    def torch_replicas(self) -> list[list[int]]:
+        """The replicas that `torch.distributed` knows of, by its ranks. In an open run, that is this one alone."""
+        return [list(range(self.replica.size))] if self.link.whole_nodes else self.replica_ranks
+
     def start_gather(self, numbers: Sequence[float]) -> Callable[[], Tensor]:
         """Waits for this replica alone. The result waits for the others, and gives a float64 row for each process."""
-        here = self.replica.start_gather(torch.tensor(numbers, dtype=torch.float64, device="cpu")).wait()
-        transfer = self.link.start_gather(here.flatten())
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if self.link.whole_nodes:
+            return self.world.start_gather(own).wait
+        transfer = self.link.start_gather(self.replica.start_gather(own).wait().flatten())
         return lambda: transfer.wait().view(-1, len(numbers))

@@ -1,17 +1,21 @@
 """Gathers a sharded model inside its node, so that it saves as a plain one."""
 
 import json
+import os
+import tempfile
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from filelock import FileLock
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._upstream import model_internals
 from .._upstream.sentence_transformers_internals import without_example_outputs
+from ..distributed.agreement import text_checksum
 from ..distributed.channel import Channel
 from ..distributed.parameters import owners_of, reshard
 
@@ -44,10 +48,18 @@ def save_full_model(
     if replica.anywhere(write is not None):
         state = full_state_dict(model, keep=write is not None)
         if write is not None:
-            with writing_from(model, state):
-                write(state)
-            _record_fp32(model, Path(folder, "config.json"))
+            with _taking_turns(folder):
+                with writing_from(model, state):
+                    write(state)
+                _record_fp32(model, Path(folder, "config.json"))
         replica.total(0)  # or the others would be early for the next meeting
+
+
+def _taking_turns(folder: Any) -> FileLock:
+    """Every node of an open run writes the model, and several may run on one machine."""
+    return FileLock(
+        Path(tempfile.gettempdir(), f"hf_detonation-{os.getuid()}-{text_checksum(os.path.realpath(folder))}")
+    )
 
 
 def meet_to_save(replica: Channel) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .._upstream import fsdp_internals, gradient_hooks, model_internals, torch_internals
 from ..distributed import agreement
-from ..distributed.parameters import is_packed, local, owners_of
+from ..distributed.parameters import are_sharded, is_packed, local, owners_of
 from ..distributed.topology import Topology
 from ..optimizer.uncopied import Uncopied, do_nothing, wrap_uncopied
 from .collective_order import CollectiveOrder
@@ -105,7 +105,7 @@ class PreparedModel:
             tensors, self._unequal = self._unequal, []
             link = self.context.topology.link
             agreement.agree(link, {"the tensors added to the model": [list(tensor.shape) for tensor in tensors]})
-            agreement.equalise(link, [local(tensor) for tensor in tensors])
+            agreement.equalise(link, [local(tensor) for tensor in tensors], are_sharded(tensors))
 
     def _note_parameters(self) -> None:
         model, blocks = self.model, self.blocks

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from .._upstream import gradient_hooks, torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
-from ..distributed.parameters import is_packed, local, owners_of
+from ..distributed.parameters import are_sharded, is_packed, local, owners_of
 from ..distributed.topology import Topology
 from .precision import HALF, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
@@ -70,8 +70,8 @@ def shard_model(
         torch_internals.restore_class_name(layer, class_name)
     for old, module, name in hooked:
         gradient_hooks.carry(old, module.get_parameter(name))
-    tensors = (*model.parameters(), *model.buffers())
-    agreement.equalise(topology.link, [local(tensor) for tensor in tensors if tensor not in packed])
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in packed]
+    agreement.equalise(topology.link, [local(tensor) for tensor in tensors], are_sharded(tensors))
     return policy
 
 

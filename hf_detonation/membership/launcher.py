@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import warnings
-import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,11 +12,15 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from ..config.validation import either
-from ..distributed.channel import Channel, waiting_for
+from ..distributed import agreement
+from ..distributed.channel import Channel
 from ..distributed.topology import Topology
+from ..distributed.waiting import OTHER_NODES, THIS_NODE, waiting_for
+from .absence import Absence
 
 # By the default group, with which they are destroyed.
 _MADE: WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = WeakKeyDictionary()
+_WATCHED: WeakKeyDictionary[Any, Absence] = WeakKeyDictionary()
 
 
 def check_launch() -> None:
@@ -49,12 +52,22 @@ def connect_world(timeout_seconds: float, lane: str = "control") -> Channel:
     return world
 
 
+def choose_replica(world: Channel, shard_size: int | None) -> list[int]:
+    """Neighbouring ranks; by default, those of a machine. Every process must call this."""
+    per_machine = processes_per_machine(world)
+    shard_size = shard_size or per_machine
+    agreement.agree(world, {"shard_size": shard_size})
+    check_shard_size(shard_size, world.size, per_machine)
+    first = world.index - world.index % shard_size
+    return list(range(first, first + shard_size))
+
+
 def connect_replicas(world: Channel, own_replica: Sequence[int], timeout_seconds: float, lane: str) -> Topology:
     """Build the groups from the ranks that each process names as its replica. Every process must call this.
 
     Each `lane` has groups and a timeout of its own, and a few numbers never queue behind an exchange.
     """
-    named = world.gather_json(list(own_replica))
+    named, hosts = zip(*world.gather_json([list(own_replica), socket.gethostname()]), strict=True)
     replicas = [list(ranks) for ranks in sorted({tuple(ranks) for ranks in named})]
     if len({len(ranks) for ranks in replicas}) > 1 or sum(map(len, replicas)) != world.size:
         raise ValueError(
@@ -63,7 +76,10 @@ def connect_replicas(world: Channel, own_replica: Sequence[int], timeout_seconds
         )
     per_machine = processes_per_machine(world)
     check_shard_size(len(replicas[0]), world.size, per_machine)
-    _warn_of_idle_nodes(world, per_machine)
+    _warn_of_idle_nodes(max(world.size // per_machine, len(set(hosts))))
+    if world.size > per_machine and dist.group.WORLD not in _WATCHED:
+        machines = [range(first, first + per_machine) for first in range(0, world.size, per_machine)]
+        _WATCHED[dist.group.WORLD] = Absence(machines, hosts[::per_machine])
     return _connect_topology(world, replicas, timeout_seconds, lane)
 
 
@@ -72,18 +88,19 @@ def connect_lane(topology: Topology, timeout_seconds: float, lane: str) -> Topol
     return _connect_topology(topology.world, topology.replica_ranks, timeout_seconds, lane)
 
 
+def start_training() -> None:
+    """A launcher's world is fixed from the start."""
+
+
 def _connect_topology(world: Channel, replicas: list[list[int]], timeout_seconds: float, lane: str) -> Topology:
     holders = [list(ranks) for ranks in zip(*replicas, strict=True)]
-    replica = _connect(replicas, "the other processes of this node", timeout_seconds, lane)
-    link = _connect(holders, "the other nodes", timeout_seconds, lane)
+    replica = _connect(replicas, THIS_NODE, timeout_seconds, lane)
+    link = _connect(holders, OTHER_NODES, timeout_seconds, lane)
     forget_addresses(world)
     return Topology(world, replica, link, replicas)
 
 
-def _warn_of_idle_nodes(world: Channel, per_machine: int) -> None:
-    """Every process must call this. Processes that no launcher started do not say their machine, but their hosts do."""
-    hosts = {host for (host,) in world.gather_numbers([zlib.crc32(socket.gethostname().encode())])}
-    machines = max(world.size // per_machine, len(hosts))
+def _warn_of_idle_nodes(machines: int) -> None:
     for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "SLURM_STEP_NUM_NODES"):
         if (nodes := os.environ.get(name, "")).isdecimal() and int(nodes) > machines:
             warnings.warn(
@@ -134,7 +151,8 @@ def processes_per_machine(world: Channel) -> int:
     sizes, local_ranks = zip(*world.gather_numbers(own), strict=True)
     if len(set(sizes)) > 1:
         raise ValueError(
-            f"The machines run {either(sorted(set(sizes)))} processes; start the same number on every machine."
+            f"The machines run {either(sorted(set(sizes)))} processes; start the same number on every machine, or "
+            "start an open run with `hf-detonation launch --join`."
         )
     # A size of 1 may only mean that the launcher gave none.
     return min(sizes[0] if sizes[0] > 1 else max(local_ranks) + 1, world.size)

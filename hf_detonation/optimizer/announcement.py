@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..config.settings import describe, resolve
@@ -14,10 +14,7 @@ def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: fl
     preset = describe(resolve({"method": settings["method"]}))
     changes = ", ".join(f"{name}={value}" for name, value in describe(settings).items() if preset.get(name) != value)
     method = settings["method"] + (f" ({changes})" if changes else "")
-    layout, size = (
-        f"{topology.link.size} x {topology.replica.size} processes (replicas x shards)",
-        round(bytes_per_step),
-    )
+    layout, size = describe_layout(topology.shard_sizes), round(bytes_per_step)
     traffic = f"{size:,} bytes per step from each replica"
     if topology.link.size == 1:
         traffic = f"0 bytes per step, or {size:,} with a second replica"
@@ -28,6 +25,12 @@ def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: fl
             "higher learning rate than AdamW; to keep your rate, add method='adaptive_demo'.",
             topology,
         )
+
+
+def describe_layout(shard_sizes: Sequence[int]) -> str:
+    if len(set(shard_sizes)) == 1:
+        return f"{len(shard_sizes)} x {shard_sizes[0]} processes (replicas x shards)"
+    return f"{len(shard_sizes)} replicas of {' + '.join(map(str, shard_sizes))} processes"
 
 
 def say(text: str, topology: Topology) -> None:

@@ -1,6 +1,5 @@
 """Finds and repairs differences in what all replicas should hold alike. Mixed or faulty hardware can cause them."""
 
-import math
 import warnings
 import zlib
 from collections import Counter
@@ -11,11 +10,13 @@ from torch import Tensor
 
 from ..distributed.agreement import checksum
 from ..distributed.channel import Channel
+from .trained_params import TrainedParam
 
 STEPS_PER_CHECK = 32
 _WIDTH = 1021  # a prime, so that it shares no pattern with a tensor's own rows
 _REPAIR_ENTRIES = 1 << 20
 _NOT_FINITE = 0
+_MIXER, _MASK = 0x2545F491, (1 << 31) - 1
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> int:
@@ -31,20 +32,35 @@ def fingerprint(tensors: Sequence[Tensor]) -> int:
     return zlib.crc32(torch.cat(sums).cpu().numpy().data) if sums else 0
 
 
-def repair(link: Channel, tensors: Sequence[Tensor]) -> bool:
+def fingerprint_of(params: Sequence[TrainedParam], link: Channel, replica: Channel) -> int:
+    """Of their shared state, as the members of `link` can compare it. With `whole_nodes`, a collective of the node."""
+    if not link.whole_nodes:
+        return fingerprint([tensor for param in params for tensor in param.shared_tensors()])
+    # A sum over rows and columns with a factor for each place, which is the same however the rows are divided.
+    sums = []
+    for number, param in enumerate(params):
+        for kind, tensor in enumerate(param.shared_tensors()):
+            if tensor.numel() and (param.is_sharded or replica.index == 0):
+                table = tensor.contiguous().view(len(param.held), -1).view(torch.int32)
+                for axis, first in ((0, 0), (1, param.held.start)):
+                    lines = table.sum(axis, dtype=torch.int32).long()
+                    places = torch.arange(first, first + len(lines), device=lines.device) + 8 * number + 2 * kind + axis
+                    factors = (places * _MIXER & _MASK).square_() >> 31 | 1
+                    sums.append((lines * factors & 0xFFFFFFFF).sum())
+    total = replica.total(int(torch.stack(sums).sum()) & 0xFFFFFFFF if sums else 0) & 0xFFFFFFFF
+    return zlib.crc32(total.to_bytes(4, "little"))
+
+
+def repair(link: Channel, replica: Channel, params: Sequence[TrainedParam]) -> bool:
     """Whether anything differed. Every member of `link` must call this.
 
     A part that differs takes its most common finite value; in a tie, that of the lowest replica.
     """
-    if link.size == 1 or len({own for (own,) in link.gather_numbers([fingerprint(tensors)])}) == 1:
+    if link.size == 1 or len({own for (own,) in link.gather_numbers([fingerprint_of(params, link, replica)])}) == 1:
         return False
-    parts = [
-        part
-        for tensor in tensors
-        if tensor.numel()
-        for part in torch.atleast_1d(tensor).split(max(1, _REPAIR_ENTRIES // math.prod(tensor.shape[1:])))
-    ]
-    sums = link.gather_numbers([checksum(part) if part.isfinite().all() else _NOT_FINITE for part in parts])
+    shared = [(tensor, param.is_sharded) for param in params for tensor in param.shared_tensors()]
+    parts = link.common_parts([tensor for tensor, _ in shared], [sharded for _, sharded in shared], _REPAIR_ENTRIES)
+    sums = link.gather_of_parts(parts, lambda part: checksum(part) if part.isfinite().all() else _NOT_FINITE)
     changed: set[int] = set()
     entries = 0
     for part, of_members in zip(parts, zip(*sums, strict=True), strict=True):

@@ -1,5 +1,6 @@
 """The schedule with an exchange in every step."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..distributed.parameters import local
 from . import guesses
 from .progress import Pending
 from .schedule import Schedule
+from .trained_params import TrainedParam
 from .updater import Gradients
 
 
@@ -31,7 +33,7 @@ class EveryStep(Schedule):
         self.keep_edits()
         present = {number for number, gradient in enumerate(gradients) if gradient is not None}
         usable = {number: None if dropped else gradient for number, gradient in enumerate(gradients)}
-        shards = {number: param.to_encode(usable[number]) for number, param in enumerate(self.params)}
+        shards = {number: param.to_encode(usable[number], self.weights) for number, param in enumerate(self.params)}
         pending = self._send(0, shards, present, usable)
         if not self.delay:
             self._apply(pending)
@@ -41,8 +43,10 @@ class EveryStep(Schedule):
             self.params[number].keep_anchor()
         self._apply_due()
         if self._ahead:
-            self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self.progress.lrs)
-            self._guessed_at = self.progress.lrs
+            self._guessed_at = [
+                lr / self._guess_weight(p) for p, lr in zip(self.params, self.progress.lrs, strict=True)
+            ]
+            self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self._guessed_at)
             self._note_guesses(self._ahead)
             self.updater.note_change()
 
@@ -84,6 +88,11 @@ class EveryStep(Schedule):
         for number, target in targets.items():
             if shards[number].weight is not target:
                 target.copy_(shards[number].weight)
+
+    def _guess_weight(self, param: TrainedParam) -> float:
+        """What this replica's payloads are larger by than those of the average one. Under `sign`, nothing shows it."""
+        planned = 1.0 if param.rule.signed else self.weights.planned
+        return math.sqrt(planned) if "scales" in param.state else planned
 
     def keep_edits(self) -> None:
         """A script may clamp, prune or load weights between steps. The anchors take the entries that it has set."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,8 +16,9 @@ from ..compression.buckets import Bucket
 from ..compression.kernels.contract import Kernel, Shards
 from ..compression.kernels.portable import scaled_gradient
 from ..compression.tiling import Shape
-from ..distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
+from ..distributed.channel import Transfer, gather_bytes, on_host, sum_bytes
 from ..distributed.parameters import local
+from ..distributed.topology import Topology
 from ..replicators import BucketReplicator
 from .bands import Bands
 from .marks import Marks, News
@@ -57,8 +58,8 @@ class Sending:
 
 
 class Exchange:
-    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, link: Channel) -> None:
-        self.params, self.kernel, self.link = params, kernel, link
+    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology) -> None:
+        self.params, self.kernel, self.link = params, kernel, topology.link
         self.device = local(next(iter(params.values())).tensor).device
         shapes: dict[BucketReplicator, dict[int, Shape]] = defaultdict(dict)
         for number, param in params.items():
@@ -67,9 +68,9 @@ class Exchange:
         self.buckets: list[tuple[BucketReplicator, Bucket[Any]]] = [
             (replicator, bucket)
             for replicator in sorted(shapes, key=lambda each: (each.silent, each.summed))
-            for bucket in replicator.plan(shapes[replicator], kernel.piece_entries)
+            for bucket in self._plan(replicator, shapes[replicator])
         ]
-        self.bands, self.marks = Bands(params), Marks(params, self.buckets[0][0].summed)
+        self.bands, self.marks = Bands(params), Marks(params, self._is_summed(self.buckets[0][0]))
         self.looks_ahead = any(param.looks_ahead for param in params.values())
         self.wait_seconds = 0.0
         self.before_waiting: Callable[[], None] = lambda: None
@@ -114,7 +115,8 @@ class Exchange:
                 payloads, own = self._receive(replicator, transfers.popleft())
             report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
             on_device = payloads.to(self.device, non_blocking=True)
-            replicator.apply(self.kernel, bucket, segments, on_device, sending.exchange_index, self.link.size)
+            shards = self._shards_for(replicator, bucket, segments)
+            replicator.apply(self.kernel, bucket, shards, on_device, sending.exchange_index, self.link.size)
             sending.send(1)
         self.kernel.check_applied()
         return report
@@ -122,23 +124,37 @@ class Exchange:
     def apply_own(self, sending: Sending, segments: Shards) -> None:
         """As if this replica were alone."""
         for (replicator, bucket), payload in zip(self.buckets, sending.own, strict=True):
-            replicator.apply(self.kernel, bucket, segments, payload[None], sending.exchange_index, 1)
+            shards = self._shards_for(replicator, bucket, segments)
+            replicator.apply(self.kernel, bucket, shards, payload[None], sending.exchange_index, 1)
+
+    def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterable[Bucket[Any]]:
+        return replicator.plan(shapes, self.kernel.piece_entries)
+
+    def _shards_for(self, replicator: BucketReplicator, bucket: Bucket[Any], segments: Shards) -> Shards:
+        return segments
+
+    def _is_summed(self, replicator: BucketReplicator) -> bool:
+        return replicator.summed
+
+    def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
+        if self.buckets[index][0].summed:
+            return self.link.start_sum(payload.view(torch.float32))
+        return self.link.start_gather(payload)
+
+    def _read_gathered(self, payloads: Tensor) -> wire.Report:
+        return wire.read_gathered(payloads)
 
     def _send(self, segments: Shards, header: Header, notes: np.ndarray, own: list[Tensor]) -> Iterator[Transfer]:
-        for replicator, bucket in self.buckets:
+        for index, (replicator, bucket) in enumerate(self.buckets):
             payload = wire.new_payload(bucket.payload_bytes, self.device, len(notes))
-            replicator.encode(self.kernel, bucket, segments, payload, header.exchange_index)
+            shards, summed = self._shards_for(replicator, bucket, segments), self._is_summed(replicator)
+            replicator.encode(self.kernel, bucket, shards, payload, header.exchange_index)
             if self.looks_ahead:
-                own.append(payload.clone() if replicator.summed else payload)  # a sum is taken in place
+                own.append(payload.clone() if summed else payload)  # a sum is taken in place
             payload = on_host(payload)
-            wire.close(payload, header.dropped, header.fingerprint, replicator.summed, notes)
+            wire.close(payload, header.dropped, header.fingerprint, summed, notes)
             notes = notes[:0]
-            if replicator.silent:
-                yield Transfer.arrived(payload)
-            elif replicator.summed:
-                yield self.link.start_sum(payload.view(torch.float32))
-            else:
-                yield self.link.start_gather(payload)
+            yield Transfer.arrived(payload) if replicator.silent else self._start_transfer(index, payload)
 
     def _receive(self, replicator: BucketReplicator, transfer: Transfer) -> tuple[Tensor, wire.Report]:
         """The payloads on the host, with a row per replica or one for their sum."""
@@ -147,6 +163,6 @@ class Exchange:
             self.before_waiting()
         payloads = transfer.wait().view(torch.uint8)
         self.wait_seconds += time.perf_counter() - began
-        if replicator.summed:
+        if self._is_summed(replicator):
             return payloads[None], wire.read_summed(payloads, 1 if replicator.silent else self.link.size)
-        return payloads, wire.read_gathered(payloads)
+        return payloads, self._read_gathered(payloads)

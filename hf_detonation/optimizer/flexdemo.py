@@ -13,7 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from .. import membership
 from ..compression.kernels import choose_kernel
+from ..compression.kernels.contract import Kernel
+from ..compression.kernels.mixing import fit_for_all
 from ..config import settings_file
 from ..config.settings import (
     ADAM_SETTINGS,
@@ -25,10 +28,10 @@ from ..config.settings import (
 )
 from ..config.validation import check_number, plain_numbers
 from ..distributed import agreement, roll_call
-from ..distributed.parameters import common_device, local, local_gradient, own_replica, reshard
+from ..distributed.parameters import are_sharded, common_device, local, local_gradient, own_replica, reshard
 from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
-from ..membership.launcher import connect_lane, connect_replicas, connect_world
+from ..membership.figures import FIGURES
 from . import guesses
 from .announcement import announce
 from .every_step import EveryStep
@@ -39,6 +42,7 @@ from .metrics import Meter
 from .progress import Progress
 from .run_settings import GroupSettings, RunSettings
 from .schedule import Schedule
+from .share import Share, Weights
 from .shared_weights import SharedWeights
 from .state_kinds import is_amid
 from .trained_params import Group, TrainedParam, build_trained_params
@@ -62,8 +66,8 @@ class FlexDeMo(torch.optim.Optimizer):
             node. Plain tensors make each process a replica. A group may have its own replicator and update settings.
         lr: The learning rate.
         weight_decay: Decoupled weight decay, as in AdamW.
-        **settings: The settings of `DetonationConfig`, except `shard_size` and `overrides`. The file that
-            `HF_DETONATION_CONFIG` names fills in those that are left out.
+        **settings: The settings of `DetonationConfig`, except `shard_size`, `global_batch_size` and `overrides`. The
+            file that `HF_DETONATION_CONFIG` names fills in those that are left out.
 
     `step()` and `finish()` are collectives: every process must call them. A parameter that has no gradient on any
     replica stays as it is.
@@ -81,6 +85,8 @@ class FlexDeMo(torch.optim.Optimizer):
         self._schedule: Schedule | None = None
         self._own_roll: RollCall | None = None
         self._tiles_shards = False
+        self._share: Share | None = None
+        """Of the next step, where a Trainer divides its rows. Otherwise each process counts alike."""
         self._meter = Meter()
         self._shared = SharedWeights(self)
         if isinstance(params, nn.Module):
@@ -119,13 +125,16 @@ class FlexDeMo(torch.optim.Optimizer):
         topology, schedule = self._plan()
         if self._overflowed(schedule.params, topology):
             return loss
+        share = self._share or Share.by_processes(topology)
+        weights = Weights.of(share, topology.link.size)
         with self._meter.measuring(topology, schedule, steps=1):
             parameters = [param.tensor for param in schedule.params]
             gradients = [local_gradient(parameter) for parameter in parameters]
             finite = schedule.kernel.all_finite([gradient for gradient in gradients if gradient is not None])
             with self._meter.waiting():
                 gradients, finite = agree_on_gradients(topology.replica, parameters, gradients, finite)
-            schedule.step(gradients, dropped=not finite)
+            schedule.step(gradients, dropped=not finite, weights=weights)
+        FIGURES.end_step(topology.replica, share.planned, self._meter.metrics()["bytes_sent"])
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -244,14 +253,14 @@ class FlexDeMo(torch.optim.Optimizer):
             roll.settle()
 
     def _connect(self, parameters: Sequence[Tensor]) -> Topology:
-        timeout_seconds = self._settings["timeout_seconds"]
-        world = connect_world(timeout_seconds, "payloads")
-        topology = connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
+        members, timeout_seconds = membership.current(), self._settings["timeout_seconds"]
+        world = members.connect_world(timeout_seconds, "payloads")
+        topology = members.connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
         if (self._model is None or self._model not in roll_call.OF_MODEL) and world.size > 1:
             # It is made amid the first step.
-            self._own_roll = RollCall(connect_lane(topology, timeout_seconds, "roll call"), steps=1)
+            self._own_roll = RollCall(members.connect_lane(topology, timeout_seconds, "roll call"), steps=1)
         elif self._roll() and self._run.given.get("timeout_seconds"):  # a step waits there first
-            connect_lane(topology, timeout_seconds, "roll call")
+            members.connect_lane(topology, timeout_seconds, "roll call")
         return topology
 
     def _plan(self) -> tuple[Topology, Schedule]:
@@ -282,15 +291,18 @@ class FlexDeMo(torch.optim.Optimizer):
     def _new_schedule(self, topology: Topology, parameters: Sequence[Tensor]) -> Schedule:
         groups, device = list(zip(self.param_groups, self._run.groups, strict=True)), common_device(parameters)
         params = build_trained_params(groups, self.state, self._model, set(map(id, parameters)))
-        agreement.agree(topology.world, self._facts(params, device))
+        agreement.agree(topology.world, self._facts(params))
+        agreement.agree(topology.world, self._standing(device, topology), lasting=False)
+        membership.current().start_training()
         self._migrate()
         with agreement.together(topology.world):
             for param in params:
                 param.prepare_state()
         guesses.keep_edits_since_loading(params, topology.replica)
-        agreement.equalise(topology.link, [param.state.get("anchor", local(param.tensor)) for param in params])
+        shared = [param.state.get("anchor", local(param.tensor)) for param in params]
+        agreement.equalise(topology.link, shared, are_sharded([param.tensor for param in params]))
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
-        schedule = kind(params, self._settings, self._progress, choose_kernel(device, topology.world), topology)
+        schedule = kind(params, self._settings, self._progress, _kernel_for(device, topology), topology)
         if roll := self._roll():
             for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come
                 exchange.before_waiting = partial(roll.settle, schedule.delay)
@@ -301,13 +313,19 @@ class FlexDeMo(torch.optim.Optimizer):
         if (looks_ahead or takes_local_steps(self._settings)) and self._model is not None:
             self._shared.follow(self._model)
 
-    def _facts(self, params: list[TrainedParam], device: torch.device) -> dict[str, Any]:
+    def _facts(self, params: list[TrainedParam]) -> dict[str, Any]:
         """All that must be equal for replicas to stay identical."""
         facts = agreement.versions() | self._run.describe()
-        facts |= {"the kind of device": device.type, "the number of trainable tensors": len(params)}
+        facts |= {"the number of trainable tensors": len(params)}
+        for index, own in enumerate(self._run.groups):
+            facts |= {f"the first {name} of parameter group {index}": rate for name, rate in own.first_rates.items()}
+        return facts | {f"the shape of trainable tensor {i}": list(each.tensor.shape) for i, each in enumerate(params)}
+
+    def _standing(self, device: torch.device, topology: Topology) -> dict[str, Any]:
+        """More of that, which changes as a run goes on, or binds a launcher's run alone."""
+        facts: dict[str, Any] = {} if topology.link.whole_nodes else {"the kind of device": device.type}
         facts |= {"the format of the loaded state": 1 if self._tiles_shards else 2}
         facts |= {"the step in the loaded state": [self._progress.step, self._progress.exchange_counts]}
-        facts |= {f"the shape of trainable tensor {i}": list(param.tensor.shape) for i, param in enumerate(params)}
         for index, group in enumerate(self.param_groups):
             facts |= {f"{name} of parameter group {index}": value for name, value in _rates_of(group).items()}
         return facts
@@ -324,6 +342,14 @@ class FlexDeMo(torch.optim.Optimizer):
             for gradient in (local(param.tensor.grad) for param in params if param.tensor.grad is not None):
                 gradient.div_(scale.to(gradient.device))
         return False
+
+
+def _kernel_for(device: torch.device, topology: Topology) -> Kernel:
+    """A launcher's machines are alike. The nodes of an open run each take their fastest back end, and compare them."""
+    if not topology.link.whole_nodes:
+        return choose_kernel(device, topology.world)
+    kernel = choose_kernel(device, topology.replica)
+    return kernel if topology.link.size == 1 else fit_for_all(kernel, device, topology.world)
 
 
 def _settings_in(group: Group) -> Settings:

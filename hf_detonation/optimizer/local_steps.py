@@ -57,13 +57,15 @@ class LocalSteps(Schedule):
                 if shard.gradient is None:
                     shard.stay()
             for bucket in self._spans:
-                self.kernel.descend(bucket, shards)
+                self.kernel.private.descend(bucket, shards)
 
     def _close_round(self, fragment: int) -> Pending:
         progress, exchange, shards = self.progress, self.exchanges[fragment], self._anchors(fragment)
         for number, shard in shards.items():
             state = self.params[number].state
             shard.gradient = (shard.weight - local(self.params[number].tensor)).contiguous()
+            if self.weights.planned != 1:
+                shard.gradient.mul_(self.weights.planned)
             if number in exchange.marks.unmarked:  # the other rows have only decayed, which every replica knows
                 marks = torch.maximum(state["marks"], state["own_marks"])
                 shard.gradient.view(len(marks), -1).mul_(marks[:, None])

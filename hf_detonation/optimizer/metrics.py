@@ -8,15 +8,19 @@ import torch
 
 from ..distributed.channel import sum_bytes
 from ..distributed.topology import Topology
+from ..distributed.waiting import WAITS
 from .schedule import Schedule
 
-_TOTALS = ("steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "saving")
+_TOTALS = ("steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "other_wait_seconds", "saving")
 
 
 class Meter:
     def __init__(self) -> None:
         self._steps = self._bytes_sent = self._repairs = 0
         self._seconds = self._wait_seconds = 0.0
+        self._other_wait_seconds = 0.0
+        """Between steps: a node that is slow to load data, say, is waited for where tokens are counted."""
+        self._waited_at_last_step: float | None = None
         self._saving = 1.0
         self.predicted_bytes_per_step = 0.0
 
@@ -36,9 +40,12 @@ class Meter:
             torch.cuda.synchronize(device)  # or the end of the backward pass would count as our time
         began, bytes_before = time.perf_counter(), topology.link.bytes_sent
         waited_before = sum(exchange.wait_seconds for exchange in schedule.exchanges)
+        if self._waited_at_last_step is not None:
+            self._other_wait_seconds += WAITS.seconds - self._waited_at_last_step
         yield
         with self.waiting():
             self.tally(topology, schedule, topology.link.bytes_sent - bytes_before)
+        self._waited_at_last_step = WAITS.seconds if steps else None
         self._steps += steps
         self._wait_seconds += sum(exchange.wait_seconds for exchange in schedule.exchanges) - waited_before
         self._seconds += time.perf_counter() - began
@@ -61,7 +68,7 @@ class Meter:
             "bytes_per_step": self._bytes_sent / max(self._steps, 1),
             "saving_over_dense": self._saving,
             "compress_seconds": self._seconds - self._wait_seconds,
-            "wait_seconds": self._wait_seconds,
+            "wait_seconds": self._wait_seconds + self._other_wait_seconds,
             "drift_repairs": self._repairs,
         }
 

@@ -14,7 +14,9 @@ from ..distributed.topology import Topology
 from . import drift
 from .exchange import Exchange, Header, Sending
 from .marks import News
+from .node_exchange import NodeExchange
 from .progress import Pending, Progress
+from .share import Share, Weights
 from .trained_params import TrainedParam
 from .updater import Gradients, Updater
 
@@ -34,14 +36,17 @@ class Schedule(ABC):
         self.updater, self.link, self.replica = Updater(params, topology), topology.link, topology.replica
         self.repairs = 0
         self._drifted = False
+        self.weights = Weights.of(Share.by_processes(topology), topology.link.size)
+        """Of the latest step."""
+        kind = NodeExchange if topology.link.whole_nodes else Exchange
         self.exchanges = [
-            Exchange({number: params[number] for number in fragment}, kernel, topology.link)
+            kind({number: params[number] for number in fragment}, kernel, topology)
             for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1))
         ]
 
-    def step(self, gradients: Gradients, dropped: bool) -> None:
+    def step(self, gradients: Gradients, dropped: bool, weights: Weights) -> None:
         """Gradients that are `dropped` count as zero."""
-        progress = self.progress
+        progress, self.weights = self.progress, weights
         progress.step += 1
         progress.unreported_steps += 1
         progress.unreported_drops += dropped
@@ -56,7 +61,7 @@ class Schedule(ABC):
         """Let the shared weights take in what a script has changed since the last step. A collective of the node."""
 
     def repair_drift(self, numbers: Iterable[int]) -> None:
-        self.repairs += drift.repair(self.link, self._shared_tensors(numbers))
+        self.repairs += drift.repair(self.link, self.replica, [self.params[number] for number in numbers])
         self._drifted = False
 
     def pending_state(self) -> Iterator[tuple[TrainedParam, str, Tensor]]:
@@ -106,7 +111,7 @@ class Schedule(ABC):
         progress.exchange_counts[fragment] += 1
         progress.unreported_steps = progress.unreported_drops = 0
         checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
-        fingerprint = drift.fingerprint(self._shared_tensors(exchange.params)) if checked else 0
+        fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
         sending = exchange.start(shards, Header(index, drops, fingerprint, present, gradients))
         return Pending(fragment, index, progress.step + self.delay, steps, sending)
 
@@ -147,9 +152,6 @@ class Schedule(ABC):
     def _repair_if_drifted(self, fragment: int) -> None:
         if self._drifted:
             self.repair_drift(self.exchanges[fragment].params)
-
-    def _shared_tensors(self, numbers: Iterable[int]) -> list[Tensor]:
-        return [tensor for number in numbers for tensor in self.params[number].shared_tensors()]
 
 
 def split_evenly(sizes: Sequence[int], parts: int) -> list[range]:

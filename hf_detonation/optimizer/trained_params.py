@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..compression.kernels.contract import Shard
-from ..compression.tiling import Ownership
+from ..compression.tiling import Ownership, rows_of
 from ..compression.update_rules import RULES, Rates, Rule
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local, reshard
@@ -19,6 +19,7 @@ from ..replicators import BucketReplicator, build_replicator
 from .muon import Matrix
 from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 from .run_settings import GroupSettings
+from .share import Weights
 from .state_kinds import chunk_of, is_private, needs_marks, state_shape
 
 Group = dict[str, Any]
@@ -52,6 +53,19 @@ class TrainedParam:
         names = ("outer_velocity", *self.rule.moments)
         own = [name for name in names if name in self.state and not is_private(name, self.settings)]
         return [self.state.get("anchor", local(self.tensor)), *(self.state[name] for name in own)]
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.tensor, DTensor)
+
+    @cached_property
+    def held(self) -> range:
+        """This process's rows of the first axis. A scalar has one."""
+        if not isinstance(self.tensor, DTensor):
+            return range(len(self.tensor) if self.tensor.ndim else 1)
+        if not self.tensor.placements[0].is_shard(0):
+            raise ValueError("An open run needs every weight sharded along its first axis, as DetonationPlugin does.")
+        return rows_of(len(self.tensor), self.tensor.device_mesh.get_local_rank(), self.tensor.device_mesh.size())
 
     @cached_property
     def ownerships(self) -> list[Ownership]:
@@ -110,9 +124,12 @@ class TrainedParam:
         """A script may put tensors in a group, and kernels take Python's numbers."""
         return float(self.group["betas"][0]), float(self.group["betas"][1]), float(self.group["eps"])
 
-    def to_encode(self, gradient: Tensor | None) -> Shard:
+    def to_encode(self, gradient: Tensor | None, weights: Weights) -> Shard:
+        """Changes `gradient`, unless the replicas have equal shares."""
         scales = self.state.get("scales")
-        rates = Rates(0.0, 1.0) if scales is None else Rates(0.0, 1.0, *self.adam_constants())
+        rates = Rates(0.0, 1.0) if scales is None else Rates(0.0, 1.0, *self.adam_constants(), damping=weights.damping)
+        if scales is None and gradient is not None and weights.counted != 1:
+            gradient.mul_(weights.counted)
         return Shard(local(self.tensor), gradient, self.state.get("momentum"), (), Rule(), rates, scales)
 
     def keep_anchor(self) -> None:

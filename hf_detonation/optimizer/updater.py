@@ -74,5 +74,6 @@ def _orthogonaliser(params: Sequence[TrainedParam], topology: Topology) -> muon.
         mesh = parameters[0].device_mesh  # type: ignore[attr-defined]
     sizes = zip(*topology.replica.gather_numbers([local(parameter).numel() for parameter in parameters]), strict=True)
     private = takes_local_steps(params[0].settings)
-    threads = torch.get_num_threads() if private else topology.link.least(torch.get_num_threads())
+    among = topology.world if topology.link.whole_nodes else topology.link
+    threads = torch.get_num_threads() if private else among.least(torch.get_num_threads())
     return muon.Orthogonaliser(matrices, dict(zip(matrices, map(list, sizes), strict=True)), mesh, threads, private)

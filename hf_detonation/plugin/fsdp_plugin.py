@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
+from .. import membership
 from .._upstream import accelerate_internals, model_internals, torch_internals
 from .._upstream.classes import wrap_constructor
 from .._upstream.versions import warn_if_untested
@@ -20,7 +21,6 @@ from ..distributed.parameters import reshard
 from ..fsdp.prepared_model import PreparedModel
 from ..fsdp.sharding import shard_model
 from ..fsdp.wrap_policy import checkpoint_activations, modules_to_wrap
-from ..membership.launcher import connect_world
 from . import unsupported
 from .launch import join_processes, lay_out, let_peers_connect
 from .prepare import Preparing
@@ -58,7 +58,8 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
             )
         accelerate_internals.forget_accelerator()
         self._device = join_processes(self.timeout_seconds)
-        world = connect_world(self.timeout_seconds)  # before the refusals below; see `let_peers_connect`
+        # Before the refusals below; see `let_peers_connect`.
+        world = membership.current().connect_world(self.timeout_seconds)
         self._read_fsdp_settings()
         launched = _launched_shard_size()
         self._topology, self._mesh = lay_out(world, self.shard_size or launched, self._device, self.timeout_seconds)

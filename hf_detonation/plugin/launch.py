@@ -9,19 +9,14 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import membership
 from .._upstream import accelerate_internals
 from ..distributed import agreement
-from ..distributed.channel import Channel, waiting_for
+from ..distributed.channel import Channel
 from ..distributed.topology import Topology
-from ..membership.launcher import (
-    check_launch,
-    check_shard_size,
-    connect_replicas,
-    connect_world,
-    forget_addresses,
-    own_group,
-    processes_per_machine,
-)
+from ..distributed.waiting import waiting_for
+from ..membership.launcher import check_launch, forget_addresses, own_group
+from .open_world import show_whole_run
 
 
 def meet_on_cpu(timeout_seconds: float) -> None:
@@ -35,7 +30,7 @@ def let_peers_connect(timeout_seconds: float) -> None:
     """Ahead of a refusal. A peer still connecting to a process that has left would wait, and never see the cause."""
     if dist.is_initialized():
         _check_inherited_group()
-        connect_world(timeout_seconds)
+        membership.current().connect_world(timeout_seconds)
 
 
 def _check_inherited_group() -> None:
@@ -83,23 +78,22 @@ def join_processes(timeout_seconds: float) -> torch.device:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     accelerate_internals.enable_fsdp(device, local_rank)
+    show_whole_run(timeout_seconds)
     return device
 
 
 def lay_out(
     world: Channel, shard_size: int | None, device: torch.device, timeout_seconds: float
 ) -> tuple[Topology, DeviceMesh]:
-    """Group neighbouring ranks into replicas. The mesh is this replica alone, so FSDP never touches the link."""
-    per_machine = processes_per_machine(world)
-    shard_size = shard_size or per_machine
-    agreement.agree(world, agreement.versions("transformers", "accelerate") | {"shard_size": shard_size})
-    check_shard_size(shard_size, world.size, per_machine)
-    first = world.index - world.index % shard_size
-    topology = connect_replicas(world, range(first, first + shard_size), timeout_seconds, "control")
+    """Group the processes into replicas. The mesh is this replica alone, so FSDP never touches the link."""
+    members = membership.current()
+    own_replica = members.choose_replica(world, shard_size)
+    agreement.agree(world, agreement.versions("transformers", "accelerate"))
+    topology = members.connect_replicas(world, own_replica, timeout_seconds, "control")
     # gloo as well on CUDA: gradients that are offloaded are clipped on the host.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     with waiting_for("the other processes"):
-        group = own_group(topology.replica_ranks, timeout_seconds, backend, "FSDP")
+        group = own_group(topology.torch_replicas, timeout_seconds, backend, "FSDP")
         for each in (dist.group.WORLD, group) if device.type == "cuda" else ():
             dist.all_reduce(torch.zeros(1, device=device), group=each)  # NCCL connects at its first use
     forget_addresses(world)

@@ -3,6 +3,7 @@
 We read beneath Accelerate's own look-ahead of one batch, so that it still knows the last batch of an epoch.
 """
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,6 +18,8 @@ from torch.utils.data import IterableDataset
 from .._upstream.patching import replace_method
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed.topology import Topology
+from ..distributed.waiting import WAITS
+from ..membership.figures import FIGURES
 from .data_position import DataPosition, EpochReader, shuffler_of
 from .lockstep import Lockstep
 from .streams import Stream
@@ -98,8 +101,12 @@ class _Tracker:
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Accelerate gives a batch to the script once it has asked for the next."""
+        began, waited = time.perf_counter(), WAITS.seconds
         for number, batch in enumerate(batches, 1):
+            FIGURES.note_data(time.perf_counter() - began - (WAITS.seconds - waited))
             yield batch
+            FIGURES.note_batch(batch)
+            began, waited = time.perf_counter(), WAITS.seconds
             self._given += 1
             self._note_batch(number, self._given)
 

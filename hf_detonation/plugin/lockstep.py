@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import membership
 from .._upstream.patching import wrap_method
 from ..distributed.roll_call import OF_MODEL, Place, RollCall
 from ..distributed.topology import Topology
-from ..membership.launcher import connect_lane
+from ..distributed.waiting import OTHER_NODES, explained, timed
 
 
 class Lockstep:
@@ -30,9 +31,8 @@ class Lockstep:
     def follow(self, model: nn.Module) -> None:
         """Every process must call this."""
         if self._roll is None and self._own_loop and self._topology.world.size > 1:
-            self._roll = RollCall(
-                connect_lane(self._topology, self._timeout_seconds, "roll call"), before_call=self._before_call
-            )
+            lane = membership.current().connect_lane(self._topology, self._timeout_seconds, "roll call")
+            self._roll = RollCall(lane, before_call=self._before_call)
             wrap_method(self._accelerator, "backward", self._backward)
             wrap_method(self._accelerator, "clip_grad_norm_", self._clip)
             wrap_method(self._accelerator, "wait_for_everyone", self._wait)
@@ -66,14 +66,16 @@ class Lockstep:
 
     def _wait(self, original: Callable[[], None]) -> None:
         self.meet(Place.MEETING)
-        original()
+        with timed(OTHER_NODES):
+            original()
 
     def _collect(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A loop may do this at every step, so the answers travel beside it."""
         assert self._roll is not None
         self._roll.call(Place.MEETING)
         try:
-            return original(*args, **kwargs)
+            with timed(OTHER_NODES), explained(OTHER_NODES):
+                return original(*args, **kwargs)
         finally:  # a process that has stopped for a skipped step breaks this collective, and its answer says why
             self._roll.settle()
 

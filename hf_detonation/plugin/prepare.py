@@ -14,7 +14,10 @@ from .._upstream import accelerate_internals, torch_internals
 from .._upstream.patching import replace_method, wrap_method
 from ..distributed import agreement
 from ..distributed.topology import Topology
+from ..distributed.waiting import OTHER_NODES, THIS_NODE, timed
+from ..membership.figures import FIGURES
 from ..optimizer import FlexDeMo
+from .data_samples import sample_checksum
 from .loaders import Loaders
 from .lockstep import Lockstep
 from .save_state import LoopState
@@ -37,6 +40,7 @@ class Preparing:
         self._accelerator, self._topology, self._models = accelerator, topology, models
         self._shard, self._own_loop = shard, own_loop
         self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop, models.order.meet)
+        self._datasets = 0
         self._scheduler_watch = SchedulerWatch(accelerator, topology)
 
     def install(self) -> None:
@@ -56,17 +60,25 @@ class Preparing:
         # In a plain loop, the roll call meets ahead of these.
         with_roll_call = () if self._own_loop else ("wait_for_everyone", "gather", "reduce", "clip_grad_norm_")
         for name in ("pad_across_processes", *with_roll_call):
-            wrap_method(accelerator, name, self._after_meeting)
+            peers = THIS_NODE if name == "clip_grad_norm_" else OTHER_NODES
+            wrap_method(accelerator, name, partial(self._after_meeting, peers))
+        if self._own_loop and FIGURES.wanted:
+            wrap_method(accelerator, "backward", self._note_loss)
         replace_method(accelerator, "save_state", state.save)
         replace_method(accelerator, "load_state", state.load)
         replace_method(
             accelerator, "get_state_dict", partial(self._models.state_dict, accelerator.is_local_main_process)
         )
 
-    def _after_meeting(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _after_meeting(self, peers: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A peer that still runs the model needs this process's shards, and would never reach the collective."""
         self._models.order.meet()
-        return original(*args, **kwargs)
+        with timed(peers):
+            return original(*args, **kwargs)
+
+    def _note_loss(self, original: Any, loss: torch.Tensor, **options: Any) -> None:
+        FIGURES.note_loss(loss / self._accelerator.gradient_accumulation_steps)
+        original(loss, **options)
 
     def _prepare(self, original: Any, *objects: Any, device_placement: list[Any] | None = None) -> Any:
         accelerator, results = self._accelerator, list(objects)
@@ -81,8 +93,14 @@ class Preparing:
             else:
                 results[index] = original(each, device_placement=[placements[index]])
         lengths = [length_hint(each, -1) for each in results if isinstance(each, DataLoader)]
+        if lengths and self._own_loop and self._topology.link.whole_nodes:
+            for loader in (each for each in results if isinstance(each, DataLoader)):
+                self._datasets += 1
+                facts = {"number": length_hint(loader.dataset, -1), "checksum of some": sample_checksum(loader.dataset)}
+                named = {f"the {name} of the rows of data loader {self._datasets}": own for name, own in facts.items()}
+                agreement.agree(self._topology.world, named)
         if lengths and self._own_loop:
-            agreement.agree(self._topology.world, {"the batches in each data loader": lengths})
+            agreement.agree(self._topology.world, {"the batches in each data loader": lengths}, lasting=False)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare_model(self, model: nn.Module) -> nn.Module:

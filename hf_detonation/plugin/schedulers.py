@@ -8,6 +8,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from .._upstream import accelerate_internals
 from ..distributed.topology import Topology
+from ..membership.figures import FIGURES
 from ..optimizer.announcement import say
 
 
@@ -30,6 +31,8 @@ class SchedulerWatch:
         processes, length = self._topology.world.size, _length(wrapper.scheduler)
         position, last_rate = getattr(wrapper.scheduler, "last_epoch", 0), self._last_rate.get(wrapper, rate)
         self._last_rate[wrapper] = rate
+        if length is not None:
+            FIGURES.step, FIGURES.max_steps = position // processes, -(-length // processes)
         convention = f"Accelerate steps a prepared scheduler once for each of the {processes} processes"
         way_out = f"the scheduler's steps by {processes}, or pass step_scheduler_with_optimizer=False to Accelerator"
         if rate == 0 < last_rate if length is None else position >= length:

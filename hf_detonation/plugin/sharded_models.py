@@ -123,7 +123,7 @@ class ShardedModels:
             return full_state_dict(torch_internals.uncompiled(model), keep)
 
     def _save_pretrained(self, model: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> None:
-        """The original method fails on shards. As there, rank 0 writes."""
+        """The original method fails on shards. As there, rank 0 writes; in an open run, that of each node."""
         if kwargs.get("state_dict") is not None or is_being_written(model):
             original(*args, **kwargs)
             return
@@ -137,7 +137,8 @@ class ShardedModels:
             original(*args, **kwargs | ({"state_dict": state} if takes_state else {}))
 
         with self.shared_weights():
-            save_full_model(model, self._topology.replica, folder, None if self._topology.world.index else write)
+            among = self._topology.replica if self._topology.link.whole_nodes else self._topology.world
+            save_full_model(model, self._topology.replica, folder, None if among.index else write)
 
 
 def _rebind(optimizer: torch.optim.Optimizer, replaced: WeakIdKeyDictionary) -> None:

@@ -58,6 +58,7 @@ class AcceleratorSetup:
             if self._refusal is not None:
                 raise self._refusal
         self.plugin._own_loop = False
+        args.save_on_each_node |= self.plugin._topology.link.whole_nodes  # no node of an open run is special
         if self.plugin._device.type == "cpu":  # Trainer's own collectives; with use_cpu it ignores ddp_timeout
             dist.group.WORLD.set_timeout(timedelta(seconds=self.timeout_seconds))  # type: ignore[union-attr]
         trainer_internals.use_one_gpu(args)
@@ -88,4 +89,4 @@ def _for_optimizer(config: DetonationConfig) -> DetonationConfig:
     """`demo` was the first release's default, so it may be named beside an optimizer."""
     method: Any = None if config.method == "demo" else config.method
     with settings_file.left_unread():
-        return replace(config, method=method, shard_size=None, timeout_seconds=None)
+        return replace(config, method=method, shard_size=None, timeout_seconds=None, global_batch_size=None)

@@ -13,8 +13,9 @@ from .preemption import shelter_worker
 
 
 class Batches:
-    def __init__(self, loader: Any, topology: Topology, position: DataPosition) -> None:
+    def __init__(self, loader: Any, topology: Topology, rows_per_batch: int, position: DataPosition) -> None:
         self._loader, self._topology, self.position = loader, topology, position
+        self.sized, self.rows_per_batch = loader, rows_per_batch
         self._reader: EpochReader | None = None
         if getattr(loader, "num_workers", 0):
             base = getattr(loader, "base_dataloader", loader)
@@ -41,6 +42,9 @@ class Batches:
                 "process some rows, or pass a stream that can be read more than once."
             )
         return get_batch_samples(fetched, length_hint(fetched, count), device)
+
+    def end_step(self) -> None:
+        """Nothing depends on how long it took."""
 
     def _read(self, batches: Iterator[Any]) -> EpochReader:
         return EpochReader(batches, self.position, self._topology, is_stream=not has_length(self._loader))

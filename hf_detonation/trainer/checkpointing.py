@@ -33,11 +33,11 @@ class Checkpointing:
         self.resumed = False
         self._setup = describe_arguments(trainer)  # now, as a resumed run does, since a callback may change them
 
-    def save(self, position: DataPosition) -> None:
+    def save(self, position: DataPosition, rows_per_batch: float) -> None:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
         root, name = trainer_internals.output_dir(trainer), f"{PREFIX}{state.global_step}"
         trainer.store_flos()
-        values = self._values(position)
+        values = self._values(position, rows_per_batch)
         with shared_weights(trainer.optimizer):
             model_files = ModelFiles(torch_internals.uncompiled(trainer.model), self._topology.replica)
 
@@ -77,7 +77,7 @@ class Checkpointing:
         else:
             checkpoint.Checkpoint(self._topology, choice).restore_weights(run)
 
-    def _values(self, position: DataPosition) -> dict[str, Any]:
+    def _values(self, position: DataPosition, rows_per_batch: float) -> dict[str, Any]:
         trainer, scaler = self._trainer, self._trainer.accelerator.scaler
         exportable = [
             each for each in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(each, ExportableState)
@@ -91,7 +91,7 @@ class Checkpointing:
             "random": get_random_state(trainer.args.device),
             "integration": trainer._integration.state_dict(),
             "data_order": vars(position),
-            "rows_per_batch": rows_per_batch(trainer, self._topology),
+            "rows_per_batch": rows_per_batch,
             "accumulation": trainer.args.gradient_accumulation_steps,
             "arguments": describe_as_text(trainer),
             "setup": self._setup,
@@ -103,7 +103,3 @@ def run_of(trainer: Trainer, left_out: Collection[int] = ()) -> checkpoint.Run:
     assert optimizer is not None
     models = [torch_internals.uncompiled(trainer.model), *trainer._integration.other_models()]
     return checkpoint.Run(models, [optimizer], left_out)
-
-
-def rows_per_batch(trainer: Trainer, topology: Topology) -> int:
-    return trainer_internals.batch_size(trainer) * topology.world.size

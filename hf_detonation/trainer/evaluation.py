@@ -34,7 +34,8 @@ class Evaluation:
     def run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
         trainer, accelerator = self._trainer, self._trainer.accelerator
-        agreement.agree(self._topology.world, {"evaluation batches": len(loader) if has_length(loader) else None})
+        batches = {"evaluation batches": len(loader) if has_length(loader) else None}
+        agreement.agree(self._topology.world, batches | {"their size": trainer.args.eval_batch_size}, lasting=False)
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)
         accelerate_internals.mark_prepared(accelerator, trainer.model)
         self.share_buffers()
@@ -76,7 +77,8 @@ class Evaluation:
         """Statistics such as BatchNorm's differ by process. Rank 0's are the ones that get evaluated and saved."""
         model = self._trainer.model
         saved = model.state_dict().keys()
-        agreement.equalise(self._topology.world, [each for name, each in model.named_buffers() if name in saved])
+        buffers = [each for name, each in model.named_buffers() if name in saved]
+        agreement.equalise(self._topology.world, buffers, [False] * len(buffers))
 
     def _step_without_padding(
         self, step: Any, model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any

@@ -21,7 +21,7 @@ from ..distributed.channel import Channel
 from ..distributed.topology import Topology
 from ..plugin.data_position import DataPosition
 from .argument_facts import RESTORED, describe_arguments, describe_as_text
-from .checkpointing import PREFIX, STATE_FILE, rows_per_batch, run_of
+from .checkpointing import PREFIX, STATE_FILE, run_of
 from .restarts import Launch
 
 
@@ -68,7 +68,7 @@ def _agree_on_request(world: Channel, root: Path, asked: Any) -> bool | Path:
     if not said:
         return False
     first = said[0]
-    agreement.agree(world, {"resume_from_checkpoint": first["kind"] if own["kind"] is None else own["kind"]})
+    agreement.agree(world, {"resume_from_checkpoint": first["kind"] if own["kind"] is None else own["kind"]}, False)
     if isinstance(first["kind"], bool):
         return first["kind"]
     differ = any(each["name"] != first["name"] for each in said)
@@ -106,13 +106,18 @@ class Resumption:
             state.save_to_json(f"{folder}/{STATE_FILE}")
             yield folder
 
-    def plan(self, loader: Any, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
-        """Fit `position` to this run's layout, and give the epochs and steps at which the run then ends."""
+    @property
+    def rows_per_step(self) -> int:
+        return round(self._values["rows_per_batch"] * self._values["accumulation"])
+
+    def plan(self, loader: Any, rows: float, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
+        """Fit `position` to this run's `rows` per batch, and give the epochs and steps at which the run then ends."""
         args, values, position = self._trainer.args, self._values, self.position
-        rows, accumulation = rows_per_batch(self._trainer, self._topology), args.gradient_accumulation_steps
+        accumulation = args.gradient_accumulation_steps
         if (values["rows_per_batch"], values["accumulation"]) != (rows, accumulation):
             # Rounds down, so that no row is left out.
-            position.move_to(position.batches * values["rows_per_batch"] // rows // accumulation * accumulation)
+            done = round(position.batches * values["rows_per_batch"])
+            position.move_to(done // round(rows * accumulation) * accumulation)
         if args.ignore_data_skip:
             position.move_to(0)
         if not has_length(loader):

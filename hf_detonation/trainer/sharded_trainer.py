@@ -24,6 +24,7 @@ from .callbacks import FinishAndLog, KeepBestModel, shared_weights
 from .evaluation import Evaluation
 from .integrations import Integration, integration_for
 from .param_groups import build_from_class, build_optimizer, is_outgrown
+from .split_batches import SizedLoader
 from .step_counts import StepCounts
 from .training_logs import TrainingLogs
 from .training_run import TrainingRun
@@ -100,10 +101,17 @@ class ShardedTrainer(TrainerOverrides):
             return super().train(state_folder, *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        start_checks.check_data(self, self._topology, dataloader)
-        epochs, steps_per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        epochs, max_steps = self._training_run.plan(dataloader, epochs, steps_per_epoch, max_steps)
+        start_checks.check_rows(self, self._topology, dataloader)
+        batches = self._training_run.choose_batches(dataloader, self._accelerator_setup.config.global_batch_size)
+        start_checks.check_batches(self, self._topology, batches.sized)
+        rows = round(batches.rows_per_batch * args.gradient_accumulation_steps)
+        with changed(self, "get_total_train_batch_size", lambda args: rows):
+            epochs, steps_per_epoch, *others, max_steps = super().set_initial_training_values(args, batches.sized)
+        epochs, max_steps = self._training_run.plan(epochs, steps_per_epoch, max_steps)
         return epochs, steps_per_epoch, *others, max_steps
+
+    def num_examples(self, dataloader: Any) -> int:
+        return len(dataloader.dataset) if isinstance(dataloader, SizedLoader) else super().num_examples(dataloader)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         return self._step_counts.count(partial(super().get_batch_samples, epoch_iterator, num_batches, device))

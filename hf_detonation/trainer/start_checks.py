@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
@@ -10,6 +11,7 @@ from transformers.trainer_utils import has_length
 from .._upstream import trainer_internals
 from ..distributed import agreement
 from ..distributed.topology import Topology
+from ..plugin.data_samples import sample_checksum
 
 # Arguments that decide which collectives a process enters, or which rows it reads.
 _SHARED = (
@@ -17,7 +19,7 @@ _SHARED = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
     *("logging_strategy", "logging_steps", "eval_strategy", "eval_steps", "save_strategy", "save_steps"),
     *("logging_first_step", "eval_on_start", "eval_delay", "load_best_model_at_end", "include_num_input_tokens_seen"),
-    *("seed", "data_seed", "per_device_train_batch_size", "ignore_data_skip", "bf16", "fp16"),
+    *("seed", "data_seed", "ignore_data_skip", "bf16", "fp16"),
     *("save_only_model", "metric_for_best_model", "greater_is_better", "push_to_hub", "hub_strategy"),
 )
 
@@ -28,7 +30,7 @@ def check_arguments(trainer: Trainer, topology: Topology) -> None:
 
 def check_models(trainer: Trainer, topology: Topology) -> None:
     """Some subclasses shard a second model themselves, and `from_pretrained` can shard the first."""
-    replica = topology.replica_ranks[topology.link.index]
+    replica = next(ranks for ranks in topology.torch_replicas if dist.get_rank() in ranks)
     for name, model in vars(trainer).items():
         parameters = model.parameters() if isinstance(model, nn.Module) else ()
         if any(isinstance(p, DTensor) and p.device_mesh.mesh.tolist() != replica for p in parameters):
@@ -39,9 +41,15 @@ def check_models(trainer: Trainer, topology: Topology) -> None:
             )
 
 
-def check_data(trainer: Trainer, topology: Topology, loader: Any) -> None:
-    sizes = {"batches per epoch": loader, "training rows": trainer.train_dataset}
-    agreement.agree(topology.world, {name: len(of) if has_length(of) else None for name, of in sizes.items()})
+def check_rows(trainer: Trainer, topology: Topology, loader: Any) -> None:
+    facts: dict[str, Any] = {"training rows": len(trainer.train_dataset) if has_length(trainer.train_dataset) else None}
+    if topology.link.whole_nodes:
+        facts["the checksum of some training rows"] = sample_checksum(getattr(loader, "dataset", None))
+    agreement.agree(topology.world, facts)
+
+
+def check_batches(trainer: Trainer, topology: Topology, loader: Any) -> None:
+    agreement.agree(topology.world, {"batches per epoch": len(loader) if has_length(loader) else None}, lasting=False)
     if has_length(loader) and not len(loader):
         raise ValueError(
             f"A rank's share of the training rows has no whole batch of {trainer_internals.batch_size(trainer)}, so no "

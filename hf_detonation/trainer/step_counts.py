@@ -1,6 +1,7 @@
 """Keeps Trainer's own small gathers, of labels and of input tokens, from costing round trips."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,35 +35,50 @@ class StepCounts:
         self._inputs_seen: Callable[[], Tensor] | None = None
         self.share = 1.0
         """What this step's loss counts for in the mean over the processes, up to a factor that they share."""
+        self.splitting = False
+        """Whether `MicroSteps` weights the losses instead."""
+        self._aside = False
+
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        with changed(self, "_aside", True):
+            yield
 
     def count(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[list[Any], Any]:
         """A step's batches, and the count of labels to divide its loss by."""
+        if self._aside:
+            return get_batch_samples()
         trainer, args = self._trainer, self._trainer.args
-        self._weight, self._unweighted_loss, self.share = None, 0.0, 1.0
         ours = args.average_tokens_across_devices and not trainer_internals.counts_labels_itself(trainer)
         with changed(args, "average_tokens_across_devices", args.average_tokens_across_devices and not ours):
             batches, labels = get_batch_samples()
+        if batches:
+            self.start_step(batches, share=1.0)
         if ours and labels is not None:
             labels = torch.full_like(labels, self._count_labels(int(labels)))
-        if (
-            batches
-            and args.include_num_input_tokens_seen != "no"
-            and not trainer_internals.counts_inputs_itself(trainer)
-        ):
-            self._inputs_seen = self._topology.start_gather([trainer_internals.count_inputs(trainer, batches)])
         return batches, labels
+
+    def start_step(self, batches: list[Any], share: float) -> None:
+        trainer = self._trainer
+        self._weight, self._unweighted_loss, self.share = None, 0.0, share
+        if trainer.args.include_num_input_tokens_seen != "no" and not trainer_internals.counts_inputs_itself(trainer):
+            self._inputs_seen = self._topology.start_gather([trainer_internals.count_inputs(trainer, batches)])
 
     def _count_labels(self, own: int) -> int:
         topology, flexdemo = self._topology, flexdemo_in(self._trainer.optimizer)
         # Under local steps a replica's gradient is its own affair, and needs no weight among the others.
         alone = topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
         if alone:
-            self.share = topology.replica.total(own)
-            return max(int(self.share), 1) * topology.link.size
+            of_replica = topology.replica.total(own)
+            self.share = of_replica / topology.replica.size
+            assumed, rest = divmod(max(of_replica, 1) * topology.world.size, topology.replica.size)
+            if rest and self._divides_whole_loss():
+                self._weight = lambda: assumed / (assumed + rest / topology.replica.size)
+            return assumed
         arrival = topology.start_gather([own])
         if not self._divides_whole_loss():
             return int(arrival().sum())
-        assumed = max(topology.replica.total(own), 1) * topology.link.size
+        assumed = max(topology.replica.total(own), 1) * topology.world.size // topology.replica.size
         self._weight = lambda: assumed / max(arrival().sum().item(), 1)
         return assumed
 
@@ -100,7 +116,8 @@ class StepCounts:
 
     def track_inputs(self, inputs: Any, original: Callable[[Any], None]) -> None:
         if self._inputs_seen is None:
-            original(inputs)
+            if not self.splitting:
+                original(inputs)
         elif self._trainer.accelerator.sync_gradients:
             self._trainer.state.num_input_tokens_seen += int(self._inputs_seen().sum())
             self._inputs_seen = None

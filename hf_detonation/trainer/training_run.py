@@ -1,41 +1,50 @@
 """One call of `Trainer.train`: it resumes, reads batches, saves checkpoints, and stops on SIGTERM."""
 
+import time
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from .._upstream import trainer_internals
 from .._upstream.patching import changed
 from ..checkpoint.random_state import set_random_state
-from ..distributed.channel import waiting_for
 from ..distributed.topology import Topology
+from ..distributed.waiting import WAITS, explained
+from ..membership import open_run
+from ..membership.figures import FIGURES
 from ..plugin.data_position import DataPosition
 from .batches import Batches
 from .callbacks import LendShards, flexdemo_in
 from .checkpointing import Checkpointing
 from .control_flags import ControlFlags
+from .global_batch import rows_to_split
 from .integrations import Integration
+from .node_logs import NodeLogs
 from .preemption import EXIT_CODE, Preemption
 from .restarts import Launch
 from .resuming import Resumption, choose_checkpoint
+from .split_batches import SplitBatches
 from .training_logs import TrainingLogs
 
 
 class TrainingRun(TrainerCallback):
     """Its methods stand in the order in which Trainer reaches them."""
 
-    _batches: Batches
-    """Set by `plan`, once Trainer has built its loader."""
+    _batches: Batches | SplitBatches
+    """Set by `choose_batches`, once Trainer has built its loader."""
 
     def __init__(self, trainer: Trainer, topology: Topology, logs: TrainingLogs, integration: Integration) -> None:
         self._logs, self._integration = logs, integration
         self._trainer, self._topology, self._launch = trainer, topology, Launch(trainer.args.output_dir)
         self._checkpointing = Checkpointing(trainer, topology, self._launch)
         self._preemption = Preemption(topology)
+        run = open_run.current()
+        self._node_logs = run and NodeLogs(topology, run.seat.names)
         self._resumption: Resumption | None = None
         """Until the saved epoch is entered again."""
 
@@ -48,8 +57,12 @@ class TrainingRun(TrainerCallback):
         ours = [lending, ControlFlags(self._topology), self] if self._topology.world.size > 1 else [self]
         self._integration.begin(self.load_best_model)
         handler.callbacks += ours
+        if self._node_logs:
+            ours.append(self._node_logs)
+            handler.callbacks.insert(0, self._node_logs)
+        quiet = self._node_logs.unprinted(handler.callbacks) if self._node_logs else nullcontext()
         try:
-            with self._preemption.watching(), waiting_for("the other processes", other_work=True):
+            with self._preemption.watching(), explained("the other processes"), quiet:
                 if choice := choose_checkpoint(args, self._topology, self._launch, asked):
                     self._resumption = Resumption(self._trainer, self._topology, choice)
                     self._checkpointing.resumed = True
@@ -57,13 +70,27 @@ class TrainingRun(TrainerCallback):
                     yield folder
         finally:
             self._resumption = None
+            if flexdemo := flexdemo_in(self._trainer.optimizer):
+                flexdemo._share = None
             handler.callbacks[:] = [each for each in handler.callbacks if not any(each is own for own in ours)]
 
-    def plan(self, loader: Any, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
+    def choose_batches(self, loader: Any, global_batch_size: int | None) -> Batches | SplitBatches:
+        trainer, topology, resumption = self._trainer, self._topology, self._resumption
+        position, saved = (resumption.position, resumption.rows_per_step) if resumption else (DataPosition(), None)
+        if rows := rows_to_split(trainer, topology, loader, global_batch_size, saved):
+            self._batches = SplitBatches(trainer, loader, topology, rows, position)
+        else:
+            rows_per_batch = trainer_internals.batch_size(trainer) * topology.world.size
+            self._batches = Batches(loader, topology, rows_per_batch, position)
+        trainer._step_counts.splitting = bool(rows)
+        return self._batches
+
+    def plan(self, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
         """The epochs and the steps at which the run ends."""
-        resumption = self._resumption
-        self._batches = Batches(loader, self._topology, resumption.position if resumption else DataPosition())
-        return resumption.plan(loader, epochs, steps_per_epoch, max_steps) if resumption else (epochs, max_steps)
+        if self._resumption is None:
+            return epochs, max_steps
+        batches = self._batches
+        return self._resumption.plan(batches.sized, batches.rows_per_batch, epochs, steps_per_epoch, max_steps)
 
     def first_position(self) -> tuple[int, int]:
         return self._batches.position.epoch, self._batches.position.batches
@@ -76,6 +103,7 @@ class TrainingRun(TrainerCallback):
         if self._resumption:
             self._resumption.begin()
         self._logs.begin()
+        FIGURES.begin(self._trainer.state.global_step, self._trainer.state.max_steps)
 
     @contextmanager
     def reading(self, epoch: int) -> Iterator[None]:
@@ -87,22 +115,35 @@ class TrainingRun(TrainerCallback):
         else:
             self._batches.start_epoch(epoch)
         # Above any subclass's methods, which may wrap the iterator that they get, or change the loss.
-        with (
-            changed(trainer, "get_batch_samples", partial(self._batches.fetch, trainer.get_batch_samples)),
-            changed(trainer, "training_step", partial(self._logs.record, trainer.training_step)),
-        ):
+        with ExitStack() as stack:
+            step = partial(_noted, trainer.training_step)
+            if isinstance(self._batches, SplitBatches):
+                step = partial(self._batches.steps.run, trainer.training_step)
+                operations = partial(self._batches.steps.count_operations, trainer.floating_point_ops)
+                stack.enter_context(changed(trainer, "floating_point_ops", operations))
+            stack.enter_context(changed(trainer, "get_batch_samples", partial(self._fetch, trainer.get_batch_samples)))
+            stack.enter_context(changed(trainer, "training_step", partial(self._logs.record, step)))
             yield
+
+    def _fetch(self, *args: Any) -> Any:
+        began, waited = time.perf_counter(), WAITS.seconds
+        fetched = self._batches.fetch(*args)
+        FIGURES.note_data(time.perf_counter() - began - (WAITS.seconds - waited))
+        return fetched
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._preemption.start_poll()
 
     def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
         """The answer has come beside a blocking exchange; otherwise it gets a step to travel behind."""
+        self._batches.end_step()
         flexdemo = flexdemo_in(optimizer)
         blocking = flexdemo is None or (flexdemo._settings["sync_every"], flexdemo._settings["delay"]) == (1, 0)
         self._preemption.finish_polls(leave=0 if blocking or state.global_step >= state.max_steps else 1)
 
     def logging(self) -> AbstractContextManager[None]:
+        if self._node_logs and self._trainer.control.should_log:
+            self._node_logs.start()
         return self._logs.logging()
 
     def save(self) -> None:
@@ -111,7 +152,7 @@ class TrainingRun(TrainerCallback):
 
     def _save(self) -> None:
         self._logs.share_losses()
-        self._checkpointing.save(self._batches.position)
+        self._checkpointing.save(self._batches.position, self._batches.rows_per_batch)
 
     def exit_if_preempted(self) -> None:
         if not self._preemption.agreed:
@@ -143,3 +184,9 @@ class TrainingRun(TrainerCallback):
 
     def load_best_model(self) -> None:
         self._checkpointing.load_best()
+
+
+def _noted(training_step: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    FIGURES.note_batch(inputs)
+    FIGURES.note_loss(loss := training_step(model, inputs, *args, **kwargs))
+    return loss

@@ -38,7 +38,7 @@ def attempt(function, *args, **kwargs):
 class Workers:
     """`sizes` has the processes of each node. A process ends after a failure, or after the `last` function."""
 
-    def __init__(self, sizes, cuda=False):
+    def __init__(self, sizes, cuda=False, variables=()):
         places = [(local_rank, size) for size in sizes for local_rank in range(size)]
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, self._processes, self.reusable = [], [], True
@@ -52,7 +52,7 @@ class Workers:
                 "MASTER_PORT": self._store.port,
                 "TORCHELASTIC_USE_AGENT_STORE": True,
             }
-            environment = (environment if len(places) > 1 else {}) | {"GLOO_SOCKET_IFNAME": "lo"}
+            environment = (environment if len(places) > 1 else {}) | {"GLOO_SOCKET_IFNAME": "lo"} | dict(variables)
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             environment |= {"NCCL_HOSTID": rank, "NCCL_SOCKET_IFNAME": "lo"} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
             ours, theirs = _CONTEXT.Pipe()

@@ -93,12 +93,18 @@ class Kernel(ABC):
 
     A block's `scales` hold running means, which decay by `rates.beta2`, take in this gradient, and are cleared below
     `FADED`: first that of the number 1, `s`; then for each row that of `g ** 2`, `r`; then for each column that of
-    `g ** 2 / (r / s)`, `c`. The scaled gradient is `g / (sqrt(r / s * c / mean(c)) + rates.eps)`.
+    `g ** 2 / (r / s)`, `c`. The scaled gradient is `g / (sqrt(r / s * c / mean(c)) + rates.eps)`,
+    over `rates.damping`.
     """
 
     name: str
     piece_entries: int
     """The size of piece that it works on best."""
+
+    @property
+    def private(self) -> "Kernel":
+        """For a replica's own steps, whose bits need not be those of the others."""
+        return self
 
     @abstractmethod
     def all_finite(self, gradients: Sequence[Tensor]) -> bool:

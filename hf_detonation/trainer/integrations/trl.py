@@ -1,5 +1,6 @@
 """TRL's trainers: their reference model, their gathers, and their state."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -29,15 +30,17 @@ class Trl(Integration):
         self._rows, self._group = (
             getattr(trainer.args, name, None) or 0 for name in ("generation_batch_size", "num_generations")
         )
-        replicas = self._topology.link.size
-        self._in_replica = replicas > 1 and not (self._group and self._rows // replicas % self._group)
+        of_replicas = [self._rows * size // self._topology.world.size for size in self._topology.shard_sizes]
+        self._odd_rows = next((rows for rows in of_replicas if self._group and rows % self._group), None)
+        self._in_replica = len(of_replicas) > 1 and self._odd_rows is None
 
     def begin(self, load_best_model: Callable[[], None]) -> None:
-        if (replicas := self._topology.link.size) > 1 and not self._in_replica:
+        if self._topology.link.size > 1 and not self._in_replica:
+            parts = self._topology.world.size // math.gcd(*self._topology.shard_sizes)
             warnings.warn(
-                f"A replica generates {self._rows // replicas} completions at a time, which is no multiple of "
+                f"A replica generates {self._odd_rows} completions at a time, which is no multiple of "
                 f"num_generations={self._group}. Groups then span replicas, and every step waits for the link many "
-                f"times. Choose a generation_batch_size that is a multiple of {replicas * self._group}.",
+                f"times. Choose a generation_batch_size that is a multiple of {parts * self._group}.",
                 stacklevel=2,
             )
         for callback in self._trainer.callback_handler.callbacks:
@@ -45,7 +48,7 @@ class Trl(Integration):
                 wrap_method(callback, "sync_target_model", self._sync_reference)
 
     def stepping(self) -> AbstractContextManager[None]:
-        if not self._in_replica:
+        if not self._in_replica or self._trainer._step_counts.splitting:  # then every gather stays there anyway
             return nullcontext()
         return gathering_in_replica(self._trainer.accelerator, self._topology, trl_internals.STABLE_MODULES)
 
@@ -58,7 +61,7 @@ class Trl(Integration):
         metrics.update(merge_metrics(everyone, self._rows))
         trainer.state.num_input_tokens_seen = sum(tokens) // link.size  # each replica counts its own for all
         for column in trl_internals.completion_columns(trainer):  # and its own rows stand in for the others'
-            while len(column) > column.maxlen // link.size:
+            while len(column) > column.maxlen * self._topology.replica.size // self._topology.world.size:
                 column.popleft()
 
     def other_models(self) -> list[nn.Module]:

@@ -147,7 +147,7 @@ def _describe_shard(shard: Shard) -> tuple[float, ...]:
 def _numbers(rule: Rule, rates: Rates) -> tuple[float, ...]:
     """All shards of a parameter group have the same."""
     betas = rates.beta1, rates.beta2, 1 - rates.beta1, 1 - rates.beta2
-    return (*rule, rates.lr, rates.shrink, *betas, rates.eps, rates.corrected_lr, rates.root_correction)
+    return (*rule, rates.lr, rates.shrink, *betas, rates.eps, rates.corrected_lr, rates.root_correction, rates.damping)
 
 
 @cache

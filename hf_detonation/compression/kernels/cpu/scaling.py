@@ -36,4 +36,6 @@ def scale(tile: Pointer, step: int, height: int, width: int, scales: Pointer, sh
     for column in range(width):
         sums[column] = np.sqrt(columns[column] / typical)
     for row in range(height):
-        divide(shifted(tile, row * step), 0, sums, 0, 1, width, row_sizes[row], shard.eps)
+        divide(
+            shifted(tile, row * step), 0, sums, 0, 1, width, row_sizes[row] * shard.damping, shard.eps * shard.damping
+        )

@@ -25,7 +25,7 @@ SPAN = _table("shard at first entries keep bits key")
 # Tensors are addresses, and 0 if absent.
 SHARD = _table(
     "weight gradient momentum scales marks mean square scales_length row_entries signed nesterov adam",
-    "lr shrink beta1 beta2 rest1 rest2 eps corrected_lr root_correction",
+    "lr shrink beta1 beta2 rest1 rest2 eps corrected_lr root_correction damping",
 )
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..contract import FADED
 from .butterfly import SIDE
-from .tables import BETA2, EPS, REST2, Place
+from .tables import BETA2, DAMPING, EPS, REST2, Place
 
 _ROWS, _FADED = tl.constexpr(8), tl.constexpr(FADED)
 
@@ -46,6 +46,7 @@ def scale(
         inside = (row[:, None] < place.height) & (column[None, :] < place.width)
         strip = tl.load(gradient + row[:, None] * place.stride + column[None, :], inside & present, 0.0)
         sizes = tl.sqrt_rn(tl.div_rn(tl.load(scales + 1 + row, row < place.height, 0.0), seen))
-        strip = tl.div_rn(strip, sizes[:, None] * column_sizes[None, :] + tl.load(rule + EPS))
+        divisors = sizes[:, None] * column_sizes[None, :] + tl.load(rule + EPS)
+        strip = tl.div_rn(strip, divisors * tl.load(rule + DAMPING))
         tl.store(result + row[:, None] * SIDE + column[None, :], strip, inside)
     tl.debug_barrier()

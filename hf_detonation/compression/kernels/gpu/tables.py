@@ -11,7 +11,7 @@ from ...update_rules import Rates, Rule
 from ..contract import Shard
 
 _PIECE_COLUMNS, _SHARD_COLUMNS = tl.constexpr(19), tl.constexpr(10)
-_RUN_COLUMNS, _RULE_COLUMNS = tl.constexpr(4), tl.constexpr(12)
+_RUN_COLUMNS, _RULE_COLUMNS = tl.constexpr(4), tl.constexpr(13)
 
 
 class Place(NamedTuple):
@@ -132,7 +132,7 @@ def find_shard(shards: tl.tensor, rules: tl.tensor, number: tl.tensor) -> Tensor
     )
 
 
-SIGNED, NESTEROV, ADAM, LR, SHRINK, BETA1, BETA2, REST1, REST2, EPS, CORRECTED_LR, ROOT_CORRECTION = (
+SIGNED, NESTEROV, ADAM, LR, SHRINK, BETA1, BETA2, REST1, REST2, EPS, CORRECTED_LR, ROOT_CORRECTION, DAMPING = (
     tl.constexpr(column) for column in range(_RULE_COLUMNS.value)
 )
 
@@ -140,5 +140,5 @@ SIGNED, NESTEROV, ADAM, LR, SHRINK, BETA1, BETA2, REST1, REST2, EPS, CORRECTED_L
 def rule_row(rule: Rule, rates: Rates) -> tuple[float, ...]:
     return (
         *(*rule, rates.lr, rates.shrink, rates.beta1, rates.beta2, 1 - rates.beta1, 1 - rates.beta2, rates.eps),
-        *(rates.corrected_lr, rates.root_correction),
+        *(rates.corrected_lr, rates.root_correction, rates.damping),
     )

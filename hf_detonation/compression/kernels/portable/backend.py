@@ -98,24 +98,29 @@ class TorchKernel(Kernel):
         ]
         _check([_well_formed(block, values, positions) for block, values, positions, _ in decoded])
         with determinism.full_precision(self.device), determinism.threads(1):
-            for block, values, positions, batches in decoded:
+            for _, values, positions, batches in decoded:
                 for batch in batches:
-                    tiles, sent = (
-                        batch.tiles_in(scratch),
-                        merged(values[:, batch.rows], positions[:, batch.rows], merge),
-                    )
-                    if dct:
-                        halfway = inverse_along_rows(*sent, block.height, self._basis(block.width))
-                        torch.bmm(self._basis(block.height).T.expand(len(tiles), -1, -1), halfway, out=tiles)
-                    else:  # where a position repeats, all but one of its values are zero
-                        tiles.flatten(1).zero_().scatter_add_(1, sent[1], sent[0])
+                    tiles = batch.tiles_in(scratch)
+                    self._directions(values[:, batch.rows], positions[:, batch.rows], merge, dct, tiles)
                     for piece, part in batch.split(tiles):
                         shard = shards[piece.shard]
                         weight, *moments = (_blocks_of(tensor, piece) for tensor in (shard.weight, *shard.moments))
                         direction = part.view(weight.shape)
                         if shard.marks is not None:
                             direction.mul_(_marks_of(shard.marks, piece, shard.weight.ndim > 1))
-                        update(weight, direction, moments, shard.rule, shard.rates)
+                        update(weight, direction, moments, shard.rule, shard.rates, self._root)
+
+    def _directions(self, values: Tensor, positions: Tensor, merge: Merge, dct: bool, tiles: Tensor) -> None:
+        """Fill `tiles` from the replicas' coefficients."""
+        sent, (height, width) = merged(values, positions, merge), tiles.shape[1:]
+        if dct:
+            halfway = inverse_along_rows(*sent, height, self._basis(width))
+            torch.bmm(self._basis(height).T.expand(len(tiles), -1, -1), halfway, out=tiles)
+        else:  # where a position repeats, all but one of its values are zero
+            tiles.flatten(1).zero_().scatter_add_(1, sent[1], sent[0])
+
+    def _root(self, squares: Tensor, out: Tensor) -> Tensor:
+        return torch.sqrt(squares, out=out)
 
     def encode_spans(
         self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
@@ -144,17 +149,21 @@ class TorchKernel(Kernel):
                 for payload in payloads:
                     for raw, record, part in _groups(payload, span, start):
                         sums[part] += read_values(raw, record).flatten()
-                direction[self._positions(span, sampling)] = sums.div_(replicas)
+                direction[self._positions(span, sampling)] = sums.div_(sums.new_full((), replicas))
                 finite.append(sums.sum().isfinite())
             if (shard := shards[span.shard]).marks is not None:
                 entries = torch.arange(span.start, span.start + span.entries, device=self.device)
                 direction.mul_(shard.marks[entries // marked_rows(shard.weight.shape)[1]])
-            _update_span(shard, span, direction)
+            self._update_span(shard, span, direction)
         self._require(finite)
 
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:
         for span in bucket.parts:
-            _update_span(shards[span.shard], span, _gradient_in(shards[span.shard], span).clone())
+            self._update_span(shards[span.shard], span, _gradient_in(shards[span.shard], span).clone())
+
+    def _update_span(self, shard: Shard, span: Span, direction: Tensor) -> None:
+        weight, *moments = (_part_of(tensor, span) for tensor in (shard.weight, *shard.moments))
+        update(weight, direction, moments, shard.rule, shard.rates, self._root)
 
     def _require(self, conditions: Sequence[Tensor]) -> None:
         """For conditions on which no index depends, so that a subclass may leave them to `check_applied`."""
@@ -244,11 +253,6 @@ def _part_of(tensor: Tensor, span: Span) -> Tensor:
 
 def _gradient_in(shard: Shard, span: Span) -> Tensor:
     return shard.weight.new_zeros(span.entries) if shard.gradient is None else _part_of(shard.gradient, span)
-
-
-def _update_span(shard: Shard, span: Span, direction: Tensor) -> None:
-    weight, *moments = (_part_of(tensor, span) for tensor in (shard.weight, *shard.moments))
-    update(weight, direction, moments, shard.rule, shard.rates)
 
 
 def _groups(payload: Tensor, span: Span, start: int) -> Iterator[tuple[Tensor, wire.Record, slice]]:

@@ -22,7 +22,7 @@ def scale(blocks: Tensor, piece: Piece, scales: Tensor, rates: Rates) -> None:
     inverses = torch.where(row_sizes > 0, 1 / row_sizes, 0)
     _take_in(columns, (blocks * inverses).square_().mean(-2), rates.beta2)
     column_sizes = (columns / columns.mean(-1, keepdim=True).clamp_(min=FADED)).sqrt_()[..., None, :]
-    blocks.div_((row_sizes * column_sizes).add_(rates.eps))
+    blocks.div_((row_sizes * column_sizes).add_(rates.eps).mul_(rates.damping))
 
 
 def _take_in(means: Tensor, squares: Tensor, beta: float) -> Tensor:

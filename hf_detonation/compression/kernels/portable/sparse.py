@@ -43,7 +43,7 @@ def merged(values: Tensor, positions: Tensor, merge: Merge) -> tuple[Tensor, Ten
         sums.scatter_add_(1, places, own_values)
         senders.scatter_add_(1, places, (own_values != 0).float())
     if merge != Merge.AGREEMENT:
-        return sums.div_(senders.clamp_(min=1) if merge == Merge.SENDERS else len(values)), sent
+        return sums.div_(senders.clamp_(min=1) if merge == Merge.SENDERS else sums.new_full((), len(values))), sent
     ratios = sums.square().sum(1) / values.square().sum((0, 2)).clamp_(min=FADED)
     return sums.div_(ratios.clamp_(min=1).mul_(len(values)).sqrt_()[:, None]), sent
 

@@ -1,0 +1,45 @@
+"""`hf-detonation coordinate`: the meeting point of an open run."""
+
+import signal
+import sys
+import time
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+from .extras import require_open
+
+DEFAULT_ADDRESS = "127.0.0.1:29510"
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "coordinate",
+        help="let the nodes of an open run find each other",
+        description="Run this on any small machine, or on one of the nodes, with HF_DETONATION_KEY set.",
+    )
+    parser.add_argument("--bind", default=DEFAULT_ADDRESS, help="the only address to listen on (default: %(default)s)")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: Namespace) -> None:
+    require_open()
+    from ..membership.calls import Address
+    from ..membership.coordinator import Coordinator
+
+    address = Address.parse(arguments.bind)
+    try:
+        coordinator = Coordinator(address, _say)
+    except OSError as error:
+        raise OSError(
+            f"Cannot listen on {address}: {error.strerror}. Give --bind an address of this machine, and a free port."
+        ) from error
+    _say(f"Listening on {coordinator.address}.")
+    _say(f"On each node, run: hf-detonation launch --join {coordinator.address} your_script.py")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with suppress(KeyboardInterrupt):
+        coordinator.serve()
+
+
+def _say(text: str) -> None:
+    print(f"{time.strftime('%H:%M:%S')}  {text}", flush=True)

@@ -1,0 +1,86 @@
+"""What follows from the run's secret: mutual TLS with the coordinator, and AES-GCM between the nodes."""
+
+import hashlib
+import os
+import ssl
+import tempfile
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+import torch
+from cryptography import x509
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from torch import Tensor
+
+VARIABLE = "HF_DETONATION_KEY"
+_NONCE_BYTES, _TAG_BYTES = 12, 16
+
+
+def secret() -> str:
+    """A key that was pasted, or read from a file, may have brought a line end along."""
+    if key := os.environ.get(VARIABLE, "").strip():
+        return key
+    raise ValueError(
+        f"{VARIABLE} is not set. Export the same secret for the coordinator, every node and `status`; "
+        "`openssl rand -hex 16` makes one."
+    )
+
+
+@cache
+def _stretched(key: str) -> bytes:
+    """Slow to compute, since anyone who reaches the coordinator can try guesses against its certificate."""
+    return hashlib.scrypt(os.fsencode(key), salt=b"hf-detonation", n=1 << 15, r=8, p=1, maxmem=1 << 26, dklen=32)
+
+
+def _derived(key: str, purpose: str) -> bytes:
+    return HKDF(hashes.SHA256(), 32, None, purpose.encode()).derive(_stretched(key))
+
+
+@cache
+def tls_context(key: str, server: bool) -> ssl.SSLContext:
+    """Both sides derive the same certificate from the key, show it, and trust no other."""
+    private = Ed25519PrivateKey.from_private_bytes(_derived(key, "coordinator"))
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "hf-detonation")])
+    valid = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+    builder = x509.CertificateBuilder(name, name, private.public_key(), 1, *valid)
+    pem = serialization.Encoding.PEM
+    certificate = builder.sign(private, None).public_bytes(pem)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata=certificate.decode())
+    with tempfile.TemporaryDirectory() as folder:  # `ssl` reads a private key from a file alone
+        path = Path(folder, "key.pem")
+        own = private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        path.write_bytes(own + certificate)
+        context.load_cert_chain(path)
+    return context
+
+
+class MessageSeal:
+    """Each run has a key of its own, so no message of an earlier one opens."""
+
+    overhead = _NONCE_BYTES + _TAG_BYTES
+
+    def __init__(self, key: str, run: str) -> None:
+        self._cipher = AESGCM(_derived(key, f"link of {run}"))
+
+    def close(self, message: Tensor, context: bytes) -> Tensor:
+        sealed = torch.empty(len(message) + self.overhead, dtype=torch.uint8, device="cpu")
+        raw, nonce = sealed.numpy().data, os.urandom(_NONCE_BYTES)
+        raw[:_NONCE_BYTES] = nonce
+        self._cipher.encrypt_into(nonce, message.numpy().data, context, raw[_NONCE_BYTES:])
+        return sealed
+
+    def open(self, sealed: Tensor, context: bytes) -> Tensor:
+        message, raw = torch.empty(len(sealed) - self.overhead, dtype=torch.uint8, device="cpu"), sealed.numpy().data
+        try:
+            self._cipher.decrypt_into(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], context, message.numpy().data)
+        except InvalidTag:
+            raise ValueError("The message was sealed with another key or context, or was altered.") from None
+        return message

@@ -1,0 +1,20 @@
+"""One view of an open run, from what its nodes have reported."""
+
+from typing import Any
+
+from .figures import OF_NODE
+
+_OF_RUN = ("max_steps", "seconds_left")
+_OF_MEMBER = ("name", "processes", "state", "heard_seconds_ago", "step")
+
+
+def describe_run(state: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """What `hf-detonation status --json` prints. A figure that is not known yet is `None`."""
+    newest = max(nodes, key=lambda node: node.get("step", 0), default={})
+    losses = [(node["loss"], node["share"]) for node in nodes if node.get("loss") is not None]
+    loss = sum(own * share for own, share in losses) / sum(share for _, share in losses) if losses else None
+    return (
+        {"state": state, "step": newest.get("step", 0), "loss": loss}
+        | {name: newest.get(name) for name in _OF_RUN}
+        | {"nodes": [{name: node.get(name) for name in (*_OF_MEMBER, *OF_NODE)} for node in nodes]}
+    )

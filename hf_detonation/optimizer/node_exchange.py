@@ -1,0 +1,201 @@
+"""An exchange between whole nodes, which may have unequal numbers of processes.
+
+Blocks tile the whole tensor, so a node's records are the same however it is sharded: the gateway only sorts them. Other
+replicators work on a shard. For them a tensor is cut into cells wherever any node's shards end, and each cell takes the
+place of a shard. A message holds the records of a run of tensors or cells, then the notes if it is the first, and
+then the first two words of the trailer.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compression import wire
+from ..compression.buckets import Bucket, Piece, Whole, fill
+from ..compression.kernels.contract import Kernel, Shard, Shards
+from ..compression.splice import Runs, Splice
+from ..compression.tiling import Shape, rows_of
+from ..distributed.channel import Transfer, rows_per_part
+from ..distributed.gateway import Route
+from ..distributed.gateway_channels import Link
+from ..distributed.topology import Topology
+from ..replicators import BucketReplicator
+from ..replicators.index_free import IndexFree
+from ..replicators.top_k import TopK
+from .exchange import Exchange
+from .trained_params import TrainedParam
+
+# A message is never cut inside a cell, so this bounds the dense ones.
+_CELL_ENTRIES = 1 << 21
+_TOLD_BYTES = 8
+
+
+class _Cell(NamedTuple):
+    number: int
+    rows: slice | None
+    """Of this process's shard; `None` for a scalar."""
+
+
+class _Message:
+    """How the processes' payloads of one bucket become the node's message, and the nodes' messages their rows."""
+
+    def __init__(self, records: Sequence[Runs], notes: Sequence[Runs], payload_sizes: Sequence[int]) -> None:
+        self._records, self._notes, self.payload_sizes = Splice(records), Splice(notes), payload_sizes
+        self.size = self._records.size + wire.whole_bytes(self._notes.size) + _TOLD_BYTES
+
+    def join(self, payloads: list[Tensor]) -> Tensor:
+        arrays, message = [payload.numpy() for payload in payloads], np.empty(self.size, np.uint8)
+        self._records.join(arrays, message)
+        bits = np.empty(self._notes.size, np.uint8)
+        notes = [np.unpackbits(self._notes_in(own, process), bitorder="little") for process, own in enumerate(arrays)]
+        self._notes.join(notes, bits)
+        message[self._records.size : -_TOLD_BYTES] = np.packbits(bits, bitorder="little")
+        message[-_TOLD_BYTES:] = arrays[0][-wire.TRAILER_BYTES :][:_TOLD_BYTES]
+        return torch.from_numpy(message)
+
+    def split(self, messages: dict[int, Tensor], process: int) -> Tensor:
+        rows = np.zeros((len(messages), self.payload_sizes[process]), np.uint8)
+        bits = np.empty(self._notes.sizes[process], np.uint8)
+        for node, row in enumerate(rows):
+            message = messages[node].numpy()
+            self._records.split(message, process, row)
+            notes = np.unpackbits(message[self._records.size : -_TOLD_BYTES], bitorder="little")
+            self._notes.split(notes, process, bits)
+            self._notes_in(row, process)[: wire.whole_bytes(len(bits))] = np.packbits(bits, bitorder="little")
+            row[-wire.TRAILER_BYTES :][:_TOLD_BYTES] = message[-_TOLD_BYTES:]
+        return torch.from_numpy(rows).view(-1)
+
+    def _notes_in(self, payload: np.ndarray, process: int) -> np.ndarray:
+        return payload[wire.payload_bytes(self._records.sizes[process]) - wire.TRAILER_BYTES : -wire.TRAILER_BYTES]
+
+
+class NodeExchange(Exchange):
+    """Building it is a collective of the node."""
+
+    link: Link
+
+    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology) -> None:
+        self._topology = topology
+        self._cells: dict[int, _Cell] = {}
+        self._cells_so_far = 0
+        self._runs: list[Runs] = []
+        super().__init__(params, kernel, topology)
+        notes = [((-1,), len(params))]
+        notes += [((n, p.held.start), len(p.state["marks"])) for n, p in params.items() if "marks" in p.state]  # type: ignore[misc]
+        sizes = [bucket.payload_bytes + self.marks.nbytes * (not i) for i, (_, bucket) in enumerate(self.buckets)]
+        runs, all_notes, all_sizes = zip(*topology.replica.gather_json([self._runs, notes, sizes]), strict=True)
+        self._messages = [
+            _Message(records, [[]] * len(records) if index else all_notes, payload_sizes)
+            for index, (records, payload_sizes) in enumerate(
+                zip(zip(*runs, strict=True), zip(*all_sizes, strict=True), strict=True)
+            )
+        ]
+
+    def predicted_bytes(self, replicas: int) -> int:
+        sent = (own.size for own, (each, _) in zip(self._messages, self.buckets, strict=True) if not each.silent)
+        return 0 if self._topology.replica.index else sum(sent) * (replicas - 1)
+
+    def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterator[Bucket[Any]]:
+        numbers = [number for number in shapes if number >= 0]
+        if isinstance(replicator, TopK):
+            wholes = {number: tuple(self.params[number].tensor.shape) for number in numbers}
+            units = {number: {key: shapes[key] for key in (number, ~number) if key in shapes} for number in numbers}
+        else:
+            wholes, units = self._cut_into_cells(numbers, isinstance(replicator, IndexFree))
+        sizes = [
+            Whole(unit, math.prod(shape), sum(part.nbytes for part in self._parts(replicator, {unit: shape}, 1 << 30)))
+            for unit, shape in wholes.items()
+        ]
+        for message in fill(sizes):
+            own = {key: shape for unit in message.parts for key, shape in units[unit.shard].items()}
+            parts = self._parts(replicator, own, self.kernel.piece_entries)
+            parts.sort(key=lambda part: part.block if isinstance(part, Piece) else ())
+            self._runs.append([(self._key_of(part), part.nbytes) for part in parts])
+            yield Bucket(tuple(parts))
+
+    def _parts(self, replicator: BucketReplicator, shapes: Mapping[int, Shape], piece_entries: int) -> list[Any]:
+        return [part for bucket in replicator.plan(shapes, piece_entries) for part in bucket.parts]
+
+    def _key_of(self, part: Any) -> tuple[int, ...]:
+        """Blocks go by tensor and size, and then row by row. A piece is always one run of that order."""
+        if not isinstance(part, Piece):
+            return part.shard, getattr(part, "start", 0)
+        param = self.params[number := max(part.shard, ~part.shard)]
+        own = param.ownership
+        rows = param.held if own is None else own.straddling if part.shard < 0 else own.inside
+        return number, part.block.height, part.block.width, rows.start, part.row, part.column
+
+    def _cut_into_cells(
+        self, numbers: Sequence[int], bounded: bool
+    ) -> tuple[dict[int, Shape], dict[int, dict[int, Shape]]]:
+        """The shape of every cell, and for each, itself if this process holds it."""
+        shapes: dict[int, Shape] = {}
+        for number in numbers:
+            param = self.params[number]
+            whole, held = param.tensor, param.held
+            length = len(whole) if whole.ndim else 1
+            sizes = set(self._topology.shard_sizes) if whole.ndim else {1}
+            cuts = {length, *(rows_of(length, shard, size).start for size in sizes for shard in range(size))}
+            cuts.update(range(0, length, rows_per_part(whole, _CELL_ENTRIES)) if bounded else ())
+            for start, stop in pairwise(sorted(cuts)):
+                cell, self._cells_so_far = self._cells_so_far, self._cells_so_far + 1
+                shapes[cell] = (stop - start, *whole.shape[1:]) if whole.ndim else ()
+                if start in held:
+                    rows = slice(start - held.start, stop - held.start)
+                    self._cells[cell] = _Cell(number, rows if whole.ndim else None)
+        return shapes, {cell: {cell: shape} if cell in self._cells else {} for cell, shape in shapes.items()}
+
+    def _shards_for(self, replicator: BucketReplicator, bucket: Bucket[Any], segments: Shards) -> Shards:
+        if isinstance(replicator, TopK):
+            return segments
+        cells = {part.shard: self._cells[part.shard] for part in bucket.parts}
+        return {key: _narrowed(segments[cell.number], cell.rows) for key, cell in cells.items()}
+
+    def _is_summed(self, replicator: BucketReplicator) -> bool:
+        return replicator.summed and replicator.silent
+
+    def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
+        message, link = self._messages[index], self.link
+        route = Route(
+            message.payload_sizes,
+            message.join,
+            message.size,
+            None,
+            {node: message.size for node in range(link.size) if node != link.index},
+            message.split,
+            [link.size * size for size in message.payload_sizes],
+        )
+        return link.start(payload, route, (link.size, len(payload)), payload)
+
+    def _read_gathered(self, payloads: Tensor) -> wire.Report:
+        return wire.read_trailers(payloads)  # the seal has done what the checksum would
+
+
+def _narrowed(shard: Shard, rows: slice | None) -> Shard:
+    if rows is None:
+        return shard
+    part = partial(_rows_in, rows=rows, length=len(shard.weight))
+    return replace(
+        shard,
+        weight=shard.weight[rows],
+        gradient=part(shard.gradient),
+        momentum=part(shard.momentum),
+        marks=part(shard.marks),
+        moments=[moment[rows] for moment in shard.moments],
+        scales=None,
+    )
+
+
+def _rows_in(tensor: Tensor | None, rows: slice, length: int) -> Tensor | None:
+    """Of a tensor that is shaped like a shard of so many rows, or is flat."""
+    if tensor is None:
+        return None
+    each = len(tensor) // length
+    return tensor[rows.start * each : rows.stop * each]

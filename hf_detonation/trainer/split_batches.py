@@ -1,0 +1,180 @@
+"""Reads this process's part of each global batch, whose rows follow from the seed and the step alone."""
+
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
+from accelerate.utils import send_to_device, synchronize_rng_states
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from transformers import Trainer
+
+from .._upstream import trainer_internals
+from ..distributed.topology import Topology
+from ..distributed.waiting import WAITS
+from ..plugin.data_position import DataPosition, shuffler_of
+from .micro_batches import MicroBatches, MicroSteps
+from .preemption import shelter_worker
+from .row_shares import RowShares
+
+_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "multiprocessing_context", "timeout")
+
+
+def why_not_split(trainer: Trainer, loader: Any) -> str | None:
+    if isinstance(getattr(loader, "dataset", None), IterableDataset):
+        return "the data is a stream"
+    if trainer_internals.makes_own_batches(trainer) or type(_batch_sampler(loader)) is not BatchSampler:
+        return "this Trainer chooses the rows of its batches itself"
+    if not isinstance(loader, DataLoaderShard) or trainer.accelerator.split_batches:
+        return "Accelerate is told to split or dispatch the batches"
+    return None
+
+
+def _batch_sampler(loader: Any) -> Any:
+    sampler = getattr(loader, "batch_sampler", None)
+    return sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
+
+
+@dataclass
+class SizedLoader:
+    """Stands for the loader where Trainer counts its batches."""
+
+    dataset: Any
+    batches: int
+
+    def __len__(self) -> int:
+        return self.batches
+
+
+@dataclass
+class _Part:
+    """This process's, of one step."""
+
+    rows: list[list[int]]
+    """Of each micro-batch."""
+    real: int
+    """The others only keep the node's processes in step, and count for nothing."""
+    node_rows: int
+    order: int
+
+
+@dataclass
+class _Collating:
+    """A data set whose items are the parts of steps, so that workers and pinning serve them as they serve batches."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, part: _Part) -> dict[str, Any]:
+        read = getattr(self.dataset, "__getitems__", None) or (lambda rows: [self.dataset[row] for row in rows])
+        return vars(part) | {"rows": [], "batches": [(len(rows), self.collate(read(rows))) for rows in part.rows]}
+
+
+class SplitBatches:
+    """In place of `Batches`. Trainer still counts `gradient_accumulation_steps` batches for a step, and gets so many.
+
+    The last of them holds all the micro-batches. Every process must build this, and make the same calls.
+    """
+
+    def __init__(self, trainer: Trainer, loader: Any, topology: Topology, rows: int, position: DataPosition) -> None:
+        self._trainer, self._loader, self._topology, self.position = trainer, loader, topology, position
+        self.rows, self._accumulation = rows, trainer.args.gradient_accumulation_steps
+        self._sampler, self._most = _batch_sampler(loader).sampler, trainer_internals.batch_size(trainer)
+        self._epoch_rows = len(self._sampler)
+        if trainer.args.dataloader_drop_last:
+            self._epoch_rows -= self._epoch_rows % (rows if rows % self._accumulation else rows // self._accumulation)
+        self.sized = SizedLoader(loader.dataset, math.ceil(self._epoch_rows * self._accumulation / rows))
+        ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        sizes, aheads = zip(*topology.world.gather_numbers([self._most, ahead]), strict=True)
+        capacities = [sum(sizes[rank] for rank in ranks) for ranks in topology.replica_ranks]
+        # A launcher's split stays fixed, so that its runs can be repeated bit for bit.
+        self._shares = RowShares(topology, rows, capacities, max(aheads), measures=topology.link.whole_nodes)
+        self.steps = MicroSteps(trainer, topology)
+        self._step = 0
+        self._parts: Iterator[dict[str, Any]] | None = None
+        self._resumed_order: Iterator[int] | None = None
+        self._underway: tuple[float, float, dict[str, Any]] | None = None
+
+    @property
+    def rows_per_batch(self) -> float:
+        return (
+            self.rows // self._accumulation if self.rows % self._accumulation == 0 else self.rows / self._accumulation
+        )
+
+    @property
+    def used_up(self) -> bool:
+        return self.position.batches >= len(self.sized)
+
+    def start_epoch(self, epoch: int) -> None:
+        self.position, self._parts = DataPosition.starting(epoch, self._loader), None
+
+    def resume_epoch(self, accumulation: int) -> None:
+        self.position.rewind(self._loader)
+        self._parts = None
+        self._resumed_order = self._draw_order()
+
+    def fetch(self, get_batch_samples: Callable[..., Any], unread: Any, count: int, device: Any) -> Any:
+        self._shares.begin(self._step)
+        began, waited = time.perf_counter(), WAITS.seconds
+        self._parts = self._parts or self._read()
+        part = next(self._parts)
+        self._underway = began, waited, part
+        self.position.move_to(self.position.batches + count)
+        batches = [(rows, send_to_device(batch, device)) for rows, batch in part["batches"]]
+        last = self.steps.weigh(get_batch_samples, batches, part["real"], self._shares.planned(self._step), device)
+        return [*[MicroBatches()] * (count - 1), last], None
+
+    def end_step(self) -> None:
+        if self._underway is not None:
+            (began, waited, part), self._underway = self._underway, None
+            busy = time.perf_counter() - began - (WAITS.seconds - waited)
+            self._shares.report(part["node_rows"], busy, part["order"])
+            self._step += 1
+
+    def _draw_order(self) -> Iterator[int]:
+        """As Trainer's own loader would, so that a launcher's run takes the same rows in each step."""
+        if hasattr(self._sampler, "set_epoch"):
+            self._sampler.set_epoch(self.position.epoch)
+        if hasattr(self._loader.dataset, "set_epoch"):
+            self._loader.dataset.set_epoch(self.position.epoch)
+        if (shuffler := shuffler_of(self._loader)) is not None:
+            synchronize_rng_states(["generator"], shuffler)
+        start = self.position.batches // self._accumulation * self.rows
+        order = np.fromiter(self._sampler, np.int64, len(self._sampler))
+        return map(int, order[start : self._epoch_rows])
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        loader, order = self._loader, self._resumed_order or self._draw_order()
+        self._resumed_order = None
+        seed = f"{self._trainer.args.seed} {self.position.epoch} {self.position.batches}"
+        parts = DataLoader(
+            _Collating(loader.dataset, loader.collate_fn),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._plan(order, self._step),
+            collate_fn=dict,
+            generator=torch.Generator().manual_seed(zlib.crc32(seed.encode())),
+            worker_init_fn=partial(shelter_worker, loader.worker_init_fn),
+            **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
+        )
+        return iter(parts)
+
+    def _plan(self, order: Iterator[int], first_step: int) -> Iterator[_Part]:
+        node, replica = self._topology.link.index, self._topology.replica
+        for step in count(first_step):
+            if not (rows := list(islice(order, self.rows))):
+                return
+            shares = self._shares.of_step(step, len(rows))
+            of_node = rows[sum(shares[:node]) :][: shares[node]]
+            # A node's processes run equally many micro-batches, of sizes as equal as can be.
+            passes = max(1, math.ceil(len(of_node) / (replica.size * self._most)))
+            places = range(replica.index, passes * replica.size, replica.size)
+            own = [each for place in places if (each := of_node[place :: passes * replica.size])]
+            checksum = zlib.crc32(np.array(rows, np.int64).data)
+            yield _Part(own + [rows[:1]] * (passes - len(own)), len(own), len(of_node), checksum)

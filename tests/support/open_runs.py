@@ -1,0 +1,85 @@
+"""Runs a function on the real processes of an open run, with a real coordinator on the loopback interface."""
+
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+from workers import Failure, Workers
+
+KEY = {"HF_DETONATION_KEY": "the tests' key"}
+
+
+@contextmanager
+def coordinating(silent_seconds=600):
+    """Gives a client of the coordinator."""
+    from hf_detonation.membership.calls import Address, Client
+    from hf_detonation.membership.coordinator import Coordinator
+
+    # These nodes have no `launch`, which would call the coordinator while they start.
+    with patch.dict(os.environ, KEY), patch("hf_detonation.membership.coordinator.SILENT_SECONDS", silent_seconds):
+        coordinator = Coordinator(Address("127.0.0.1", 0))
+        serving = threading.Thread(target=coordinator.serve)
+        serving.start()
+        try:
+            yield Client(coordinator.address)
+        finally:
+            coordinator.stop()
+            serving.join()
+
+
+def take_seats(client, sizes):
+    """The nodes are named a, b, c and so on."""
+    from hf_detonation.membership.joining import Applicant
+
+    applicants = [Applicant(client, chr(ord("a") + node), size, len(sizes)) for node, size in enumerate(sizes)]
+    with ThreadPoolExecutor(len(sizes)) as pool:
+        return list(pool.map(lambda each: replace(each.wait_for_seat(print), interface="lo"), applicants))
+
+
+def run_seats(seats, function, *args, may_fail=False, cuda=(), timeout=90):
+    """What `function(*args)` returned on each process, node after node. `cuda` names the nodes that have a GPU."""
+    nodes = [Workers([seat.sizes[seat.node]], seat.node in cuda, KEY | seat.as_environment()) for seat in seats]
+    try:
+        with ThreadPoolExecutor(len(nodes)) as pool:
+            of_nodes = list(pool.map(lambda own: own.call(_as_launched, (function, *args), timeout, last=True), nodes))
+    finally:
+        for own in nodes:
+            own.close()
+    results = [result for own in of_nodes for result in own]
+    failures = [result.trace for result in results if isinstance(result, Failure)]
+    assert may_fail or not failures, "\n".join(failures)
+    return results
+
+
+def run_open(function, *args, sizes, **options):
+    with coordinating() as client:
+        return run_seats(take_seats(client, sizes), function, *args, **options)
+
+
+def seat():
+    from hf_detonation.membership.seat import Seat
+
+    return Seat.taken()
+
+
+def node():
+    return seat().node if seat() else int(os.environ.get("RANK", 0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _as_launched(function, *args):
+    """These workers imported the package before they had a seat, and skip `atexit`."""
+    import hf_detonation
+    from hf_detonation.membership import open_run
+
+    hf_detonation.wrap_constructor("accelerate.state", "PartialState", hf_detonation._construct_state)
+    try:
+        return function(*args)
+    except BaseException as error:
+        sys.last_value = error
+        raise
+    finally:
+        open_run.current().close()
