@@ -123,7 +123,8 @@ class SplitBatches:
     def fetch(self, get_batch_samples: Callable[..., Any], unread: Any, count: int, device: Any) -> Any:
         self._shares.begin(self._step)
         began, waited = time.perf_counter(), WAITS.seconds
-        self._parts = self._parts or self._read()
+        if self._parts is None:
+            self._parts = self._read()
         part = next(self._parts)
         self._underway = began, waited, part
         self.position.move_to(self.position.batches + count)

@@ -4,6 +4,7 @@ import time
 import warnings
 
 import datasets
+import open_runs
 import peft
 import pytest
 import torch
@@ -197,3 +198,23 @@ def test_grpo_compares_whole_groups_and_logs_the_rewards_of_all_nodes(base, tmp_
             [groups.mean().item(), groups.std().item()], 1e-4
         )
         assert warned == (size == 4,) * 2
+
+
+def train_in_open_run(base, root):
+    results = {}
+    for name in ("SFT", "DPO", "KTO", "GRPO"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer = build(name, base, root / name / f"node{open_runs.node()}", {}, max_steps=3, logging_steps=3)
+            before = weights(trainer.model)
+            trainer.train()
+        results[name] = before, *outcome(trainer)[:2], " ".join(str(each.message) for each in caught)
+    return results
+
+
+def test_trainers_that_split_rows_and_that_draw_their_own_train_on_unequal_nodes(base, tmp_path):
+    results = open_runs.run_open(train_in_open_run, base, tmp_path, sizes=[1, 2])
+    for name, (before, _, logs, said) in results[0].items():
+        assert_trained(before, [own[name][1] for own in results])
+        assert all(own[name][2]["loss"] == logs["loss"] for own in results) and logs["nodes/b/processes"] == 2
+        assert "gather" not in said and "span replicas" not in said
