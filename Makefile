@@ -8,10 +8,13 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-re
 # Or each of the tests' processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-gpu lint benchmark benchmark-gpu
+.PHONY: demo demo-open test test-quick test-gpu lint benchmark benchmark-gpu
 
 demo: .venv/has-package
 	$(BIN)/hf-detonation demo
+
+demo-open: .venv/has-open
+	$(BIN)/hf-detonation demo --open
 
 test: .venv/has-dev
 	$(PYTEST)
@@ -40,6 +43,9 @@ benchmark-quality: .venv/has-package
 benchmark-gpu: .venv/has-benchmarks
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/optimizer_step.py --device cuda --blocks 141 $(FLAGS)
 
+benchmark-open: .venv/has-open
+	PYTHONPATH=benchmarks $(BIN)/python -m open_runs $(FLAGS)
+
 benchmark-recipes: .venv/has-dev
 	$(BIN)/python benchmarks/recipes.py $(FLAGS)
 
@@ -54,6 +60,6 @@ $(BIN)/pip:
 	$(INSTALL) .
 	@touch $@
 
-.venv/has-dev .venv/has-benchmarks: .venv/has-%: .venv/has-package
+.venv/has-dev .venv/has-open .venv/has-benchmarks: .venv/has-%: .venv/has-package
 	$(INSTALL) '.[$*]'
 	@touch $@

@@ -43,7 +43,12 @@ def enable_fsdp(device: torch.device, local_rank: int) -> None:
 
 
 def set_processes(processes: int, rank: int, local_rank: int) -> None:
-    PartialState._shared_state.update(num_processes=processes, process_index=rank, local_process_index=local_rank)
+    """Accelerate would take a node of one process for a run of its own, and skip its barriers there."""
+    state = PartialState._shared_state
+    state.update(num_processes=processes, process_index=rank, local_process_index=local_rank)
+    if processes > 1 and state["distributed_type"] == DistributedType.NO:
+        on_cpu = state["device"].type == "cpu"
+        state["distributed_type"] = DistributedType.MULTI_CPU if on_cpu else DistributedType.MULTI_GPU
 
 
 class Prepared(NamedTuple):

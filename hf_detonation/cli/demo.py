@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.validation import check_whole
+from . import demo_open
 
 NODES, SHARDS = 2, 2
 LINK_MEGABITS = (10, 100, 1000)
@@ -22,11 +23,15 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("demo", help=summary, description=f"{summary}. Needs no download and no GPU.")
     parser.add_argument("--steps", type=int, default=240, help="training steps per method (default: %(default)s)")
     parser.add_argument("--plot", type=Path, default=Path("demo.png"), help="the plot's file (default: %(default)s)")
+    parser.add_argument("--open", action="store_true", help="show an open run of two unequal nodes instead")
     parser.set_defaults(run=run)
 
 
 def run(arguments: Namespace) -> None:
     check_whole("--steps", arguments.steps, 1)
+    if arguments.open:
+        demo_open.run(arguments.steps)
+        return
     plot = arguments.plot
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir() or not os.access(plot.parent, os.W_OK):
         raise ValueError(f"--plot={plot} cannot be written; name a .png, .svg or .pdf file in a writable folder.")

@@ -53,6 +53,12 @@ def english() -> tuple[list[dict[str, torch.Tensor]], list[dict[str, torch.Tenso
     return [row for i, row in enumerate(rows) if i not in held_out], [rows[i] for i in held_out]
 
 
+def small_llama() -> LlamaForCausalLM:
+    set_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 384}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes))
+
+
 def train(name: str, method: str, lr: float, steps: int, folder: Path) -> Run:
     args = TrainingArguments(
         output_dir=str(folder),
@@ -70,9 +76,7 @@ def train(name: str, method: str, lr: float, steps: int, folder: Path) -> Run:
         report_to="none",
         disable_tqdm=True,
     )
-    set_seed(0)
-    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 384}
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes))
+    model = small_llama()
     rows, held_out = english()
     progress = Progress(name)
     trainer = DetonationTrainer(

@@ -1,10 +1,12 @@
 """Who is in the run: the processes of a launcher, or the nodes that a coordinator has admitted to an open run."""
 
-from typing import Protocol
+from __future__ import annotations
 
-from ..distributed.channel import Channel
-from ..distributed.topology import Topology
-from . import launcher, open_run
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from ..distributed.channel import Channel
+    from ..distributed.topology import Topology
 
 
 class Membership(Protocol):
@@ -27,4 +29,6 @@ class Membership(Protocol):
 
 
 def current() -> Membership:
+    from . import launcher, open_run  # not at the top, so that `hf-detonation status` need not load torch
+
     return open_run.current() or launcher

@@ -1,4 +1,4 @@
-"""What follows from the run's secret: mutual TLS with the coordinator, and AES-GCM between the nodes."""
+"""What follows from the run's secret: the certificate for mutual TLS with the coordinator, and other keys."""
 
 import hashlib
 import os
@@ -8,17 +8,12 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-import torch
 from cryptography import x509
-from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from torch import Tensor
 
 VARIABLE = "HF_DETONATION_KEY"
-_NONCE_BYTES, _TAG_BYTES = 12, 16
 
 
 def secret() -> str:
@@ -37,14 +32,14 @@ def _stretched(key: str) -> bytes:
     return hashlib.scrypt(os.fsencode(key), salt=b"hf-detonation", n=1 << 15, r=8, p=1, maxmem=1 << 26, dklen=32)
 
 
-def _derived(key: str, purpose: str) -> bytes:
+def derived(key: str, purpose: str) -> bytes:
     return HKDF(hashes.SHA256(), 32, None, purpose.encode()).derive(_stretched(key))
 
 
 @cache
 def tls_context(key: str, server: bool) -> ssl.SSLContext:
     """Both sides derive the same certificate from the key, show it, and trust no other."""
-    private = Ed25519PrivateKey.from_private_bytes(_derived(key, "coordinator"))
+    private = Ed25519PrivateKey.from_private_bytes(derived(key, "coordinator"))
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "hf-detonation")])
     valid = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
     builder = x509.CertificateBuilder(name, name, private.public_key(), 1, *valid)
@@ -60,27 +55,3 @@ def tls_context(key: str, server: bool) -> ssl.SSLContext:
         path.write_bytes(own + certificate)
         context.load_cert_chain(path)
     return context
-
-
-class MessageSeal:
-    """Each run has a key of its own, so no message of an earlier one opens."""
-
-    overhead = _NONCE_BYTES + _TAG_BYTES
-
-    def __init__(self, key: str, run: str) -> None:
-        self._cipher = AESGCM(_derived(key, f"link of {run}"))
-
-    def close(self, message: Tensor, context: bytes) -> Tensor:
-        sealed = torch.empty(len(message) + self.overhead, dtype=torch.uint8, device="cpu")
-        raw, nonce = sealed.numpy().data, os.urandom(_NONCE_BYTES)
-        raw[:_NONCE_BYTES] = nonce
-        self._cipher.encrypt_into(nonce, message.numpy().data, context, raw[_NONCE_BYTES:])
-        return sealed
-
-    def open(self, sealed: Tensor, context: bytes) -> Tensor:
-        message, raw = torch.empty(len(sealed) - self.overhead, dtype=torch.uint8, device="cpu"), sealed.numpy().data
-        try:
-            self._cipher.decrypt_into(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], context, message.numpy().data)
-        except InvalidTag:
-            raise ValueError("The message was sealed with another key or context, or was altered.") from None
-        return message

@@ -173,7 +173,8 @@ class OpenRun:
             return launcher.own_group([list(range(processes))], timeout_seconds, "gloo", lane)
 
     def _connect(self, timeout_seconds: float) -> None:
-        from .keys import MessageSeal, secret
+        from .keys import secret
+        from .seal import MessageSeal
 
         seat, inside = self.seat, self._inside(timeout_seconds, "gateway")
         groups: dict[str, Any] = dict.fromkeys((_SMALL, _PAYLOADS))
