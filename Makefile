@@ -44,7 +44,7 @@ benchmark-gpu: .venv/has-benchmarks
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/optimizer_step.py --device cuda --blocks 141 $(FLAGS)
 
 benchmark-open: .venv/has-open
-	PYTHONPATH=benchmarks $(BIN)/python -m open_runs $(FLAGS)
+	$(BIN)/python benchmarks/open_runs.py $(FLAGS)
 
 benchmark-recipes: .venv/has-dev
 	$(BIN)/python benchmarks/recipes.py $(FLAGS)

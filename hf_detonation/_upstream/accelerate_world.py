@@ -6,9 +6,11 @@ safetensors, where Accelerate would pickle them.
 
 import json
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
+import accelerate.state
+import accelerate.utils.operations
+import accelerate.utils.random
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -17,13 +19,11 @@ from torch import Tensor
 from ..checkpoint import json_values
 from ..distributed.channel import Channel, as_bytes
 
-_MODULES = ("accelerate.state", "accelerate.utils.operations", "accelerate.utils.random")
-
 
 def route_collectives(world: Callable[[], Channel]) -> None:
     """These modules reach `torch.distributed` through their name `torch`, and others import their functions."""
-    for name in _MODULES:
-        vars(import_module(name))["torch"] = _Torch(_Distributed(world))
+    for module in (accelerate.state, accelerate.utils.operations, accelerate.utils.random):
+        vars(module)["torch"] = _Torch(_Distributed(world))
 
 
 class _Torch:

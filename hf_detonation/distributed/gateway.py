@@ -75,19 +75,20 @@ class Route:
 class Arrival:
     """Stands where a `torch.distributed.Work` would."""
 
-    def __init__(self) -> None:
+    def __init__(self, lane: "Lane") -> None:
         self.future: Future[None] = Future()
-        self.awaited: str | None = None
+        self._lane = lane
 
     def is_completed(self) -> bool:
         return self.future.done()
 
     def wait(self) -> None:
-        waited = 0.0
+        waited, named = 0.0, None
         while not wait([self.future], WAITS.patience_seconds).done:
             waited += WAITS.patience_seconds
-            if self.awaited and (waited / WAITS.patience_seconds) % 5 == 1:
-                warnings.warn(silence_warning(self.awaited, waited), stacklevel=2)
+            if (awaited := self._lane.awaited) not in (None, named):
+                warnings.warn(silence_warning(f"node {awaited}", waited), stacklevel=2)
+                named = awaited
         self.future.result()
 
 
@@ -110,6 +111,8 @@ class Lane:
     def __init__(self, name: str, connections: Connections, timeout_seconds: float) -> None:
         self.connections, self.timeout_seconds = connections, timeout_seconds
         self.bytes_sent = 0
+        self.awaited: str | None = None
+        """The node that holds up the oldest message."""
         self._name, self._tag = name, zlib.crc32(name.encode()) >> 1
         self._counts: Counter[tuple[int, int | None]] = Counter()
         self._latest: Arrival | None = None
@@ -125,7 +128,7 @@ class Lane:
 
     def start(self, own: Tensor, route: Route) -> tuple[Arrival, Tensor]:
         """Every process of the node must call this, with flat bytes on the host that it then leaves as they are."""
-        ends, arrival = self.connections, Arrival()
+        ends, arrival = self.connections, Arrival(self)
         result = _buffer(_ERROR_BYTES + route.handed_back[ends.process])
         message = _Message(route, own, result, self._contexts(route), arrival, {}, {}, {})
         if ends.process:
@@ -158,7 +161,7 @@ class Lane:
     def _contexts(self, route: Route) -> dict[int, bytes]:
         """By sender. With them, no message can be replayed, left out, or sent to another lane or node."""
         node, contexts = self.connections.node, {}
-        senders = dict.fromkeys(route.expected, None if route.to is None else node)
+        senders: dict[int, int | None] = dict.fromkeys(route.expected, None if route.to is None else node)
         if receivers := self._receivers(route):
             senders[node] = None if route.to is None else receivers[0]
         for sender, receiver in senders.items():
@@ -235,14 +238,14 @@ class Lane:
         ends, arrived, lost = self.connections, {self.connections.node: message.own}, {}
         works = [(node, work) for node, (_, work) in message.from_outside.items()] + list(message.sends.items())
         for node, work in works:
-            message.arrival.awaited = f"node {ends.names[node]}"
+            self.awaited = ends.names[node]
             try:
                 work.wait(timedelta(seconds=self.timeout_seconds))
             except RuntimeError as error:
                 lost[ends.names[node]] = error
                 if "Timed out" in str(error):  # gloo then closes the connections to all the others too
                     break
-        message.arrival.awaited = None
+        self.awaited = None
         if lost:
             raise NoAnswer(f"No answer from node {' or '.join(lost)}. The cause: {next(iter(lost.values()))}")
         for node, (sealed, _) in message.from_outside.items():

@@ -29,7 +29,7 @@ class Absence:
     def __init__(self, ranks: Sequence[Sequence[int]], hosts: Sequence[str]) -> None:
         self._ranks, self._hosts, self._rank = ranks, hosts, dist.get_rank()
         self._node = next(node for node, own in enumerate(ranks) if self._rank in own)
-        self._default_store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        self._default_store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         self._prefix = f"hf_detonation/waiting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         self._ticks, self._failed = 0, False
         WAITS.name_absent = self._after_failure

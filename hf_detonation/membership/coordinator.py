@@ -19,8 +19,9 @@ from .status import describe_run
 
 SILENT_SECONDS = 15.0
 """A node that has not called for so long counts as gone."""
-_CALL = timedelta(seconds=LONGEST_CALL_SECONDS)
-_GATHERING_MS = 2000
+_CALL = timedelta(seconds=LONGEST_CALL_SECONDS / 2)
+# The Lighthouse waits so long for nodes that it has heard from lately, and forgets them after so long.
+_GATHERING_MS, _FORGETTING_MS = 2000, 4000
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Coordinator:
         calls = "join", "beat", "put", "get", "record", "compare", "start_training", "call_off", "end", "status"
         self._server = Server(address, {name: getattr(self, name) for name in calls} | _FOR_DOCTOR)
         self.address = Address(address.host, self._server.server_address[1])
-        self._lighthouse = LighthouseServer("127.0.0.1:0", 1, _GATHERING_MS, 20, int(1000 * SILENT_SECONDS))
+        self._lighthouse = LighthouseServer("127.0.0.1:0", 1, _GATHERING_MS, 20, _FORGETTING_MS)
         self._quorums = LighthouseClient(f"http://127.0.0.1:{self._lighthouse.address().rpartition(':')[2]}", _CALL)
         self._say, self._changed = say, threading.Condition()
         self._waiting: dict[str, Node] = {}

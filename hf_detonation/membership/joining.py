@@ -13,8 +13,8 @@ _PAUSE_SECONDS = 0.2
 class Applicant:
     def __init__(self, client: Client, name: str, processes: int, start_nodes: int) -> None:
         self._client, self._start_nodes = client, start_nodes
-        self._own = {"id": secrets.token_hex(8), "name": name, "processes": processes}
-        self.id = self._own["id"]
+        self.id = secrets.token_hex(8)
+        self._own = {"id": self.id, "name": name, "processes": processes}
 
     def wait_for_seat(self, say: Callable[[str], None]) -> Seat:
         """For as long as it takes: the coordinator and the other nodes may be started later."""

@@ -46,15 +46,19 @@ class NodeGroup(ProcessGroupGloo):
     def __init__(self, client: Client, seat: Seat, name: str, timeout_seconds: float) -> None:
         super().__init__(timedelta(seconds=timeout_seconds))
         self._store = _Store(client, seat, name)  # torch keeps no reference to its Python half
+        self._interface = seat.interface
         try:
-            with _listening_on(seat.interface):
-                self._pg = self._create_pg(self._store, seat.node, len(seat.nodes))
+            self._pg = self._create_pg(self._store, seat.node, len(seat.nodes))
         except (RuntimeError, ValueError, Unreachable) as error:
             others = " or ".join(name for node, name in enumerate(seat.names) if node != seat.node)
             raise NoAnswer(
                 f"This node could not connect to node {others}. Nodes must reach each other on any TCP port, as they "
                 f"do in a VPN. The cause: {error}"
             ) from error
+
+    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> Any:
+        with _listening_on(self._interface):
+            return super()._create_pg(store, rank, world_size)
 
     def rank(self) -> int:
         return self.parent.rank()

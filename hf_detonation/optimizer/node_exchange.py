@@ -105,7 +105,7 @@ class NodeExchange(Exchange):
     def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterator[Bucket[Any]]:
         numbers = [number for number in shapes if number >= 0]
         if isinstance(replicator, TopK):
-            wholes = {number: tuple(self.params[number].tensor.shape) for number in numbers}
+            wholes: dict[int, Shape] = {number: tuple(self.params[number].tensor.shape) for number in numbers}
             units = {number: {key: shapes[key] for key in (number, ~number) if key in shapes} for number in numbers}
         else:
             wholes, units = self._cut_into_cells(numbers, isinstance(replicator, IndexFree))

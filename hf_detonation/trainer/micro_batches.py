@@ -38,13 +38,13 @@ class MicroBatches(tuple[MicroBatch, ...]):
 class MicroSteps:
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         self._trainer, self._topology = trainer, topology
+        self._own_tokens = self.node_tokens = 0
 
     def weigh(
         self,
         get_batch_samples: Callable[..., Any],
         batches: Sequence[tuple[int, Any]],
         real: int,
-        planned: float,
         device: Any,
     ) -> MicroBatches:
         """`batches` come with their rows, and the first so many are `real`. A collective of the node."""
@@ -58,16 +58,27 @@ class MicroSteps:
         ]
         of_node = topology.replica.total(sum(tokens))
         counts.start_step(inputs[:real], share=of_node / topology.replica.size)
-        if flexdemo := flexdemo_in(trainer.optimizer):
-            flexdemo._share = Share(planned)
-            if topology.link.size > 1 and not takes_local_steps(flexdemo._settings):
-                everyone = topology.start_gather([sum(tokens)])
-                flexdemo._share = Share(planned, lambda: of_node / max(everyone().sum().item(), 1))
+        self._own_tokens, self.node_tokens = sum(tokens), of_node
         return MicroBatches(
             # FSDP takes the mean over the node's processes.
             MicroBatch(each, _at_least_one(own), weight * topology.replica.size / max(of_node, 1), place < real)
             for place, (each, own, weight) in enumerate(zip(inputs, labels, tokens, strict=True))
         )
+
+    def set_share(self, planned: float, others_tokens: float | None) -> None:
+        """After `weigh`. With the tokens to expect of the other nodes, the step need not wait for their true count.
+
+        Whole gradients wait for it all the same, since they then add up to exactly what one process would have.
+        """
+        topology, flexdemo, own = self._topology, flexdemo_in(self._trainer.optimizer), self.node_tokens
+        assert flexdemo is not None
+        if topology.link.size == 1 or takes_local_steps(flexdemo._settings):
+            flexdemo._share = Share(planned)
+        elif others_tokens is None or flexdemo._settings["replicator"] == "full":
+            everyone = topology.start_gather([self._own_tokens])
+            flexdemo._share = Share(planned, lambda: own / max(everyone().sum().item(), 1))
+        else:
+            flexdemo._share = Share(planned, lambda: own / max(own + others_tokens, 1))
 
     def run(self, training_step: Callable[..., Tensor], model: Any, batches: MicroBatches, *unused: Any) -> Tensor:
         """Around `training_step`."""

@@ -13,6 +13,7 @@ from ..distributed.topology import Topology
 _TRAVEL_STEPS = 2
 # The median of so many steps ignores a pause, and follows a lasting change within a few.
 _MEASURED_STEPS = 5
+_COUNTED_STEPS = 20
 # A split changes only if the step then gets this much shorter.
 _LEAST_GAIN = 0.02
 
@@ -51,11 +52,12 @@ class RowShares:
         self._topology, self._rows, self._sizes = topology, rows, topology.shard_sizes
         self._measures, self._lag = measures and topology.link.size > 1, ahead + _TRAVEL_STEPS
         self._speeds: Sequence[float] = capacities
-        self._in_force = deque([self._speeds] * self._lag)
+        self._in_force: deque[Sequence[float]] = deque([self._speeds] * self._lag)
         """For the steps from `_first` on."""
         self._first = 0
         self._reports: deque[Callable[[], Tensor]] = deque()
         self._measured: list[deque[float]] = [deque(maxlen=_MEASURED_STEPS) for _ in self._sizes]
+        self._tokens_per_row: deque[float] = deque(maxlen=_COUNTED_STEPS)
 
     def of_step(self, step: int, rows: int) -> list[int]:
         """The last step of an epoch may have fewer `rows`."""
@@ -66,10 +68,15 @@ class RowShares:
         shares = [max(share, 0.5) for share in self.of_step(step, self._rows)]
         return shares[self._topology.link.index] / sum(shares)
 
-    def report(self, rows: int, busy_seconds: float, order: int) -> None:
-        """At the end of each step. `order` is a checksum of all the step's rows."""
+    @property
+    def tokens_per_row(self) -> float | None:
+        """Of the latest steps that all nodes have reported."""
+        return sum(self._tokens_per_row) / len(self._tokens_per_row) if self._tokens_per_row else None
+
+    def report(self, rows: int, tokens: int, busy_seconds: float, order: int) -> None:
+        """At the end of each step, for this node. `order` is a checksum of all the step's rows."""
         if self._measures:
-            self._reports.append(self._topology.start_gather([rows, busy_seconds, order]))
+            self._reports.append(self._topology.start_gather([rows, tokens, busy_seconds, order]))
 
     def begin(self, step: int) -> None:
         """Waits for the reports of the step before the last."""
@@ -81,15 +88,16 @@ class RowShares:
             self._first += 1
 
     def _take_in(self, reports: Tensor, warming_up: bool) -> None:
-        if len(set(reports[:, 2].tolist())) > 1:
+        if len(set(reports[:, 3].tolist())) > 1:
             raise ValueError(
                 "The nodes draw their rows in different orders, so some rows would be trained twice and others never. "
                 "Give all nodes the same seed, and set no other one before training."
             )
         of_nodes = reports[[ranks[0] for ranks in self._topology.replica_ranks]]
+        self._tokens_per_row.append((of_nodes[:, 1].sum() / of_nodes[:, 0].sum()).item())
         if warming_up or of_nodes[:, 0].sum() < self._rows:  # a short step says little
             return
-        for measured, size, (rows, seconds, _) in zip(self._measured, self._sizes, of_nodes.tolist(), strict=True):
+        for measured, size, (rows, _, seconds, _) in zip(self._measured, self._sizes, of_nodes.tolist(), strict=True):
             if rows:
                 measured.append(-(-rows // size) * size / max(seconds, 1e-9))
         slowest = min(median(own) for own in self._measured if own)

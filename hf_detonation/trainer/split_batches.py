@@ -62,6 +62,7 @@ class _Part:
     real: int
     """The others only keep the node's processes in step, and count for nothing."""
     node_rows: int
+    other_rows: int
     order: int
 
 
@@ -129,14 +130,16 @@ class SplitBatches:
         self._underway = began, waited, part
         self.position.move_to(self.position.batches + count)
         batches = [(rows, send_to_device(batch, device)) for rows, batch in part["batches"]]
-        last = self.steps.weigh(get_batch_samples, batches, part["real"], self._shares.planned(self._step), device)
+        last = self.steps.weigh(get_batch_samples, batches, part["real"], device)
+        per_row = self._shares.tokens_per_row
+        self.steps.set_share(self._shares.planned(self._step), per_row and per_row * part["other_rows"])
         return [*[MicroBatches()] * (count - 1), last], None
 
     def end_step(self) -> None:
         if self._underway is not None:
             (began, waited, part), self._underway = self._underway, None
             busy = time.perf_counter() - began - (WAITS.seconds - waited)
-            self._shares.report(part["node_rows"], busy, part["order"])
+            self._shares.report(part["node_rows"], self.steps.node_tokens, busy, part["order"])
             self._step += 1
 
     def _draw_order(self) -> Iterator[int]:
@@ -155,7 +158,7 @@ class SplitBatches:
         loader, order = self._loader, self._resumed_order or self._draw_order()
         self._resumed_order = None
         seed = f"{self._trainer.args.seed} {self.position.epoch} {self.position.batches}"
-        parts = DataLoader(
+        parts: DataLoader[Any] = DataLoader(
             _Collating(loader.dataset, loader.collate_fn),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._plan(order, self._step),
@@ -178,4 +181,6 @@ class SplitBatches:
             places = range(replica.index, passes * replica.size, replica.size)
             own = [each for place in places if (each := of_node[place :: passes * replica.size])]
             checksum = zlib.crc32(np.array(rows, np.int64).data)
-            yield _Part(own + [rows[:1]] * (passes - len(own)), len(own), len(of_node), checksum)
+            yield _Part(
+                own + [rows[:1]] * (passes - len(own)), len(own), len(of_node), len(rows) - len(of_node), checksum
+            )

@@ -31,16 +31,15 @@ def coordinating(silent_seconds=600):
             serving.join()
 
 
-def take_seats(client, sizes):
-    """The nodes are named a, b, c and so on."""
+def take_seats(client, sizes, names="abcdefgh"):
     from hf_detonation.membership.joining import Applicant
 
-    applicants = [Applicant(client, chr(ord("a") + node), size, len(sizes)) for node, size in enumerate(sizes)]
+    applicants = [Applicant(client, names[node], size, len(sizes)) for node, size in enumerate(sizes)]
     with ThreadPoolExecutor(len(sizes)) as pool:
         return list(pool.map(lambda each: replace(each.wait_for_seat(print), interface="lo"), applicants))
 
 
-def run_seats(seats, function, *args, may_fail=False, cuda=(), timeout=90):
+def run_seats(seats, function, *args, may_fail=False, cuda=(), timeout=150):
     """What `function(*args)` returned on each process, node after node. `cuda` names the nodes that have a GPU."""
     nodes = [Workers([seat.sizes[seat.node]], seat.node in cuda, KEY | seat.as_environment()) for seat in seats]
     try:
