@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 from processes import ROOT
 
 FOLDER = ROOT / "notebooks"
-PLOTS = {"1_how_demo_works": 5, "2_from_trainer_to_flexdemo": 1, "3_choosing_a_method": 2}
+PLOTS = {"1_how_demo_works": 5, "2_from_trainer_to_flexdemo": 1, "3_choosing_a_method": 2, "4_an_open_run": 1}
 
 
 def read(name):
@@ -128,3 +128,10 @@ def test_choosing_a_method():
     waits["streaming_diloco"] = 3 * 40 * sent["streaming_diloco"] - 4 * 2 / 30
     assert ran.seconds == pytest.approx({name: 2 + wait for name, wait in waits.items()}, rel=1e-3)
     assert [name for name, seconds in ran.on_a_fast_link.items() if seconds <= 2] == ["streaming_diloco"]
+
+
+def test_an_open_run():
+    ran = execute("4_an_open_run", "refusal", "status", "losses", "shares", "identical")
+    assert "another key" in ran.refusal and "Finished: step 30 of 30" in ran.status
+    assert ran.identical and ran.losses[-1] < 0.7 * ran.losses[0]
+    assert ran.shares["slow"][0] == 0.5 > max(ran.shares["slow"][-5:])
