@@ -8,19 +8,24 @@ import threading
 import time
 from argparse import ArgumentParser
 from dataclasses import replace
+from unittest.mock import patch
 
 import network
+import torch
 from ranks import english, llama, on_ranks
 from team import Team
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments, default_data_collator
 
-from hf_detonation import DetonationConfig, DetonationTrainer
+from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
+from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.compression.kernels.portable.exact import ExactKernel
 from hf_detonation.membership.calls import Address, Client
 from hf_detonation.membership.coordinator import Coordinator
 from hf_detonation.membership.joining import Applicant
 
 SECONDS_PER_ROW = (0.03, 0.045, 0.09)
 ROWS, LENGTH, HELD_OUT, WARM_UP = 36, 64, 256, 3
+PARTS = ["speeds", "trips", "step", "exact"]
 SCHEDULES = {"the default": {}, "delay=1": {"delay": 1}, "amid a round": {"method": "diloco", "sync_every": 1000}}
 
 
@@ -132,9 +137,27 @@ def round_trips(net):
         print(f"Round trips that a step waits for, {name}: {trips:.2f}", flush=True)
 
 
+def exact_back_end():
+    """One optimizer step, of which the exact back end takes over the merge and the update."""
+    torch.distributed.init_process_group("gloo")
+    seconds = []
+    for kind in (CpuKernel, lambda: ExactKernel(torch.device("cpu"), CpuKernel())):
+        model, times = llama(512, 4), []
+        with patch("hf_detonation.optimizer.flexdemo.choose_kernel", lambda *_, kind=kind: kind()):
+            optimizer = FlexDeMo(model, lr=1e-3)
+            for _ in range(8):
+                for parameter in model.parameters():
+                    parameter.grad = torch.randn_like(parameter)
+                began = time.perf_counter()
+                optimizer.step()
+                times.append(time.perf_counter() - began)
+        seconds.append(statistics.median(times))
+    print(f"The optimizer's step with the exact back end takes {seconds[1] / seconds[0]:.1f} times the CPU kernel's.")
+
+
 def main():
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["speeds", "step", "trips"], default=["speeds", "step", "trips"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--train_steps", type=int, default=150)
     parser.add_argument("--turns", type=int, default=8, help="of four steps each, for the step time")
@@ -149,6 +172,8 @@ def main():
         round_trips(net)
     if "step" in arguments.only:
         step_time(net, arguments)
+    if "exact" in arguments.only:
+        on_ranks(1, 1, exact_back_end)
 
 
 if __name__ == "__main__":

@@ -61,13 +61,24 @@ def _construct_trainer(original: Callable[..., None], trainer: Any, /, *args: An
 def _construct_state(original: Callable[..., None], state: Any, /, *args: Any, **kwargs: Any) -> None:
     known = state.initialized
     original(state, *args, **kwargs)
-    if not known and os.environ.get("HF_DETONATION_SEAT"):
+    if not known:
         from .plugin.open_world import show_whole_run
 
         show_whole_run()
 
 
+def _construct_sampler(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    from ._upstream.distributed_sampler import construct
+
+    construct(original, sampler, *args, **kwargs)
+
+
+def _prepare_for_open_run() -> None:
+    wrap_constructor("accelerate.state", "PartialState", _construct_state)
+    wrap_constructor("torch.utils.data.distributed", "DistributedSampler", _construct_sampler)
+
+
 # Here, since a script that hands FlexDeMo to transformers' own Trainer imports no layer above the optimizer.
 wrap_constructor("transformers.trainer", "Trainer", _construct_trainer)
 if os.environ.get("HF_DETONATION_SEAT"):  # `hf-detonation launch` has started this process
-    wrap_constructor("accelerate.state", "PartialState", _construct_state)
+    _prepare_for_open_run()

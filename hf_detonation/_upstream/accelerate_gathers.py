@@ -59,7 +59,7 @@ def gathering_in_replica(accelerator: Any, topology: Topology, callers: str | No
         if not callers and topology.link.size > 1 and not caller.startswith((STABLE_MODULES, "transformers.")):
             warnings.warn(
                 "The nodes split each step's rows, so a gather amid a step reaches this node's processes alone. If the "
-                "loss needs the rows of all, override the Trainer's _get_train_sampler, which turns the split off.",
+                "loss needs the rows of all, set dataloader_drop_last=True, which turns the split off.",
                 stacklevel=2,
             )
         return (ours if caller.startswith(callers or "") else original)(*args, **kwargs)

@@ -5,6 +5,7 @@ safetensors, where Accelerate would pickle them.
 """
 
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ def route_collectives(world: Callable[[], Channel]) -> None:
     """These modules reach `torch.distributed` through their name `torch`, and others import their functions."""
     for module in (accelerate.state, accelerate.utils.operations, accelerate.utils.random):
         vars(module)["torch"] = _Torch(_Distributed(world))
+    if arguments := sys.modules.get("transformers.training_args"):  # for `main_process_first`
+        vars(arguments)["dist"] = _Distributed(world)
 
 
 class _Torch:

@@ -17,7 +17,7 @@ from ..compression.kernels import choose_kernel
 from ..distributed import agreement
 from ..distributed.channel import Channel, gather_bytes
 from ..distributed.topology import Topology
-from ..distributed.waiting import waiting_for
+from ..distributed.waiting import EVERYONE, waiting_for
 from ..membership import network
 from ..membership.launcher import check_launch
 from ..plugin import DetonationPlugin
@@ -52,7 +52,7 @@ def examine(timeout_seconds: float) -> tuple[list[str], bool]:
 
 
 def _check_machines(findings: Findings, timeout_seconds: float) -> None:
-    with waiting_for("the other processes"), ExitStack() as stack:
+    with waiting_for(EVERYONE), ExitStack() as stack:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
 
         def gather(topic: str, value: Any) -> list[Any]:

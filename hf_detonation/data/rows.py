@@ -13,6 +13,7 @@ from .. import membership
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
+from ..distributed.waiting import EVERYONE
 from .chosen_rows import ChosenRows
 from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample
@@ -71,7 +72,7 @@ def has_columns(
 
 def _world(timeout_seconds: float) -> Channel:
     if not dist.is_initialized():
-        return Channel(None, "the other processes")
+        return Channel(None, EVERYONE)
     return membership.current().connect_world(timeout_seconds, "data")
 
 

@@ -117,7 +117,8 @@ class Channel:
         """Every member's `value`. JSON, because unpickling what a peer sent would run its code."""
         text = json.dumps(value).encode()
         longest = _within(max(length for (length,) in self.gather_numbers([len(text)])), _MOST_JSON_BYTES)
-        texts = self.start_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)).wait()
+        own = text[:longest].ljust(longest)  # with `whole_nodes`, only a node's first process has had a say in that
+        texts = self.start_gather(torch.frombuffer(bytearray(own), dtype=torch.uint8)).wait()
         return [json.loads(row.numpy().tobytes()) for row in texts]
 
     def meet(self, timeout_seconds: float) -> bool:

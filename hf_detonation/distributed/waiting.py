@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 THIS_NODE = "the other processes of this node"
 OTHER_NODES = "the other nodes"
+EVERYONE = "the other processes"
 _GLOO_ERROR = re.compile("gloo/|caused pair closure")  # they have no class of their own
 _ADVICE = (
     "Look for an earlier error in their logs, and check that they run the same steps and can reach this machine "
@@ -28,8 +29,8 @@ class Waits:
         """Spent on waits that other nodes take part in."""
         self.since: float | None = None
         """When the present wait began, for whichever peers."""
-        self.name_absent: Callable[[], str] = str
-        """After a failure, a sentence on the nodes that did not arrive."""
+        self.name_absent: Callable[[str], str] = lambda peers: ""
+        """After a failed wait for some peers, a sentence on the nodes that did not arrive."""
 
 
 WAITS = Waits()
@@ -70,7 +71,8 @@ def explained(peers: str, every_error: bool = False) -> Iterator[None]:
             raise
         if isinstance(error, NoAnswer):
             raise RuntimeError(f"{error} {_ADVICE}") from error
-        absent = "" if peers == THIS_NODE else WAITS.name_absent()
+        # Amid other work, the wait may have been one of FSDP's inside the node.
+        absent = WAITS.name_absent(peers) if peers != THIS_NODE and WAITS.since is not None else ""
         raise RuntimeError(f"No answer from {peers}. {absent}{_ADVICE} The cause: {error}") from error
 
 

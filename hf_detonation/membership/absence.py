@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..distributed.waiting import WAITS, silence_warning
+from ..distributed.waiting import OTHER_NODES, WAITS, silence_warning
 
 _TICK_SECONDS = 0.5
 # How long the other processes get to show that they wait too.
@@ -53,9 +53,10 @@ class Absence:
                 with suppress(RuntimeError):
                     self._show_presence()
 
-    def _after_failure(self) -> str:
+    def _after_failure(self, peers: str) -> str:
         self._failed = True
-        absent = self._name([1 - self._node]) if len(self._ranks) == 2 else self._find()
+        only_one = len(self._ranks) == 2 and (peers == OTHER_NODES or len(self._ranks[self._node]) == 1)
+        absent = self._name([1 - self._node]) if only_one else self._find()
         return f"Missing is {absent}. " if absent else ""
 
     def _find(self) -> str:

@@ -15,7 +15,7 @@ from ..config.validation import either
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
-from ..distributed.waiting import OTHER_NODES, THIS_NODE, waiting_for
+from ..distributed.waiting import EVERYONE, OTHER_NODES, THIS_NODE, waiting_for
 from .absence import Absence
 
 # By the default group, with which they are destroyed.
@@ -46,8 +46,8 @@ def connect_world(timeout_seconds: float, lane: str = "control") -> Channel:
     """A channel between all processes. Every process must call this."""
     if not dist.is_initialized():
         check_launch()
-        return Channel(None, "the other processes")
-    world = _connect([list(range(dist.get_world_size()))], "the other processes", timeout_seconds, lane)
+        return Channel(None, EVERYONE)
+    world = _connect([list(range(dist.get_world_size()))], EVERYONE, timeout_seconds, lane)
     forget_addresses(world)
     return world
 

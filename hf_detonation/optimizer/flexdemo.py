@@ -31,6 +31,7 @@ from ..distributed import agreement, roll_call
 from ..distributed.parameters import are_sharded, common_device, local, local_gradient, own_replica, reshard
 from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
+from ..membership import open_run
 from ..membership.figures import FIGURES
 from . import guesses
 from .announcement import announce
@@ -219,6 +220,8 @@ class FlexDeMo(torch.optim.Optimizer):
     def _owner(self) -> dict[str, Any]:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if run := open_run.current():
+            rank, processes = run.rank, run.size
         return dict(zip(_LAYOUT, (rank, processes, len(own_replica(parameters))), strict=True)) | self._run.describe()
 
     @property

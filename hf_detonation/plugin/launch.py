@@ -14,7 +14,7 @@ from .._upstream import accelerate_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
-from ..distributed.waiting import waiting_for
+from ..distributed.waiting import EVERYONE, waiting_for
 from ..membership.launcher import check_launch, forget_addresses, own_group
 from .open_world import show_whole_run
 
@@ -22,7 +22,7 @@ from .open_world import show_whole_run
 def meet_on_cpu(timeout_seconds: float) -> None:
     """Ahead of `TrainingArguments`, which on CPU would wait for the peers themselves, whatever our timeout."""
     if _launched() and not dist.is_initialized():
-        with waiting_for("the other processes"):
+        with waiting_for(EVERYONE):
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
@@ -56,7 +56,7 @@ def join_processes(timeout_seconds: float) -> torch.device:
     if not _launched() and not dist.is_initialized():
         check_launch()
     _check_inherited_group()
-    with waiting_for("the other processes"):
+    with waiting_for(EVERYONE):
         if accelerate_internals.existing_device() is None:
             PartialState(cpu=on_cpu(), timeout=timeout)
         device = PartialState().device
@@ -92,7 +92,7 @@ def lay_out(
     topology = members.connect_replicas(world, own_replica, timeout_seconds, "control")
     # gloo as well on CUDA: gradients that are offloaded are clipped on the host.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    with waiting_for("the other processes"):
+    with waiting_for(EVERYONE):
         group = own_group(topology.torch_replicas, timeout_seconds, backend, "FSDP")
         for each in (dist.group.WORLD, group) if device.type == "cuda" else ():
             dist.all_reduce(torch.zeros(1, device=device), group=each)  # NCCL connects at its first use

@@ -35,6 +35,8 @@ class Loaders:
     def prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
         if self._topology.link.size > 1 and isinstance(loader, DataLoaderDispatcher):
+            if self._topology.link.whole_nodes:
+                raise ValueError("An open run does not support dispatch_batches=True; leave it out.")
             warnings.warn(
                 "With dispatch_batches=True, rank 0 sends every batch across the link. Leave it out, and each node "
                 "reads its own rows.",

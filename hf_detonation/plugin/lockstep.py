@@ -10,7 +10,7 @@ from .. import membership
 from .._upstream.patching import wrap_method
 from ..distributed.roll_call import OF_MODEL, Place, RollCall
 from ..distributed.topology import Topology
-from ..distributed.waiting import OTHER_NODES, explained, timed
+from ..distributed.waiting import EVERYONE, explained, timed
 
 
 class Lockstep:
@@ -66,7 +66,7 @@ class Lockstep:
 
     def _wait(self, original: Callable[[], None]) -> None:
         self.meet(Place.MEETING)
-        with timed(OTHER_NODES):
+        with timed(EVERYONE), explained(EVERYONE):
             original()
 
     def _collect(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ class Lockstep:
         assert self._roll is not None
         self._roll.call(Place.MEETING)
         try:
-            with timed(OTHER_NODES), explained(OTHER_NODES):
+            with timed(EVERYONE), explained(EVERYONE):
                 return original(*args, **kwargs)
         finally:  # a process that has stopped for a skipped step breaks this collective, and its answer says why
             self._roll.settle()

@@ -14,10 +14,10 @@ from .._upstream import accelerate_internals, torch_internals
 from .._upstream.patching import replace_method, wrap_method
 from ..distributed import agreement
 from ..distributed.topology import Topology
-from ..distributed.waiting import OTHER_NODES, THIS_NODE, timed
+from ..distributed.waiting import EVERYONE, THIS_NODE, explained, timed
 from ..membership.figures import FIGURES
 from ..optimizer import FlexDeMo
-from .data_samples import sample_checksum
+from .data_samples import compare_rows
 from .loaders import Loaders
 from .lockstep import Lockstep
 from .save_state import LoopState
@@ -60,7 +60,7 @@ class Preparing:
         # In a plain loop, the roll call meets ahead of these.
         with_roll_call = () if self._own_loop else ("wait_for_everyone", "gather", "reduce", "clip_grad_norm_")
         for name in ("pad_across_processes", *with_roll_call):
-            peers = THIS_NODE if name == "clip_grad_norm_" else OTHER_NODES
+            peers = THIS_NODE if name == "clip_grad_norm_" else EVERYONE
             wrap_method(accelerator, name, partial(self._after_meeting, peers))
         if self._own_loop and FIGURES.wanted:
             wrap_method(accelerator, "backward", self._note_loss)
@@ -73,7 +73,7 @@ class Preparing:
     def _after_meeting(self, peers: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A peer that still runs the model needs this process's shards, and would never reach the collective."""
         self._models.order.meet()
-        with timed(peers):
+        with timed(peers), explained(peers):
             return original(*args, **kwargs)
 
     def _note_loss(self, original: Any, loss: torch.Tensor, **options: Any) -> None:
@@ -96,9 +96,7 @@ class Preparing:
         if lengths and self._own_loop and self._topology.link.whole_nodes:
             for loader in (each for each in results if isinstance(each, DataLoader)):
                 self._datasets += 1
-                facts = {"number": length_hint(loader.dataset, -1), "checksum of some": sample_checksum(loader.dataset)}
-                named = {f"the {name} of the rows of data loader {self._datasets}": own for name, own in facts.items()}
-                agreement.agree(self._topology.world, named)
+                compare_rows(self._topology.world, loader.dataset, f"rows of data loader {self._datasets}")
         if lengths and self._own_loop:
             agreement.agree(self._topology.world, {"the batches in each data loader": lengths}, lasting=False)
         return results[0] if len(results) == 1 else tuple(results)

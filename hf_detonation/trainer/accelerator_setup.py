@@ -58,7 +58,9 @@ class AcceleratorSetup:
             if self._refusal is not None:
                 raise self._refusal
         self.plugin._own_loop = False
-        args.save_on_each_node |= self.plugin._topology.link.whole_nodes  # no node of an open run is special
+        if (topology := self.plugin._topology).link.whole_nodes:
+            args.save_on_each_node = True  # no node of an open run is special
+            args.per_device_eval_batch_size = topology.world.least(args.per_device_eval_batch_size)
         if self.plugin._device.type == "cpu":  # Trainer's own collectives; with use_cpu it ignores ddp_timeout
             dist.group.WORLD.set_timeout(timedelta(seconds=self.timeout_seconds))  # type: ignore[union-attr]
         trainer_internals.use_one_gpu(args)

@@ -15,6 +15,7 @@ from .._upstream.patching import changed
 from .._upstream.trl_internals import STABLE_MODULES
 from ..distributed import agreement
 from ..distributed.topology import Topology
+from ..plugin.data_samples import compare_rows
 from .callbacks import flexdemo_in, shared_weights
 from .evaluation_outputs import EvaluationOutputs
 
@@ -35,7 +36,9 @@ class Evaluation:
         """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
         trainer, accelerator = self._trainer, self._trainer.accelerator
         batches = {"evaluation batches": len(loader) if has_length(loader) else None}
-        agreement.agree(self._topology.world, batches | {"their size": trainer.args.eval_batch_size}, lasting=False)
+        if self._topology.link.whole_nodes:
+            compare_rows(self._topology.world, getattr(loader, "dataset", None), "evaluation rows", lasting=False)
+        agreement.agree(self._topology.world, batches, lasting=False)
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)
         accelerate_internals.mark_prepared(accelerator, trainer.model)
         self.share_buffers()

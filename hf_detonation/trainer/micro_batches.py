@@ -4,6 +4,7 @@ Trainer takes each micro-batch for a whole batch, so its loss is a mean whether 
 mean is weighted by its part of the node's tokens, and the optimizer weights the node by its part of the step's.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,7 @@ from transformers import Trainer
 from .._upstream import trainer_internals
 from .._upstream.accelerate_gathers import gathering_in_replica
 from .._upstream.patching import changed
+from .._upstream.trl_internals import STABLE_MODULES
 from ..config.settings import takes_local_steps
 from ..distributed.topology import Topology
 from ..membership.figures import FIGURES
@@ -33,6 +35,11 @@ class MicroBatch(NamedTuple):
 
 class MicroBatches(tuple[MicroBatch, ...]):
     """What Trainer takes for one batch."""
+
+
+def has_own_loss(trainer: Trainer) -> bool:
+    overridden = trainer_internals.is_overridden(trainer, "compute_loss", known=(STABLE_MODULES,))
+    return overridden or trainer.compute_loss_func is not None
 
 
 class MicroSteps:
@@ -56,6 +63,12 @@ class MicroSteps:
             self._tokens(each, own, rows) * (place < real)
             for place, (each, own, (rows, _)) in enumerate(zip(inputs, labels, batches, strict=True))
         ]
+        if has_own_loss(trainer) and not (isinstance(inputs[0], Mapping) and "labels" in inputs[0]):
+            warnings.warn(
+                "The nodes split each step's rows, so a micro-batch may have as few as one. If your loss compares the "
+                "rows of a batch with each other, set dataloader_drop_last=True, which keeps the batches whole.",
+                stacklevel=1,
+            )
         of_node = topology.replica.total(sum(tokens))
         counts.start_step(inputs[:real], share=of_node / topology.replica.size)
         self._own_tokens, self.node_tokens = sum(tokens), of_node

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
+from accelerate.data_loader import BatchSamplerShard
 from accelerate.utils import send_to_device, synchronize_rng_states
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers import Trainer
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from .._upstream import trainer_internals
 from ..distributed.topology import Topology
@@ -27,17 +28,7 @@ from .row_shares import RowShares
 _LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "multiprocessing_context", "timeout")
 
 
-def why_not_split(trainer: Trainer, loader: Any) -> str | None:
-    if isinstance(getattr(loader, "dataset", None), IterableDataset):
-        return "the data is a stream"
-    if trainer_internals.makes_own_batches(trainer) or type(_batch_sampler(loader)) is not BatchSampler:
-        return "this Trainer chooses the rows of its batches itself"
-    if not isinstance(loader, DataLoaderShard) or trainer.accelerator.split_batches:
-        return "Accelerate is told to split or dispatch the batches"
-    return None
-
-
-def _batch_sampler(loader: Any) -> Any:
+def batch_sampler_of(loader: Any) -> Any:
     sampler = getattr(loader, "batch_sampler", None)
     return sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
 
@@ -87,7 +78,9 @@ class SplitBatches:
     def __init__(self, trainer: Trainer, loader: Any, topology: Topology, rows: int, position: DataPosition) -> None:
         self._trainer, self._loader, self._topology, self.position = trainer, loader, topology, position
         self.rows, self._accumulation = rows, trainer.args.gradient_accumulation_steps
-        self._sampler, self._most = _batch_sampler(loader).sampler, trainer_internals.batch_size(trainer)
+        self._sampler, self._most = batch_sampler_of(loader).sampler, trainer_internals.batch_size(trainer)
+        if isinstance(self._sampler, LengthGroupedSampler):  # it groups by a node's own batch size
+            self._sampler.batch_size = max(rows // topology.world.size, 1)
         self._epoch_rows = len(self._sampler)
         if trainer.args.dataloader_drop_last:
             self._epoch_rows -= self._epoch_rows % (rows if rows % self._accumulation else rows // self._accumulation)
@@ -114,7 +107,7 @@ class SplitBatches:
         return self.position.batches >= len(self.sized)
 
     def start_epoch(self, epoch: int) -> None:
-        self.position, self._parts = DataPosition.starting(epoch, self._loader), None
+        self.position, self._parts, self._resumed_order = DataPosition.starting(epoch, self._loader), None, None
 
     def resume_epoch(self, accumulation: int) -> None:
         self.position.rewind(self._loader)
@@ -122,6 +115,8 @@ class SplitBatches:
         self._resumed_order = self._draw_order()
 
     def fetch(self, get_batch_samples: Callable[..., Any], unread: Any, count: int, device: Any) -> Any:
+        if self.used_up:  # a run that was saved at the last step of an epoch enters that epoch again
+            return [], None
         self._shares.begin(self._step)
         began, waited = time.perf_counter(), WAITS.seconds
         if self._parts is None:
@@ -151,7 +146,9 @@ class SplitBatches:
         if (shuffler := shuffler_of(self._loader)) is not None:
             synchronize_rng_states(["generator"], shuffler)
         start = self.position.batches // self._accumulation * self.rows
-        order = np.fromiter(self._sampler, np.int64, len(self._sampler))
+        with torch.random.fork_rng([]):  # for a sampler without a generator: the nodes' global ones have gone apart
+            torch.default_generator.manual_seed(self._trainer.args.seed + self.position.epoch)
+            order = np.fromiter(self._sampler, np.int64, len(self._sampler))
         return map(int, order[start : self._epoch_rows])
 
     def _read(self) -> Iterator[dict[str, Any]]:

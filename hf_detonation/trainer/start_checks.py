@@ -11,7 +11,7 @@ from transformers.trainer_utils import has_length
 from .._upstream import trainer_internals
 from ..distributed import agreement
 from ..distributed.topology import Topology
-from ..plugin.data_samples import sample_checksum
+from ..plugin.data_samples import compare_rows
 
 # Arguments that decide which collectives a process enters, or which rows it reads.
 _SHARED = (
@@ -42,10 +42,11 @@ def check_models(trainer: Trainer, topology: Topology) -> None:
 
 
 def check_rows(trainer: Trainer, topology: Topology, loader: Any) -> None:
-    facts: dict[str, Any] = {"training rows": len(trainer.train_dataset) if has_length(trainer.train_dataset) else None}
     if topology.link.whole_nodes:
-        facts["the checksum of some training rows"] = sample_checksum(getattr(loader, "dataset", None))
-    agreement.agree(topology.world, facts)
+        compare_rows(topology.world, getattr(loader, "dataset", None), "training rows")
+    else:
+        rows = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
+        agreement.agree(topology.world, {"training rows": rows})
 
 
 def check_batches(trainer: Trainer, topology: Topology, loader: Any) -> None:

@@ -14,7 +14,7 @@ from .._upstream import trainer_internals
 from .._upstream.patching import changed
 from ..checkpoint.random_state import set_random_state
 from ..distributed.topology import Topology
-from ..distributed.waiting import WAITS, explained
+from ..distributed.waiting import EVERYONE, WAITS, explained
 from ..membership import open_run
 from ..membership.figures import FIGURES
 from ..plugin.data_position import DataPosition
@@ -62,7 +62,7 @@ class TrainingRun(TrainerCallback):
             handler.callbacks.insert(0, self._node_logs)
         quiet = self._node_logs.unprinted(handler.callbacks) if self._node_logs else nullcontext()
         try:
-            with self._preemption.watching(), explained("the other processes"), quiet:
+            with self._preemption.watching(), explained(EVERYONE), quiet:
                 if choice := choose_checkpoint(args, self._topology, self._launch, asked):
                     self._resumption = Resumption(self._trainer, self._topology, choice)
                     self._checkpointing.resumed = True

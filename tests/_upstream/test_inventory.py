@@ -67,6 +67,8 @@ PINS = {
     "Dense.save": ("sentence_transformers:SentenceTransformer.save", "module.save(model_path"),
     "Dense.state_dict": ("sentence_transformers.base.modules:Dense.save_torch_weights", '"model.safetensors"'),
     "PartialState.__init__": ("accelerate:PartialState.__init__", "if not self.initialized:"),
+    "DistributedSampler.__init__": ("torch.utils.data:DistributedSampler.__init__", "num_replicas = dist.get_world_"),
+    "training_args.dist": ("transformers:TrainingArguments.main_process_first", "dist.barrier()"),
     "state.torch": ("accelerate:PartialState.wait_for_everyone", "torch.distributed.barrier("),
     "operations.torch": (
         "accelerate.utils:operations",

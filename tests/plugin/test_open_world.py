@@ -6,16 +6,18 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 from accelerate.utils import broadcast, broadcast_object_list, gather_object
 from open_runs import node, run_open
 from processes import assert_all_refuse, attempt, run
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationCallback, DetonationConfig, DetonationPlugin, FlexDeMo
 from hf_detonation.membership.figures import FIGURES
+from hf_detonation.plugin.data_samples import compare_rows
 
 SGD = {"replicator": "full", "update": "sgd"}
 
@@ -42,6 +44,9 @@ def plain_loop(root):
     seen = {
         "rank": (rank, accelerator.num_processes, accelerator.is_main_process),
         "rows": torch.cat([accelerator.gather_for_metrics(batch["input_ids"]) for batch in held_out]).tolist(),
+        "sampled": [
+            list(DistributedSampler(range(9), *given)) for given in ((), (dist.get_world_size(), dist.get_rank()))
+        ],
         "mean": accelerator.reduce(torch.tensor(rank + 1.0), "mean").item(),
         "padded": accelerator.pad_across_processes(torch.ones(rank + 1)).tolist(),
         "broadcast": broadcast(torch.tensor([rank]), 1).item(),
@@ -99,3 +104,28 @@ def test_a_plain_loop_reports_its_figures_saves_on_every_node_and_sends_no_pickl
     finals = [weights(type(model()).from_pretrained(root / f"node{each}/final")) for each in range(2)]
     assert_trained(weights(model()), [*finals, *trained])
     assert_all_refuse(refusals, "no pickles")
+
+
+def compare_data():
+    class Keyed:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, key):
+            return key[0]
+
+    topology, own = DetonationPlugin()._topology, Path(f"picture{node()}").resolve()
+    own.touch()
+    flips = iter(range(1000))
+    changing = type("Changing", (list,), {"__getitem__": lambda _, i: {"id": i, "flipped": node() * next(flips)}})
+    for alike in (Keyed(), changing(range(9)), [{"path": str(own), "pixels": torch.rand(2)}]):
+        compare_rows(topology.world, alike, "rows")
+    texts = [{"messages": [{"role": "user", "content": f"Node {node()}"}]}]
+    spoken = topology.link.gather_json("x" * (3 + 5 * topology.replica.index))
+    return attempt(compare_rows, topology.world, texts, "rows"), spoken
+
+
+def test_other_texts_are_noticed_but_not_paths_fractions_or_augmentation():
+    refusals, spoken = zip(*run_open(compare_data, sizes=[2, 1]), strict=True)
+    assert_all_refuse(refusals, "in column messages")
+    assert spoken == (["xxx", "xxx"],) * 3

@@ -74,7 +74,7 @@ def _as_launched(function, *args):
     import hf_detonation
     from hf_detonation.membership import open_run
 
-    hf_detonation.wrap_constructor("accelerate.state", "PartialState", hf_detonation._construct_state)
+    hf_detonation._prepare_for_open_run()
     try:
         return function(*args)
     except BaseException as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from open_runs import node, run_open
+from open_runs import node, run_open, seat
 from processes import run
 from resuming import OnEvents
 from training import arguments, assert_identical, assert_trained, language_model, rows, weights
@@ -36,7 +36,11 @@ def train(root, name, resume, size, kind=DetonationTrainer, **changes):
     """Twelve rows a step. Step 5 is amid the second epoch."""
     folder = Path(root, name, f"node{node()}")
     options = {"max_steps": 8, "save_strategy": "steps", "save_steps": 5, "per_device_train_batch_size": size}
-    options |= {"max_grad_norm": 0, "per_device_eval_batch_size": 2, "learning_rate": 0.1 if name == "sgd" else 3e-3}
+    options |= {
+        "max_grad_norm": 0,
+        "per_device_eval_batch_size": 2 + bool(seat() and node()),
+        "learning_rate": 0.1 if name == "sgd" else 3e-3,
+    }
     seen = {}
 
     def keep(state, optimizer, **unused):

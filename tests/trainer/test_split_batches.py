@@ -186,3 +186,53 @@ def test_what_a_split_cannot_honour_is_said():
     assert all("reaches this node's processes alone" in own and "since the data is a stream" in own for own in said)
     assert_all_refuse(bypassing, "self.accelerator.backward(loss)")
     assert_all_refuse(reseeded, "different orders")
+
+
+def resume_at_the_ends_of_epochs(folder):
+    """Twelve rows end with a whole step, and eighteen with a step that has fewer batches than it accumulates."""
+    results = []
+    for count, accumulation, size in ((12, 1, 4), (18, 2, 8)):
+        options = {"max_steps": 7, "gradient_accumulation_steps": accumulation, "save_strategy": "steps"}
+        args = arguments(use_cpu=True, output_dir=str(folder / str(count)), save_steps=3, **options)
+        for resume in (None, str(folder / f"{count}/checkpoint-3")):
+            config = DetonationConfig(global_batch_size=size, **SGD)
+            DetonationTrainer(model := small(), args, train_dataset=rows(count), detonation=config).train(resume)
+            results.append(weights(model))
+    return results
+
+
+def test_a_run_that_was_saved_at_the_last_step_of_an_epoch_goes_on_with_the_next(tmp_path):
+    (results,) = run(resume_at_the_ends_of_epochs, tmp_path)
+    assert_trained(weights(small()), results[:2])
+    assert_trained(weights(small()), results[2:])
+
+
+class Comparing(DetonationTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return model(**inputs).logits.mean(1).var(0, correction=0).mean()
+
+
+def batches_that_models_get():
+    def sizes(model, data, kind=DetonationTrainer, **changes):
+        seen, args = [], arguments(use_cpu=True, max_steps=10, per_device_train_batch_size=4, **changes)
+        model.register_forward_pre_hook(lambda _, __, own: seen.append(next(iter(own.values()))), with_kwargs=True)
+        kind(model, args, Collator(False, lambda: 0.01 * node()), data).train()
+        return seen
+
+    resnet = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    pictures = [{"pixel_values": torch.full((3, 8, 8), i / 40), "labels": i % 2} for i in range(40)]
+    unlabelled = [{"input_ids": row["input_ids"]} for row in rows(40)]
+    whole = sizes(transformers.ResNetForImageClassification(resnet), pictures)
+    whole += sizes(small(), unlabelled, Comparing, dataloader_drop_last=True)
+    with pytest.warns(UserWarning, match="as few as one"):
+        sizes(small(), unlabelled, Comparing)
+    dropping = language_model("gpt2", num_hidden_layers=1, resid_pdrop=0.1)
+    grouped = sizes(dropping, rows(40), train_sampling_strategy="group_by_length")
+    return {len(batch) for batch in whole}, [tuple(row) for batch in grouped for row in batch.tolist()]
+
+
+def test_rows_that_depend_on_each_other_stay_in_whole_batches_and_grouped_ones_come_once_per_epoch():
+    results = run_open(batches_that_models_get, sizes=[1, 1])
+    assert [sizes for sizes, _ in results] == [{4}, {4}]
+    everything = Counter(tuple(row["input_ids"].tolist()) for row in rows(40) * 2)
+    assert Counter(row for _, seen in results for row in seen) == everything

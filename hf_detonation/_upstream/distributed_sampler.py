@@ -1,0 +1,16 @@
+"""torch's `DistributedSampler` divides the rows among the torch world, which in an open run is one node."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..membership import open_run
+
+
+def construct(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    """In place of its constructor. Whoever means all processes, by default or by torch's count, gets the run's."""
+    call, run = inspect.signature(original).bind(sampler, *args, **kwargs), open_run.current()
+    given = call.arguments
+    if run and given.get("num_replicas") in (None, run.node_size) and given.get("rank") in (None, run.process):
+        given.update(num_replicas=run.size, rank=run.rank)
+    original(*call.args, **call.kwargs)
