@@ -160,7 +160,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--train_steps", type=int, default=150)
-    parser.add_argument("--turns", type=int, default=8, help="of four steps each, for the step time")
+    parser.add_argument("--turns", type=int, default=16, help="of four steps each, for the step time")
     arguments = parser.parse_args()
     network.isolate()
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
