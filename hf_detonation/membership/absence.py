@@ -20,6 +20,7 @@ from ..distributed.waiting import OTHER_NODES, WAITS, silence_warning
 _TICK_SECONDS = 0.5
 # How long the other processes get to show that they wait too.
 _ANSWER_SECONDS = 3.0
+_STORE_SECONDS = 5.0
 _FAILED = "failed"
 
 
@@ -69,7 +70,7 @@ class Absence:
 
         asking = threading.Thread(target=ask, daemon=True)
         asking.start()
-        asking.join(2 * _ANSWER_SECONDS)
+        asking.join(_ANSWER_SECONDS + _STORE_SECONDS)
         return self._name([node for node in found[-1] if node != self._node])
 
     def _absent_nodes(self) -> list[int]:

@@ -321,7 +321,7 @@ class FlexDeMo(torch.optim.Optimizer):
         facts = agreement.versions() | self._run.describe()
         facts |= {"the number of trainable tensors": len(params)}
         for index, own in enumerate(self._run.groups):
-            facts |= {f"the first {name} of parameter group {index}": rate for name, rate in own.first_rates.items()}
+            facts |= {f"{name} of parameter group {index} at the start": rate for name, rate in own.first_rates.items()}
         return facts | {f"the shape of trainable tensor {i}": list(each.tensor.shape) for i, each in enumerate(params)}
 
     def _standing(self, device: torch.device, topology: Topology) -> dict[str, Any]:

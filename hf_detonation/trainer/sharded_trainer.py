@@ -101,7 +101,7 @@ class ShardedTrainer(TrainerOverrides):
             return super().train(state_folder, *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        start_checks.check_rows(self, self._topology, dataloader)
+        start_checks.check_rows(self._topology, dataloader)
         batches = self._training_run.choose_batches(dataloader, self._accelerator_setup.config.global_batch_size)
         start_checks.check_batches(self, self._topology, batches.sized)
         rows = round(batches.rows_per_batch * args.gradient_accumulation_steps)

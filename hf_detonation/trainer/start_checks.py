@@ -41,16 +41,15 @@ def check_models(trainer: Trainer, topology: Topology) -> None:
             )
 
 
-def check_rows(trainer: Trainer, topology: Topology, loader: Any) -> None:
+def check_rows(topology: Topology, loader: Any) -> None:
     if topology.link.whole_nodes:
         compare_rows(topology.world, getattr(loader, "dataset", None), "training rows")
-    else:
-        rows = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
-        agreement.agree(topology.world, {"training rows": rows})
 
 
 def check_batches(trainer: Trainer, topology: Topology, loader: Any) -> None:
-    agreement.agree(topology.world, {"batches per epoch": len(loader) if has_length(loader) else None}, lasting=False)
+    sizes = {"batches per epoch": loader, "training rows": trainer.train_dataset}
+    facts = {name: len(of) if has_length(of) else None for name, of in sizes.items()}
+    agreement.agree(topology.world, facts, lasting=False)
     if has_length(loader) and not len(loader):
         raise ValueError(
             f"A rank's share of the training rows has no whole batch of {trainer_internals.batch_size(trainer)}, so no "

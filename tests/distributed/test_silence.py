@@ -1,6 +1,7 @@
 """When a node is silent, a warning and then the error name it, in an open run and under a launcher."""
 
 import os
+import re
 import signal
 import time
 import warnings
@@ -71,7 +72,10 @@ def die():
 def test_every_survivors_error_names_the_node_that_has_died(is_open):
     *first, dead, last = on_three_nodes(is_open, die, may_fail=True)
     assert dead.kind == "Died"
-    assert_all_refuse([*first, last], "from node b" if is_open else "node 1 (", "doctor", kind="RuntimeError")
+    assert_all_refuse([*first, last], "doctor", kind="RuntimeError")
+    # A survivor that has failed first may be named beside it.
+    named = r"from node (a or )?b" if is_open else r"node 1 \("
+    assert all(re.search(named, own.message) for own in (*first, last)), last.message
 
 
 def send_under_another_key():
