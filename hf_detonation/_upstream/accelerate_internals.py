@@ -36,10 +36,8 @@ def enable_fsdp(device: torch.device, local_rank: int) -> None:
         distributed_type=DistributedType.MULTI_GPU,
         backend="gloo" if device.type == "cpu" else dist.get_backend(),  # which may be "undefined" on CPU
         device=device,
-        num_processes=dist.get_world_size(),
-        process_index=dist.get_rank(),
-        local_process_index=local_rank,
     )
+    set_processes(dist.get_world_size(), dist.get_rank(), local_rank)
 
 
 def set_processes(processes: int, rank: int, local_rank: int) -> None:

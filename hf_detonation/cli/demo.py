@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.validation import check_whole
+from ..membership import network
 from . import demo_open
 
 NODES, SHARDS = 2, 2
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _train(steps: int) -> list[Run]:
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    loopback = network.loopback()
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as folder:
         config, results = Path(folder, "launch.json"), Path(folder, "results.json")

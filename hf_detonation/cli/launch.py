@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.validation import check_whole
+from ..membership import network
 from .extras import require_open
 
 if TYPE_CHECKING:
@@ -96,13 +97,11 @@ def node_command(processes: int, config_file: str | None, folder: Path) -> tuple
     config = {key: value for key, value in config.items() if not key.startswith(("main_process", "parallelism"))}
     (path := folder / "launch.json").write_text(json.dumps({"compute_environment": "LOCAL_MACHINE"} | config | layout))
     command = [sys.executable, "-m", f"{__package__}.loopback_launch", "--config_file", str(path)]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    loopback = network.loopback()
     return command, os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
 def link_interface(host: str) -> str | None:
-    from ..membership import network
-
     return os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_towards(host)
 
 

@@ -51,7 +51,7 @@ class Connections:
     """The gloo group of the node's processes, if there are several."""
     outside: Any
     """On the gateway, that of all gateways, if there are several."""
-    seal: Seal | None
+    seal: Seal
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Lane:
             # Posted now: gloo sends nothing until the receiver has said that it is ready.
             inside = {process: size for process, size in enumerate(route.handed_in) if process and size}
             message.from_inside = self._expect(ends.inside, inside, 0)
-            message.from_outside = self._expect(ends.outside, route.expected, ends.seal.overhead if ends.seal else 0)
+            message.from_outside = self._expect(ends.outside, route.expected, ends.seal.overhead)
             self.bytes_sent += route.size * len(self._receivers(route))
         self._latest = arrival
         (self._to_receive if ends.process else self._to_send).put(message)
@@ -191,7 +191,7 @@ class Lane:
             handed_in[process] = buffer
         message.own = route.join(handed_in)
         if receivers := self._receivers(route):
-            assert ends.seal is not None and len(message.own) == route.size
+            assert len(message.own) == route.size
             sealed = ends.seal.close(message.own, message.contexts[ends.node])
             message.sends = {node: _posted(ends.outside.send, sealed, node, self._tag) for node in receivers}
 
@@ -249,7 +249,6 @@ class Lane:
         if lost:
             raise NoAnswer(f"No answer from node {' or '.join(lost)}. The cause: {next(iter(lost.values()))}")
         for node, (sealed, _) in message.from_outside.items():
-            assert ends.seal is not None
             try:
                 arrived[node] = ends.seal.open(sealed, message.contexts[node])
             except ValueError:

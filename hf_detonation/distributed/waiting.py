@@ -32,6 +32,10 @@ class Waits:
         self.name_absent: Callable[[str], str] = lambda peers: ""
         """After a failed wait for some peers, a sentence on the nodes that did not arrive."""
 
+    def busy_clock(self) -> float:
+        """In seconds. It leaves out the waits for other nodes."""
+        return time.perf_counter() - self.seconds
+
 
 WAITS = Waits()
 

@@ -19,6 +19,10 @@ def interface_of(address: str | None) -> str | None:
     return named or (interface_of("127.0.0.1") if address != "127.0.0.1" and str(address).startswith("127.") else None)
 
 
+def loopback() -> str:
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
 def gloo_address() -> str | None:
     """That of the chosen interface, if it has one. Without a choice, the host name's if it is ours, or the loopback."""
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):

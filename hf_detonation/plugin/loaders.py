@@ -3,7 +3,6 @@
 We read beneath Accelerate's own look-ahead of one batch, so that it still knows the last batch of an epoch.
 """
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -103,12 +102,12 @@ class _Tracker:
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Accelerate gives a batch to the script once it has asked for the next."""
-        began, waited = time.perf_counter(), WAITS.seconds
+        began = WAITS.busy_clock()
         for number, batch in enumerate(batches, 1):
-            FIGURES.note_data(time.perf_counter() - began - (WAITS.seconds - waited))
+            FIGURES.note_data(WAITS.busy_clock() - began)
             yield batch
             FIGURES.note_batch(batch)
-            began, waited = time.perf_counter(), WAITS.seconds
+            began = WAITS.busy_clock()
             self._given += 1
             self._note_batch(number, self._given)
 

@@ -56,7 +56,7 @@ class MicroSteps:
     ) -> MicroBatches:
         """`batches` come with their rows, and the first so many are `real`. A collective of the node."""
         trainer, topology, counts = self._trainer, self._topology, self._trainer._step_counts
-        with changed(trainer.args, "average_tokens_across_devices", False), counts.standing_aside():
+        with changed(trainer.args, "average_tokens_across_devices", False):
             counted = [get_batch_samples(iter([batch]), 1, device) for _, batch in batches]
         inputs, labels = [own[0] for own, _ in counted], [own for _, own in counted]
         tokens = [

@@ -1,7 +1,6 @@
 """Reads this process's part of each global batch, whose rows follow from the seed and the step alone."""
 
 import math
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -94,7 +93,7 @@ class SplitBatches:
         self._step = 0
         self._parts: Iterator[dict[str, Any]] | None = None
         self._resumed_order: Iterator[int] | None = None
-        self._underway: tuple[float, float, dict[str, Any]] | None = None
+        self._underway: tuple[float, dict[str, Any]] | None = None
 
     @property
     def rows_per_batch(self) -> float:
@@ -118,11 +117,11 @@ class SplitBatches:
         if self.used_up:  # a run that was saved at the last step of an epoch enters that epoch again
             return [], None
         self._shares.begin(self._step)
-        began, waited = time.perf_counter(), WAITS.seconds
+        began = WAITS.busy_clock()
         if self._parts is None:
             self._parts = self._read()
         part = next(self._parts)
-        self._underway = began, waited, part
+        self._underway = began, part
         self.position.move_to(self.position.batches + count)
         batches = [(rows, send_to_device(batch, device)) for rows, batch in part["batches"]]
         last = self.steps.weigh(get_batch_samples, batches, part["real"], device)
@@ -132,8 +131,8 @@ class SplitBatches:
 
     def end_step(self) -> None:
         if self._underway is not None:
-            (began, waited, part), self._underway = self._underway, None
-            busy = time.perf_counter() - began - (WAITS.seconds - waited)
+            (began, part), self._underway = self._underway, None
+            busy = WAITS.busy_clock() - began
             self._shares.report(part["node_rows"], self.steps.node_tokens, busy, part["order"])
             self._step += 1
 

@@ -1,7 +1,6 @@
 """Keeps Trainer's own small gathers, of labels and of input tokens, from costing round trips."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,16 +36,10 @@ class StepCounts:
         """What this step's loss counts for in the mean over the processes, up to a factor that they share."""
         self.splitting = False
         """Whether `MicroSteps` weights the losses instead."""
-        self._aside = False
-
-    @contextmanager
-    def standing_aside(self) -> Iterator[None]:
-        with changed(self, "_aside", True):
-            yield
 
     def count(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[list[Any], Any]:
         """A step's batches, and the count of labels to divide its loss by."""
-        if self._aside:
+        if self.splitting:
             return get_batch_samples()
         trainer, args = self._trainer, self._trainer.args
         ours = args.average_tokens_across_devices and not trainer_internals.counts_labels_itself(trainer)

@@ -1,6 +1,5 @@
 """One call of `Trainer.train`: it resumes, reads batches, saves checkpoints, and stops on SIGTERM."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -70,6 +69,7 @@ class TrainingRun(TrainerCallback):
                     yield folder
         finally:
             self._resumption = None
+            self._trainer._step_counts.splitting = False
             if flexdemo := flexdemo_in(self._trainer.optimizer):
                 flexdemo._share = None
             handler.callbacks[:] = [each for each in handler.callbacks if not any(each is own for own in ours)]
@@ -126,9 +126,9 @@ class TrainingRun(TrainerCallback):
             yield
 
     def _fetch(self, *args: Any) -> Any:
-        began, waited = time.perf_counter(), WAITS.seconds
+        began = WAITS.busy_clock()
         fetched = self._batches.fetch(*args)
-        FIGURES.note_data(time.perf_counter() - began - (WAITS.seconds - waited))
+        FIGURES.note_data(WAITS.busy_clock() - began)
         return fetched
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
