@@ -1,7 +1,7 @@
 """Accelerate's private names: its global state, and what an `Accelerator` has prepared."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import accelerate.accelerator
@@ -47,6 +47,19 @@ def set_processes(processes: int, rank: int, local_rank: int) -> None:
     if processes > 1 and state["distributed_type"] == DistributedType.NO:
         on_cpu = state["device"].type == "cpu"
         state["distributed_type"] = DistributedType.MULTI_CPU if on_cpu else DistributedType.MULTI_GPU
+    if accelerator_state():  # which holds a copy
+        accelerator_state().update(num_processes=processes, process_index=rank)
+
+
+@contextmanager
+def counting_processes(processes: int) -> Iterator[None]:
+    state = PartialState._shared_state
+    before = state["num_processes"]
+    state["num_processes"] = processes
+    try:
+        yield
+    finally:
+        set_processes(before, state["process_index"], state["local_process_index"])
 
 
 class Prepared(NamedTuple):

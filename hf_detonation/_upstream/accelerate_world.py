@@ -4,20 +4,19 @@ So Accelerate is told of the whole run, and its collectives go through the gatew
 safetensors, where Accelerate would pickle them.
 """
 
-import json
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import accelerate.state
 import accelerate.utils.operations
 import accelerate.utils.random
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..checkpoint import json_values
+from ..distributed import json_values
 from ..distributed.channel import Channel, as_bytes
 
 
@@ -61,36 +60,45 @@ class _Distributed:
         tensor.detach().copy_(everyone.amax(0) if op == dist.ReduceOp.MAX else everyone.sum(0))
 
     def broadcast(self, tensor: Tensor, src: int) -> None:
-        world = self._world()
-        world.relay(tensor, [src, *(rank for rank in range(world.size) if rank != src)])
+        self._from(src, lambda world, chain: world.relay(tensor, chain))
 
     def all_gather_object(self, outputs: list[Any], own: Any) -> None:
-        outputs[:] = map(_unpacked, self._world().gather_json(_packed(own)))
+        outputs[:] = map(json_values.unpack_text, self._world().gather_json(_packed(own)))
 
     def broadcast_object_list(self, objects: list[Any], src: int) -> None:
+        def pass_on(world: Channel, chain: list[int]) -> None:
+            text = world.relay_bytes(_packed(objects if world.index == chain[0] else None).encode(), chain)
+            if world.index != chain[0]:
+                objects[:] = json_values.unpack_text(text.decode())
+
+        self._from(src, pass_on)
+
+    def _from(self, source: int, pass_on: Callable[[Channel, list[int]], None]) -> None:
+        """If its node goes meanwhile, the process that then has its rank takes its place."""
         world = self._world()
-        chain = [src, *(rank for rank in range(world.size) if rank != src)]
-        text = world.relay_bytes(json.dumps(_packed(objects if world.index == src else None)).encode(), chain)
-        if world.index != src:
-            objects[:] = _unpacked(json.loads(text))
+        world.surviving(lambda: pass_on(world, sorted(range(world.size), key=lambda rank: rank != source)))
 
     def _gather(self, tensor: Tensor) -> Tensor:
-        world, own = self._world(), tensor.detach().contiguous()
+        world, own, shown = self._world(), tensor.detach().contiguous(), accelerate.PartialState().num_processes
         if not own.numel():
-            return own.expand(world.size, *own.shape)
-        return world.start_gather(as_bytes(own)).wait().view(own.dtype).view(world.size, *own.shape)
+            return own.expand(shown, *own.shape)
+        gathering = world.start_gather(as_bytes(own))
+        rows = gathering.wait().view(own.dtype).view(-1, *own.shape)
+        if len(gathering.real_rows()) < len(rows):
+            warnings.warn(
+                "A node has gone, so in this gather another node's values stand in for its own. A metric that is "
+                "computed from them is off.",
+                stacklevel=1,
+            )
+        # A late node is shown the founders' number of processes before it can reach any.
+        return rows if len(rows) == shown else rows[torch.arange(shown) % len(rows)]
 
 
-def _packed(value: Any) -> list[Any]:
-    tensors: dict[str, Tensor] = {}
+def _packed(value: Any) -> str:
     try:
-        return [json_values.pack(value, tensors), safetensors.torch.save(tensors).hex()]
+        return json_values.pack_text(value)
     except ValueError as error:
         raise ValueError(
             "The nodes of an open run send each other no pickles, so Accelerate can gather and broadcast only numbers, "
             "strings, lists, dicts, arrays and tensors. Convert the object to those."
         ) from error
-
-
-def _unpacked(packed: list[Any]) -> Any:
-    return json_values.unpack(packed[0], safetensors.torch.load(bytes.fromhex(packed[1])))

@@ -12,5 +12,5 @@ def construct(original: Callable[..., None], sampler: Any, /, *args: Any, **kwar
     call, run = inspect.signature(original).bind(sampler, *args, **kwargs), open_run.current()
     given = call.arguments
     if run and given.get("num_replicas") in (None, run.node_size) and given.get("rank") in (None, run.process):
-        given.update(num_replicas=run.size, rank=run.rank)
+        given["rank"], given["num_replicas"] = run.place
     original(*call.args, **call.kwargs)

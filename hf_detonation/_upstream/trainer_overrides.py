@@ -1,12 +1,16 @@
 """Every private method of `Trainer` that we override. Each hands over to an object from `trainer/`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Protocol
 
 from transformers import Trainer
 
 from .patching import changed
+
+
+class Moved(Exception):
+    """Raised as a step's batches are fetched: the run stands elsewhere, and the epoch's loop must be entered there."""
 
 
 class Setup(Protocol):
@@ -28,6 +32,7 @@ class TrainingRun(Protocol):
     def restore(self) -> None: ...
     def reading(self, epoch: int) -> AbstractContextManager[None]: ...
     def logging(self) -> AbstractContextManager[None]: ...
+    def is_member(self) -> bool: ...
     def save(self) -> None: ...
     def exit_if_preempted(self) -> None: ...
     def finish(self) -> None: ...
@@ -70,11 +75,15 @@ class TrainerOverrides(Trainer):
         """The generators are restored as the epoch is entered."""
 
     def _run_epoch(self, *args: Any, epoch: int, **kwargs: Any) -> None:
-        if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step of a finished run
-            self.control.should_training_stop = True
-            return
-        with self._training_run.reading(epoch):
-            super()._run_epoch(*args, epoch=epoch, **kwargs)
+        moved, (epoch, _) = False, self._training_run.first_position()  # the loop's own lags once the run has moved
+        while self.state.global_step < self.state.max_steps:  # Trainer would take one more step of a finished run
+            skipping = changed(self.args, "ignore_data_skip", False) if moved else nullcontext()
+            with suppress(Moved), skipping, self._training_run.reading(epoch):
+                return super()._run_epoch(*args, epoch=epoch, **kwargs)
+            moved, (epoch, batches) = True, self._training_run.first_position()
+            kwargs |= {"resume_from_checkpoint": "", "epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
+        self.control.should_training_stop = True
+        return None
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         self._step_counts.track_inputs(inputs, super()._track_num_input_tokens)
@@ -89,10 +98,10 @@ class TrainerOverrides(Trainer):
         self._training_run.exit_if_preempted()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.args.save_only_model:
-            super()._save_checkpoint(model, trial)
-        else:
+        if not self.args.save_only_model:
             self._training_run.save()
+        elif self._training_run.is_member():
+            super()._save_checkpoint(model, trial)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._training_run.finish()

@@ -13,14 +13,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..config.settings import takes_local_steps
-from ..distributed import agreement
+from ..distributed import agreement, json_values
 from ..distributed.parameters import are_sharded, local
 from ..distributed.topology import Topology
 from ..optimizer import guesses
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.state_kinds import is_private
-from . import changes, json_values, new_rates
+from . import changes, new_rates
 from .choosing import Choice
 from .files import Damaged
 from .model_facts import compare_models, describe_models

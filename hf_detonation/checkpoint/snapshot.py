@@ -4,13 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_cut, local, reshard
 from ..optimizer import FlexDeMo
+from ..optimizer.shared_state import fingerprint_frozen
 from .manifest import TensorInfo
 
 
@@ -51,14 +50,9 @@ class Run:
         return [[self._names[id(p)][0] for p in group["params"]] for group in optimizer.param_groups]
 
     def fingerprint_frozen(self, replica: Channel) -> dict[str, int]:
-        """The same for any layout, and for a base that is loaded in bf16 in place of fp32. A collective."""
+        """A collective of the node."""
         frozen = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in self.left_out}
-        own = [
-            sum(int(part.bfloat16().view(torch.int16).sum()) for part in local(tensor).flatten().split(1 << 22))
-            * (isinstance(tensor, DTensor) or replica.index == 0)
-            for tensor in frozen.values()
-        ]
-        return dict(zip(frozen, map(sum, zip(*replica.gather_numbers(own), strict=True)), strict=True)) if own else {}
+        return dict(zip(frozen, fingerprint_frozen(list(frozen.values()), replica), strict=True))
 
 
 def state_key(optimizer: int, kind: str, name: str) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ..distributed import agreement
+from ..distributed import agreement, json_values
 from ..distributed.topology import Topology
-from . import files, json_values, snapshot
+from . import files, snapshot
 from .disk_history import DiskHistory
 from .manifest import NAME, REPLACED, SHARD_FILES, STAGING, Manifest, shard_files
 from .model_facts import describe_models

@@ -4,14 +4,14 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import coordinate, demo, doctor, export, launch, plan, status
+from . import coordinate, demo, doctor, export, launch, leave, plan, status
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(prog="hf-detonation", description="Train one model on several machines over a slow link.")
     parser.add_argument("--version", action="version", version=version("hf-detonation"))
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (demo, coordinate, launch, status, doctor, export, plan):
+    for command in (demo, coordinate, launch, status, leave, doctor, export, plan):
         command.add_command(commands)
     arguments, flags = parser.parse_known_args(argv)
     if flags and "passes_on_flags" not in arguments:

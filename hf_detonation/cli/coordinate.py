@@ -10,6 +10,8 @@ from typing import Any
 from .extras import require_open
 
 DEFAULT_ADDRESS = "127.0.0.1:29510"
+# The nodes of a run that has lost its coordinator call several times a second.
+_LISTENING_SECONDS = 2.0
 
 
 def add_command(commands: Any) -> None:
@@ -29,7 +31,7 @@ def run(arguments: Namespace) -> None:
 
     address = Address.parse(arguments.bind)
     try:
-        coordinator = Coordinator(address, _say)
+        coordinator = Coordinator(address, _say, _LISTENING_SECONDS)
     except OSError as error:
         raise OSError(
             f"Cannot listen on {address}: {error.strerror}. Give --bind an address of this machine, and a free port."

@@ -8,21 +8,28 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from argparse import REMAINDER, Namespace
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..config.validation import check_whole
 from ..membership import network
+from ..membership.signs import Signs
+from ..membership.sigterm import EXIT_CODE
 from .extras import require_open
 
 if TYPE_CHECKING:
     from ..membership.calls import Client
     from ..membership.seat import Seat
 
-_BEAT_SECONDS = 1.0
+_BEAT_SECONDS, _POLL_SECONDS = 1.0, 0.05
+# In this time the other nodes fail too, if the cause is the script's.
+_SETTLING_SECONDS = 2.0
+_MOST_RESTARTS, _STEPS_OF_PROGRESS = 3, 10
 _NAME = r"[\w.-]{1,64}"
 
 
@@ -36,7 +43,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--join", required=True, metavar="ADDRESS", help="the coordinator, as in 10.0.0.1:29510")
     parser.add_argument("--num_processes", type=int, help="on this node (default: its GPUs, or else 1)")
     parser.add_argument("--start_nodes", type=int, default=1, help="how many the first step waits for (default: 1)")
-    parser.add_argument("--min_nodes", type=int, default=1, help="with fewer than these, no step is taken (default: 1)")
+    parser.add_argument("--min_nodes", type=int, default=1, help="with fewer than these, training pauses (default: 1)")
     parser.add_argument("--name", help="of this node in logs and in `status` (default: its host name)")
     parser.add_argument("--config_file", help="a config of `accelerate launch`; its layout is ignored")
     parser.add_argument("--mixed_precision", choices=("no", "fp16", "bf16"), help="as for `accelerate launch`")
@@ -49,9 +56,9 @@ def add_command(commands: Any) -> None:
 def run(arguments: Namespace) -> None:
     require_open()
     from ..membership.calls import Address, Client
-    from ..membership.joining import Applicant
+    from ..membership.joining import Applicant, RunOver
 
-    name = arguments.name or re.sub(r"[^\w.-]", "-", socket.gethostname())[:64]
+    name = arguments.name or name_from(socket.gethostname())
     if not re.fullmatch(_NAME, name):
         raise ValueError(f"--name {name!r} is not allowed; use up to 64 letters, digits, dots, dashes and underscores.")
     for path in (None if arguments.module else arguments.script, arguments.config_file):
@@ -61,19 +68,60 @@ def run(arguments: Namespace) -> None:
     nodes = max(check_whole(f"--{flag}", getattr(arguments, flag), 1) for flag in ("start_nodes", "min_nodes"))
     client = Client(Address.parse(arguments.join))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    only, code, crashes = None, 1, _Crashes()
     while True:
-        applicant, code = Applicant(client, name, processes, nodes), None
+        applicant, ending = Applicant(client, name, processes, nodes, arguments.min_nodes), "left"
         try:
-            seat = applicant.wait_for_seat(_say)
+            seat = applicant.wait_for_seat(_say, only)
             with tempfile.TemporaryDirectory() as folder:
-                code = _train(arguments, client, seat, Path(folder))
+                outcome = _train(arguments, client, seat, Path(folder))
+            code, ending = outcome.code, outcome.ending
         except KeyboardInterrupt:
-            code = 128 + signal.SIGINT
+            sys.exit(128 + signal.SIGINT)
+        except RunOver as error:
+            _say(str(error))
+            sys.exit(0 if error.ending == "finished" else code)
         finally:
-            _end(client, applicant.id, code)
-        if code is not None:
+            step = _end(client, applicant.id, ending)
+        if outcome.again:
+            _say("This node waits again.")
+            only = None if crashes.is_past(step) else only
+        elif outcome.crashed and crashes.allow(step):
+            # A script that has raised an error would most likely do so again in a run of its own.
+            only = None if outcome.killed else seat.run
+            _say(f"This node has {ending}. It starts again" + ("." if outcome.killed else ", if the run goes on."))
+            time.sleep(_SETTLING_SECONDS)
+        else:
             sys.exit(code)
-        _say("Another node differed from this one and was turned away, so this one waits again.")
+
+
+class _Outcome(NamedTuple):
+    code: int
+    ending: str
+    again: bool
+    """Whether it is to wait for other nodes."""
+    crashed: bool
+    """Whether it has failed after it had begun to train."""
+    killed: bool
+
+
+class _Crashes:
+    def __init__(self) -> None:
+        self._in_a_row, self._furthest = 0, 0
+
+    def is_past(self, step: int) -> bool:
+        """Whether the run has come well beyond the last crash."""
+        return step >= self._furthest + _STEPS_OF_PROGRESS
+
+    def allow(self, step: int) -> bool:
+        """Whether to start again."""
+        self._in_a_row = 1 if self.is_past(step) else self._in_a_row + 1
+        self._furthest = max(self._furthest, step)
+        return self._in_a_row <= _MOST_RESTARTS
+
+
+def name_from(host: str) -> str:
+    return re.sub(r"[^\w.-]", "-", host)[:64]
 
 
 def count_processes(asked: int | None) -> int:
@@ -105,37 +153,59 @@ def link_interface(host: str) -> str | None:
     return os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_towards(host)
 
 
-def _train(arguments: Namespace, client: "Client", seat: "Seat", folder: Path) -> int | None:
-    """The exit code, or `None` if the node is to wait again."""
-    retry_file = folder / "retry"
-    seat = replace(seat, interface=link_interface(client.address.host), retry_file=str(retry_file))
+def _train(arguments: Namespace, client: "Client", seat: "Seat", folder: Path) -> _Outcome:
+    seat, signs = replace(seat, interface=link_interface(client.address.host), folder=str(folder)), Signs(folder)
     if seat.late:
-        _say("The run has begun already. This node's script starts, to be compared with it.")
+        _say(
+            f"This is node {seat.names[0]}. It joins the run once its script is ready. The link uses {seat.interface}."
+        )
     else:
         _say(f"This is node {seat.names[seat.node]}, of {', '.join(seat.names)}. The link uses {seat.interface}.")
     command, environment = node_command(seat.sizes[seat.node], arguments.config_file, folder)
     command += ["--mixed_precision", arguments.mixed_precision] if arguments.mixed_precision else []
     command += [*["--module"] * arguments.module, arguments.script, *arguments.script_flags]
-    child = subprocess.Popen(command, env=environment | seat.as_environment())
-    before = signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
-    while child.poll() is None:
-        # A terminal interrupts the child too, which then ends in its own time.
-        with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
+    stopping = threading.Event()
+
+    def stop(*unused: Any) -> None:
+        stopping.set()
+        child.send_signal(signal.SIGTERM)
+
+    def keep_calling() -> None:
+        while child.poll() is None:
             with suppress(OSError, ValueError):
-                client.call("beat", node=seat.id)
-            child.wait(_BEAT_SECONDS)
+                if client.call("alive", node=seat.id) and not stopping.is_set():
+                    stop()
+            time.sleep(_BEAT_SECONDS)
+
+    with signs.holding_leash():
+        child = subprocess.Popen(command, env=environment | seat.as_environment())
+        before = signal.signal(signal.SIGTERM, stop)
+        threading.Thread(target=keep_calling, daemon=True).start()
+        while child.poll() is None and not signs.again.exists():
+            try:
+                time.sleep(_POLL_SECONDS)
+            except KeyboardInterrupt:  # a terminal interrupts the child too, which then ends in its own time
+                stopping.set()
+    code = child.wait() if child.wait() >= 0 else 128 - child.returncode
     signal.signal(signal.SIGTERM, before)
-    return None if retry_file.exists() else child.returncode if child.returncode >= 0 else 128 - child.returncode
+    if stopping.is_set() or signs.left.exists():
+        return _Outcome(code and EXIT_CODE, "left" if code or signs.left.exists() else "finished", False, False, False)
+    if signs.again.exists():
+        return _Outcome(code, "left", True, False, False)
+    if code == 0 and not signs.connected.exists():
+        _say(
+            "The script has ended without joining the other nodes, so whatever it trained, it trained alone. "
+            "It must use DetonationTrainer, DetonationPlugin or FlexDeMo."
+        )
+    ending = f"failed with exit code {code}" if code else "finished"
+    return _Outcome(code, ending, False, code != 0 and signs.trained.exists(), signs.killed)
 
 
-def _end(client: "Client", node: str, code: int | None) -> None:
+def _end(client: "Client", node: str, ending: str) -> int:
+    """Gives the run's step."""
     with suppress(OSError, ValueError):
-        ending = "left" if code is None else f"failed with exit code {code}" if code else "finished"
-        if not client.call("end", node=node, ending=ending)["connected"] and code == 0:
-            _say(
-                "The script has ended without joining the other nodes, so whatever it trained, it trained alone. "
-                "It must use DetonationTrainer, DetonationPlugin or FlexDeMo."
-            )
+        return client.call("end", node=node, ending=ending)["step"]
+    return 0
 
 
 def _say(text: str) -> None:

@@ -9,10 +9,11 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from ..membership.status import describe_event
 from .coordinate import DEFAULT_ADDRESS
 from .extras import require_open
 
-_WATCH_SECONDS = 2
+_WATCH_SECONDS, _LATEST_EVENTS = 2, 10
 _CLEAR = "\033[H\033[J"
 
 
@@ -78,4 +79,5 @@ def describe(status: dict[str, Any]) -> str:
         "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), state])
         for name, *figures, state in rows
     ]
-    return "\n".join([f"{status['state'].capitalize()}: {', '.join(facts)}", *lines[: len(lines) * (len(lines) > 1)]])
+    lines = lines * (len(lines) > 1) + list(map(describe_event, status["events"][-_LATEST_EVENTS:]))
+    return "\n".join([f"{status['state'].capitalize()}: {', '.join(facts)}", *lines])

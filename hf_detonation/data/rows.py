@@ -14,6 +14,7 @@ from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
 from ..distributed.waiting import EVERYONE
+from ..membership.open_run import as_founded
 from .chosen_rows import ChosenRows
 from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample
@@ -49,12 +50,13 @@ def load_rows(
         facts[f"the checksum of the {name} rows"] = each.found.checksum
     facts["the number of training files"] = len(train.source.readers) if arguments.streaming else None
     agree(world, facts | {"the order of the classes": digest(train.classes)})
+    readers = as_founded("the processes that read the data", world.size)
     with together(world):
         _check(train, held_out)
         if os.environ.get("LOCAL_RANK", "0") == "0":
             for note in _notes(arguments, train, held_out):
                 warnings.warn(note, stacklevel=2)
-        return train.stream(world.size, seed) if arguments.streaming else train.dataset(), held_out.dataset()
+        return train.stream(readers, seed) if arguments.streaming else train.dataset(), held_out.dataset()
 
 
 def has_columns(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ DIRECT_BYTES = 1 << 27
 RELAY_BYTES = 1 << 24
 _MOST_JSON_BYTES = 1 << 28
 _MOST_RELAYED_BYTES = 1 << 32
+_Done = TypeVar("_Done")
 
 
 class Work(Protocol):
@@ -50,6 +51,10 @@ class Transfer:
             with waiting_for(self.peers):
                 self.work.wait()
         return self.result.to(self.device, non_blocking=True)
+
+    def real_rows(self) -> Tensor:
+        """As `wait` for a gather, without the rows that stand in for nodes that are gone."""
+        return self.wait()
 
 
 class Channel:
@@ -168,6 +173,22 @@ class Channel:
     def gather_of_parts(self, parts: Sequence[Tensor], number_of: Callable[[Tensor], int]) -> list[list[int]]:
         """For every member, a number for each of its `common_parts`."""
         return self.gather_numbers([number_of(part) for part in parts])
+
+    def surviving(self, work: Callable[[], _Done]) -> _Done:
+        """Do `work` that needs every member. If one goes meanwhile, the others begin it again without that one."""
+        return work()
+
+    def take_stock(self) -> bool:
+        """Let go of the members that have gone. Tells whether this process is still among those that stay."""
+        return True
+
+    def identities(self) -> list[str]:
+        """Of the members. They stay the same while others come and go."""
+        return list(map(str, range(self.size)))
+
+    def ranks_of_members(self) -> list[list[int]] | None:
+        """With `whole_nodes`, the ranks of each."""
+        return None
 
     def on_agreement(self, facts: Mapping[str, Any]) -> None:
         """All members have found that they hold these `facts`, which any that joins them must hold too."""

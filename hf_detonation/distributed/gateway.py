@@ -1,120 +1,139 @@
 """In an open run, a node's first process is its gateway: all that crosses the link passes through it.
 
-A message is joined from what the node's processes hand in, sealed, and sent straight to each other node. What arrives
-is split among the processes again. Every size is known beforehand, so a peer can never make a node allocate more.
-Threads do the carrying, so that starting a message waits for nobody, and waiting for it is no collective.
+A message is joined from what the node's processes hand in, and sent straight to the other nodes. What is committed is
+split among the processes again. Threads do the carrying, so that starting a round waits for nobody, and waiting for it
+is no collective.
 """
 
+import json
 import threading
-import warnings
-import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .waiting import THIS_NODE, WAITS, NoAnswer, silence_warning
+from .commit import Round
+from .roster import Member, Roster
+from .waiting import THIS_NODE, WAITS, NoAnswer
 
-# What the gateway hands back starts with the text of its error, or with zeros.
-_ERROR_BYTES = 512
+EXCHANGES = "exchanges"
+"""The lane whose commits make the run's history."""
+STEPS = "steps"
+"""The lane with a round for each call of the optimizer."""
+# What the gateway hands back is announced in JSON, which ends with a zero.
+_NOTICE_BYTES = 1 << 16
 # The other processes outwait the gateway, to hear whom it has waited for.
-_SPARE = timedelta(seconds=30)
+_SPARE = timedelta(seconds=90)
 
 
-class Seal(Protocol):
-    """Authenticated encryption. A message opens only with the `context` that it was sealed with."""
+class Outside(Protocol):
+    """The gateway's way to the other nodes."""
 
-    overhead: int
+    def start(self, round: Round, bodies: Mapping[str, np.ndarray]) -> None: ...
 
-    def close(self, message: Tensor, context: bytes) -> Tensor: ...
-    def open(self, sealed: Tensor, context: bytes) -> Tensor: ...
+    def warn_of_wait(self, seconds: float) -> None: ...
+
+    def cause_of(self, absent: str) -> str: ...
+
+    def leave_out(self, node: str, name: str, fault: str) -> None: ...
+
+    def record(self, messages: Mapping[str, np.ndarray]) -> None:
+        """The next commit of an exchange."""
+
+    def recall(self, nbytes: int) -> Mapping[str, np.ndarray] | None:
+        """For a node that is no member, that commit as a member has recorded it, if it is to be had."""
 
 
 @dataclass(frozen=True)
 class Connections:
     """Those of one process."""
 
-    names: Sequence[str]
-    sizes: Sequence[int]
-    """The processes of each node."""
-    node: int
+    roster: Roster
     process: int
     """Within the node."""
     inside: Any
     """The gloo group of the node's processes, if there are several."""
-    outside: Any
-    """On the gateway, that of all gateways, if there are several."""
-    seal: Seal
+    outside: Outside | None
+    """On the gateway."""
 
 
 @dataclass(frozen=True)
 class Route:
-    """What becomes of one message. Sizes are in bytes, and nothing travels where one is 0."""
+    """What becomes of one round. Sizes are in bytes."""
 
+    members: Sequence[Member]
+    label: str
     handed_in: Sequence[int]
     """By each process of this node."""
     join: Callable[[list[Tensor]], Tensor]
     """From those to this node's message."""
     size: int
-    to: Sequence[int] | None
-    """The nodes that get it; `None` for a message of every node to every other."""
-    expected: Mapping[int, int]
+    to: Collection[str]
+    """The nodes that get it. The others get an empty one."""
+    expected: Mapping[str, int]
     """From other nodes."""
-    split: Callable[[dict[int, Tensor], int], Tensor]
-    """From the messages by node, this one's included, to the result of one process."""
-    handed_back: Sequence[int]
+    split: Callable[[Mapping[str, Tensor], int], Tensor]
+    """From the messages that count, in the members' order and with this node's own, to the result of one process."""
+    screen: Callable[[Mapping[str, np.ndarray], bool], Mapping[str, str]] | None = None
+    """Of an exchange: what is wrong with which messages. It is told whether they are recalled ones."""
+
+
+class Result(NamedTuple):
+    data: Tensor
+    senders: list[str]
+    """The nodes whose messages count."""
+    causes: dict[str, str]
+    """For the other members, why theirs do not."""
+    out: bool
+    """Whether this node was no member when the round ended."""
 
 
 class Arrival:
     """Stands where a `torch.distributed.Work` would."""
 
-    def __init__(self, lane: "Lane") -> None:
-        self.future: Future[None] = Future()
-        self._lane = lane
+    def __init__(self, outside: Outside | None) -> None:
+        self.future: Future[Result] = Future()
+        self._outside = outside
 
     def is_completed(self) -> bool:
         return self.future.done()
 
-    def wait(self) -> None:
-        waited, named = 0.0, None
+    def wait(self) -> Result:
+        waited = 0.0
         while not wait([self.future], WAITS.patience_seconds).done:
             waited += WAITS.patience_seconds
-            if (awaited := self._lane.awaited) not in (None, named):
-                warnings.warn(silence_warning(f"node {awaited}", waited), stacklevel=2)
-                named = awaited
-        self.future.result()
+            if self._outside is not None:
+                self._outside.warn_of_wait(waited)
+        return self.future.result()
 
 
 @dataclass
 class _Message:
     route: Route
     own: Tensor
-    result: Tensor
-    contexts: dict[int, bytes]
+    sender: str
+    round: Round | None
     arrival: Arrival
-    from_inside: dict[int, tuple[Tensor, Any]]
-    from_outside: dict[int, tuple[Tensor, Any]]
-    sends: dict[int, Any]
+    inside: dict[int, tuple[Tensor, Any]]
     failure: Exception | None = None
 
 
 class Lane:
-    """Messages that all nodes start in the same order. One lane never waits for another."""
+    """Rounds that all of their members start in the same order. One lane never waits for another."""
 
-    def __init__(self, name: str, connections: Connections, timeout_seconds: float) -> None:
-        self.connections, self.timeout_seconds = connections, timeout_seconds
-        self.bytes_sent = 0
-        self.awaited: str | None = None
-        """The node that holds up the oldest message."""
-        self._name, self._tag = name, zlib.crc32(name.encode()) >> 1
-        self._counts: Counter[tuple[int, int | None]] = Counter()
+    def __init__(self, name: str, connections: Connections, timeout_seconds: float, paced: bool) -> None:
+        self.name, self.connections, self.timeout_seconds, self._paced = name, connections, timeout_seconds, paced
+        self.started = 0
+        """Its rounds so far; for the exchanges, counted from the run's first."""
+        self._tag, self._key = crc32(name.encode()) >> 1, (0, 0)
         self._latest: Arrival | None = None
         self._to_send: SimpleQueue[_Message | None] = SimpleQueue()
         self._to_receive: SimpleQueue[_Message | None] = SimpleQueue()
@@ -126,23 +145,25 @@ class Lane:
         for thread in self._threads:
             thread.start()
 
-    def start(self, own: Tensor, route: Route) -> tuple[Arrival, Tensor]:
+    def start(self, own: Tensor, route: Route) -> Arrival:
         """Every process of the node must call this, with flat bytes on the host that it then leaves as they are."""
-        ends, arrival = self.connections, Arrival(self)
-        result = _buffer(_ERROR_BYTES + route.handed_back[ends.process])
-        message = _Message(route, own, result, self._contexts(route), arrival, {}, {}, {})
+        ends, roster = self.connections, self.connections.roster
+        self._latest, self.started = Arrival(ends.outside), self.started + 1
+        message = _Message(route, own, roster.own.id, None, self._latest, {})
         if ends.process:
-            message.sends = {0: _posted(ends.inside.send, own, 0, self._tag)} if len(own) else {}
-            message.from_inside = {0: (result, _posted(ends.inside.recv, result, 0, self._tag))}
-        else:
-            # Posted now: gloo sends nothing until the receiver has said that it is ready.
-            inside = {process: size for process, size in enumerate(route.handed_in) if process and size}
-            message.from_inside = self._expect(ends.inside, inside, 0)
-            message.from_outside = self._expect(ends.outside, route.expected, ends.seal.overhead)
-            self.bytes_sent += route.size * len(self._receivers(route))
-        self._latest = arrival
-        (self._to_receive if ends.process else self._to_send).put(message)
-        return arrival, result[_ERROR_BYTES:]
+            message.inside = {0: (own, _posted(ends.inside.send, own, 0, self._tag))} if len(own) else {}
+            self._to_receive.put(message)
+            return self._latest
+        buffers = {process: _buffer(size) for process, size in enumerate(route.handed_in) if process and size}
+        message.inside = {at: (each, _posted(ends.inside.recv, each, at, self._tag)) for at, each in buffers.items()}
+        if not roster.following:
+            self._key = roster.epoch, self._key[1] * (self._key[0] == roster.epoch) + 1
+            ids, paced = [each.id for each in route.members], self._paced and roster.paced
+            message.round = Round(
+                self.name, self._key, roster.own.id, ids, route.label, route.expected, self.timeout_seconds, paced
+            )
+        self._to_send.put(message)
+        return self._latest
 
     def drain(self, seconds: float) -> None:
         if self._latest is not None:
@@ -153,25 +174,6 @@ class Lane:
         self._to_send.put(None)
         for thread in self._threads:
             thread.join(2)
-
-    def _receivers(self, route: Route) -> Sequence[int]:
-        everyone = [node for node in range(len(self.connections.sizes)) if node != self.connections.node]
-        return [] if not route.size else everyone if route.to is None else route.to
-
-    def _contexts(self, route: Route) -> dict[int, bytes]:
-        """By sender. With them, no message can be replayed, left out, or sent to another lane or node."""
-        node, contexts = self.connections.node, {}
-        senders: dict[int, int | None] = dict.fromkeys(route.expected, None if route.to is None else node)
-        if receivers := self._receivers(route):
-            senders[node] = None if route.to is None else receivers[0]
-        for sender, receiver in senders.items():
-            self._counts[sender, receiver] += 1
-            contexts[sender] = f"{self._name} {sender} {receiver} {self._counts[sender, receiver]}".encode()
-        return contexts
-
-    def _expect(self, group: Any, sizes: Mapping[int, int], extra: int) -> dict[int, tuple[Tensor, Any]]:
-        buffers = {peer: _buffer(size + extra) for peer, size in sizes.items()}
-        return {peer: (buffer, _posted(group.recv, buffer, peer, self._tag)) for peer, buffer in buffers.items()}
 
     def _keep_sending(self) -> None:
         while message := self._to_send.get():
@@ -184,79 +186,83 @@ class Lane:
         self._to_receive.put(None)
 
     def _send(self, message: _Message) -> None:
-        ends, route = self.connections, message.route
+        route, outside = message.route, self.connections.outside
         handed_in = [message.own, *[_buffer(0)] * (len(route.handed_in) - 1)]
-        for process, (buffer, work) in message.from_inside.items():
+        for process, (buffer, work) in message.inside.items():
             self._wait_inside(work)
             handed_in[process] = buffer
         message.own = route.join(handed_in)
-        if receivers := self._receivers(route):
-            assert len(message.own) == route.size
-            sealed = ends.seal.close(message.own, message.contexts[ends.node])
-            message.sends = {node: _posted(ends.outside.send, sealed, node, self._tag) for node in receivers}
+        assert outside is not None and len(message.own) == route.size
+        if message.round is not None:
+            outside.start(message.round, dict.fromkeys(route.to, message.own.numpy()))
 
     def _keep_receiving(self) -> None:
         while message := self._to_receive.get():
             try:
-                (self._take_from_gateway if self.connections.process else self._receive)(message)
-                message.arrival.future.set_result(None)
+                take = self._take_from_gateway if self.connections.process else self._hand_out
+                message.arrival.future.set_result(take(message))
             except Exception as error:
                 message.arrival.future.set_exception(error)
             del message
 
-    def _take_from_gateway(self, message: _Message) -> None:
-        for work in (*message.sends.values(), message.from_inside[0][1]):
+    def _take_from_gateway(self, message: _Message) -> Result:
+        inside, text = self.connections.inside, _buffer(_NOTICE_BYTES)
+        for work in (*(work for _, work in message.inside.values()), _posted(inside.recv, text, 0, self._tag)):
             self._wait_inside(work)
-        if message.result[0]:
-            raise NoAnswer(message.result[:_ERROR_BYTES].numpy().tobytes().rstrip(b"\0").decode(errors="ignore"))
+        notice = json.loads(text.numpy().tobytes().partition(b"\0")[0])
+        if "error" in notice:
+            raise NoAnswer(notice["error"])
+        if len(data := _buffer(notice["bytes"])):
+            self._wait_inside(_posted(inside.recv, data, 0, self._tag))
+        return Result(data, *notice["result"])
 
-    def _receive(self, message: _Message) -> None:
-        ends, route, failure = self.connections, message.route, message.failure
-        header, arrived = bytes(_ERROR_BYTES), {}
+    def _hand_out(self, message: _Message) -> Result:
+        route, others = message.route, range(1, len(message.route.handed_in))
         try:
-            if failure is not None:
-                raise failure
-            arrived = self._take_from_nodes(message)
+            if message.failure is not None:
+                raise message.failure
+            messages, out = self._take_from_nodes(message)
         except Exception as error:
-            failure, header = error, str(error).encode()[:_ERROR_BYTES].ljust(_ERROR_BYTES, b"\0")
-        handing = []
-        for process, size in reversed(list(enumerate(route.handed_back))):
-            result = _buffer(_ERROR_BYTES + size) if process else message.result
-            result.numpy().data[:_ERROR_BYTES] = header
-            if size and failure is None:
-                result[_ERROR_BYTES:] = route.split(arrived, process)
-            handing += [_posted(ends.inside.send, result, process, self._tag)] if process else []
-        if failure is not None:
             with suppress(RuntimeError):
-                for work in handing:
+                for work in [work for process in others for work in self._tell(process, {"error": str(error)[:4000]})]:
                     work.wait(timedelta(seconds=2))
-            raise failure
+            raise
+        assert self.connections.outside is not None
+        absent = [each.id for each in route.members if each.id not in messages and not out]
+        told = list(messages), {each: self.connections.outside.cause_of(each) for each in absent}, out
+        handing = []
+        for process in others:
+            data = route.split(messages, process)
+            handing += self._tell(process, {"bytes": len(data), "result": told}, data)
+        result = Result(route.split(messages, 0), *told)
         for work in handing:
             self._wait_inside(work)
+        return result
 
-    def _take_from_nodes(self, message: _Message) -> dict[int, Tensor]:
-        ends, arrived, lost = self.connections, {self.connections.node: message.own}, {}
-        works = [(node, work) for node, (_, work) in message.from_outside.items()] + list(message.sends.items())
-        for node, work in works:
-            self.awaited = ends.names[node]
-            try:
-                work.wait(timedelta(seconds=self.timeout_seconds))
-            except RuntimeError as error:
-                lost[ends.names[node]] = error
-                if "Timed out" in str(error):  # gloo then closes the connections to all the others too
-                    break
-        self.awaited = None
-        if lost:
-            raise NoAnswer(f"No answer from node {' or '.join(lost)}. The cause: {next(iter(lost.values()))}")
-        for node, (sealed, _) in message.from_outside.items():
-            try:
-                arrived[node] = ends.seal.open(sealed, message.contexts[node])
-            except ValueError:
-                raise NoAnswer(
-                    f"A message from node {ends.names[node]} was not the one expected, and is not used. Either it was "
-                    "altered on the way, or that node runs other steps than this one."
-                ) from None
-        return arrived
+    def _tell(self, process: int, notice: Mapping[str, Any], data: Tensor | None = None) -> list[Any]:
+        text = torch.frombuffer(bytearray(json.dumps(notice).encode() + b"\0"), dtype=torch.uint8)
+        parts = [text] if data is None or not len(data) else [text, data]
+        return [_posted(self.connections.inside.send, part, process, self._tag) for part in parts]
+
+    def _take_from_nodes(self, message: _Message) -> tuple[dict[str, Tensor], bool]:
+        outside, own = self.connections.outside, {message.sender: message.own.numpy()}
+        assert outside is not None
+        route, arrived = message.route, None if message.round is None else message.round.outcome.result()
+        messages: Mapping[str, np.ndarray]
+        if arrived is None:
+            messages = (route.screen and outside.recall(route.size)) or own
+        else:
+            arrived |= own
+            messages = {each.id: arrived[each.id] for each in route.members if each.id in arrived}
+        faults = route.screen(messages, arrived is None) if route.screen else {}
+        if len(faults) == len(messages):
+            raise NoAnswer(f"No node has sent a payload that can be used: {next(iter(faults.values()))}.")
+        for member in (each for each in route.members if each.id in faults):
+            outside.leave_out(member.id, member.name, faults[member.id])
+        messages = {node: body for node, body in messages.items() if node not in faults}
+        if route.screen and arrived is not None:
+            outside.record(messages)
+        return {sender: torch.from_numpy(body) for sender, body in messages.items()}, arrived is None
 
     def _wait_inside(self, work: Any) -> None:
         try:
@@ -283,11 +289,3 @@ def _posted(operation: Callable[..., Any], tensor: Tensor, peer: int, tag: int) 
 
 def _buffer(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
-
-
-def break_off(group: Any) -> None:
-    """Wake every thread that waits in `group`. gloo has no abort, but a timeout closes all of its connections."""
-    for peer in range(group.size()):
-        with suppress(RuntimeError):
-            if peer != group.rank():
-                group.recv([_buffer(1)], peer, 0).wait(timedelta(milliseconds=1))

@@ -48,7 +48,8 @@ class Unreachable(ConnectionError):
 class Client:
     """It keeps one connection for each thread. A call must do no harm if it is made twice."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, timeout_seconds: float = 2 * LONGEST_CALL_SECONDS) -> None:
+        self._timeout_seconds = timeout_seconds
         self.address, self._context = address, keys.tls_context(keys.secret(), server=False)
         self._own = threading.local()
 
@@ -58,9 +59,7 @@ class Client:
                 with suppress(OSError, HTTPException):  # the coordinator closes a connection that lies idle
                     return self._post(method, arguments)
             self.close()
-            self._own.connection = HTTPSConnection(
-                *self.address, timeout=2 * LONGEST_CALL_SECONDS, context=self._context
-            )
+            self._own.connection = HTTPSConnection(*self.address, timeout=self._timeout_seconds, context=self._context)
             return self._post(method, arguments)
         except (OSError, HTTPException) as error:
             self.close()
@@ -97,8 +96,14 @@ class Server(ThreadingTCPServer):
 
     def __init__(self, address: Address, methods: Mapping[str, Callable[..., Any]]) -> None:
         self.methods, self.context = methods, keys.tls_context(keys.secret(), server=True)
+        self.closed = False
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         super().__init__(address, _Handler)
+
+    def server_close(self) -> None:
+        """The connections that are open get no further answer either."""
+        self.closed = True
+        super().server_close()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         """In the connection's own thread, so that a stranger who says nothing holds up nobody."""
@@ -119,10 +124,13 @@ class _Handler(BaseHTTPRequestHandler):
             arguments = json.loads(self.rfile.read(length))
             CALLER.set(self.client_address[0].removeprefix("::ffff:"))
             status, answer = HTTPStatus.OK, self.server.methods[self.path.lstrip("/")](**arguments)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             unfit = f"The coordinator does not understand this call ({error!r}); give it the nodes' hf-detonation."
             status, answer = HTTPStatus.BAD_REQUEST, str(error) if type(error) is ValueError else unfit
             self.close_connection = True
+        if self.server.closed:
+            self.close_connection = True
+            return
         body = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..distributed.channel import Channel
 from ..distributed.waiting import WAITS
 
-OF_NODE = ("share", "tokens_per_second", "data_seconds", "compute_seconds", "wait_seconds", "bytes_sent")
 _RECENT_STEPS = 20
 
 

@@ -1,4 +1,4 @@
-"""A node's way into an open run."""
+"""A node's way to a seat in an open run."""
 
 import secrets
 import time
@@ -10,29 +10,36 @@ from .seat import Seat
 _PAUSE_SECONDS = 0.2
 
 
-class Applicant:
-    def __init__(self, client: Client, name: str, processes: int, start_nodes: int) -> None:
-        self._client, self._start_nodes = client, start_nodes
-        self.id = secrets.token_hex(8)
-        self._own = {"id": self.id, "name": name, "processes": processes}
+class RunOver(RuntimeError):
+    """`ending` is "finished" or "stopped"."""
 
-    def wait_for_seat(self, say: Callable[[str], None]) -> Seat:
-        """For as long as it takes: the coordinator and the other nodes may be started later."""
-        own, said = self._own, ""
+    def __init__(self, ending: str) -> None:
+        super().__init__(f"The run has {ending} without this node.")
+        self.ending = ending
+
+
+class Applicant:
+    def __init__(self, client: Client, name: str, processes: int, start_nodes: int, min_nodes: int = 1) -> None:
+        self._client, self.id = client, secrets.token_hex(8)
+        self._own = {"name": name, "processes": processes, "start_nodes": start_nodes, "min_nodes": min_nodes}
+
+    def wait_for_seat(self, say: Callable[[str], None], only: str | None = None) -> Seat:
+        """For as long as it takes: the coordinator and the other nodes may be started later.
+
+        With `only`, raises `RunOver` where the node would found another run than that.
+        """
+        said = ""
         while True:
             try:
-                answer = self._client.call(
-                    "join", node=self.id, name=own["name"], processes=own["processes"], start_nodes=self._start_nodes
-                )
+                answer = self._client.call("join", node=self.id, only=only, **self._own)
+                if "over" in answer:
+                    raise RunOver(answer["over"])
                 if "run" in answer:
-                    break
-                text = f"Waiting for the other nodes; {answer['waiting']} of {self._start_nodes} are here."
+                    place = [each["id"] for each in answer["nodes"]].index(self.id)
+                    return Seat(str(self._client.address), node=place, **answer)
+                text = f"Waiting for the other nodes; {answer['waiting']} of {self._own['start_nodes']} are here."
             except Unreachable as error:
                 text = f"{error} This node waits for it."
             if text != said:
                 say(said := text)
             time.sleep(_PAUSE_SECONDS)
-        ids = [each["id"] for each in answer["nodes"]]
-        if self.id in ids:
-            return Seat(str(self._client.address), answer["run"], answer["nodes"], ids.index(self.id))
-        return Seat(str(self._client.address), answer["run"], [own], 0, late=True)

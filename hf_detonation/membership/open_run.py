@@ -4,36 +4,47 @@ import atexit
 import json
 import os
 import sys
-import threading
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..distributed import agreement
 from ..distributed.channel import Channel
-from ..distributed.gateway import Connections, Lane, break_off
+from ..distributed.frames import break_off
+from ..distributed.gateway import EXCHANGES, STEPS, Connections, Lane
 from ..distributed.gateway_channels import Link, World
+from ..distributed.roster import Departed, Member, Roster
 from ..distributed.topology import Topology
-from ..distributed.waiting import THIS_NODE, waiting_for
+from ..distributed.waiting import THIS_NODE, NoAnswer, waiting_for
 from . import launcher
 from .figures import FIGURES
 from .seat import Seat
+from .signs import Signs
 
-_BEAT_SECONDS = 1.0
+if TYPE_CHECKING:
+    from .contacts import Contacts
+
+FIRST_STEP = "the step at which it began"
 _FAREWELL_SECONDS = 10.0
-# Payloads have connections of their own, so that a few numbers never queue behind them.
-_SMALL, _PAYLOADS = "small", "payloads link"
+_PAYLOADS = "payloads"
+_Value = TypeVar("_Value")
+# In these a script may keep the others waiting for as long as it likes.
+_UNPACED = ("accelerate", "roll call", "dispute")
 
 
 def current() -> "OpenRun | None":
     return _of(os.getpid()) if Seat.taken() else None
+
+
+def as_founded(name: str, own: _Value) -> _Value:
+    """A value that the nodes which begin a run work out alike, and that a late one must get from them."""
+    return own if (run := current()) is None else run.as_founded(name, own)
 
 
 @cache
@@ -49,16 +60,43 @@ class OpenRun:
         from .calls import Address, Client  # these need the extra `open`
 
         self.seat, self.process = seat, int(os.environ.get("LOCAL_RANK", "0"))
-        self.rank, self.size = sum(seat.sizes[: seat.node]) + self.process, sum(seat.sizes)
-        self.node_size = seat.sizes[seat.node]
+        members = [Member.of(each) for each in seat.nodes]
+        self.roster = Roster(members, members[seat.node], following=seat.late)
+        self.node_size, self.slots = self.roster.own.processes, list(seat.nodes[seat.node]["slots"])
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
         """For the collectives of other libraries."""
-        self._client = Client(Address.parse(seat.coordinator))
+        self.facts: dict[str, Any] = {}
+        """All that the nodes have compared."""
+        self.contacts: Contacts | None = None
+        """On the gateway, once it has connected."""
+        self.optimizers = 0
+        """How many have begun to train."""
+        self.is_over = False
+        """Whether the run has ended, while this node's own loop has not."""
+        self._client, self._signs = Client(Address.parse(seat.coordinator)), seat.folder and Signs(seat.folder)
         self._lanes: dict[str, Lane] = {}
-        self._connections: dict[str, Connections] = {}
-        self._closed, self._training = threading.Event(), False
-        self._compared: set[str] = set()
+        self._connections: Connections | None = None
+        self._closed = self._training = False
         FIGURES.wanted = True
+        if self._signs:
+            self._signs.end_with_launch()
+
+    @property
+    def is_arriving(self) -> bool:
+        """Whether this node came late, and has yet to be admitted."""
+        return self.seat.late and not self.roster.epoch
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """This process's rank, and the number of processes, as a script is to see them.
+
+        Until it is admitted, a late node stands in a founder's place, so that its loaders and schedule are the run's.
+        """
+        if self.is_arriving:
+            return self.slots[self.process] % self.seat.founding, self.seat.founding
+        cohort = self.roster.cohort
+        sizes = [each.processes for each in cohort]
+        return sum(sizes[: cohort.index(self.roster.own)]) + self.process, sum(sizes)
 
     def connect_world(self, timeout_seconds: float, lane: str = "control") -> Channel:
         return _Admitting(self._lane(f"{lane} world", timeout_seconds), self)
@@ -74,81 +112,154 @@ class OpenRun:
         return list(range(processes))
 
     def connect_replicas(self, world: Channel, own_replica: list[int], timeout_seconds: float, lane: str) -> Topology:
-        sizes = self.seat.sizes
         if len(own_replica) != self.node_size:
             raise ValueError(
                 f"The model is not sharded over this node's {self.node_size} processes, which in an open run "
                 "form one replica. Use DetonationPlugin, or launch a node with --num_processes 1 for each."
             )
-        ranks = [list(range(sum(sizes[:node]), sum(sizes[: node + 1]))) for node in range(len(sizes))]
-        return self.connect_lane(Topology(world, world, world, ranks), timeout_seconds, lane)
+        return self.connect_lane(Topology(world, world, world, []), timeout_seconds, lane)
 
     def connect_lane(self, topology: Topology, timeout_seconds: float, lane: str) -> Topology:
-        assert isinstance(topology.world, World)
         replica = Channel(self._inside(timeout_seconds, lane), THIS_NODE)
-        link = Link(self._lane(f"{lane} link", timeout_seconds), topology.world, replica)
-        return Topology(topology.world, replica, link, topology.replica_ranks)
+        exchanges = self._lane(EXCHANGES, timeout_seconds) if lane == _PAYLOADS else None
+        link = Link(self._lane(f"{lane} link", timeout_seconds), lane == _PAYLOADS, replica, exchanges)
+        return Topology(topology.world, replica, link, [])
+
+    def connect_steps(self, timeout_seconds: float) -> World:
+        """All members' processes, for a round at each call of the optimizer."""
+        return World(self._lane(STEPS, timeout_seconds), whole_run=True)
 
     def start_training(self) -> None:
-        if self.seat.late:
-            raise ValueError(
-                "This node fits the run, but the run began without it, and takes no further node. Start all nodes "
-                "again, with a --start_nodes that counts this one; they go on from the last checkpoint if they resume."
-            )
-        if not self._training and self.rank == 0:
+        if not self._training and not self.seat.late and self.process == 0:
             self._tell("start_training")
-        self._training = True
+        if not self._training and self._signs:
+            self._signs.trained.touch()
+            self._signs.running(self.process).touch()
+        if self.contacts is not None:
+            self.contacts.presence.patience.training = True
+        self._training = self.roster.tolerant = True
 
     def admit(self, facts: Mapping[str, Any]) -> None:
         """The founding nodes leave their facts with the coordinator, and a later node compares its own with those."""
-        facts = {name: value for name, value in facts.items() if name not in self._compared}
-        self._compared.update(facts)
+        facts = {name: value for name, value in json.loads(json.dumps(facts)).items() if name not in self.facts}
         if not facts or self._training:
             return
+        self.facts.update(facts)
         if not self.seat.late:
-            if self.rank == 0:
+            if self.place[0] == 0:
                 self._tell("record", facts=facts)
-        elif difference := self._client.call("compare", run=self.seat.run, facts=facts):
-            name, theirs = difference
-            raise ValueError(
-                f"This node is turned away, since it differs in {name}: the run has {theirs}, and this node has "
-                f"{facts[name]}. Start every node with the same packages, script, settings, model and data."
-            )
+        elif found := self._tell("compare", facts=facts):  # a member compares them too
+            from .follower import difference
+
+            raise ValueError(difference(found[0], found[1], facts[found[0]]))
+
+    def note_plan(self, facts: Mapping[str, Any]) -> None:
+        """Facts that may change as the run goes on. A node that joins must have the present ones."""
+        self.facts.update(json.loads(json.dumps(facts)))
+
+    def as_founded(self, name: str, own: Any) -> Any:
+        if not self.seat.late:
+            self.admit({name: own})
+        if not self.is_arriving:
+            return own
+        self.facts[name] = self._ask(name)["value"]
+        return self.facts[name]
+
+    def steps_so_far(self) -> int:
+        """For a late node: the run has taken at least these."""
+        answer = self._ask(FIRST_STEP)
+        return max(answer["value"], answer["step"])
 
     def settle(self, everyone: Sequence[Mapping[str, Any]]) -> None:
         """Founding nodes differ. Those that are in the right end here, and their `launch` waits for others."""
+        if self._training or not self._signs:
+            return
         sides: dict[str, list[str]] = {}
         for node, each in enumerate(self.seat.nodes):
             own = everyone[sum(self.seat.sizes[:node]) :][: each["processes"]]
             texts = {json.dumps(facts, sort_keys=True) for facts in own}
             sides.setdefault(texts.pop() if len(texts) == 1 else each["id"], []).append(each["id"])
-        if len(sides) == 1 or self._training or self.seat.retry_file is None:
+        if len(sides) == 1:
             return
         kept = self._tell("call_off", sides=list(sides.values())) or []
         self.connect_world(_FAREWELL_SECONDS, "dispute").total(0)  # all have asked, before another run replaces this
         if self.seat.id in kept:
-            Path(self.seat.retry_file).touch()
-            self.close()
-            sys.stdout.flush()
-            os._exit(0)  # no `finally` of the script may take this for the end of its training
+            self.start_again("Another node differed from this one, and was turned away.")
 
-    def close(self) -> None:
-        """gloo drops what it has not sent yet as it closes a connection, so the nodes first say farewell."""
-        if self._closed.is_set() or not self._connections:
-            return
+    def outrank(self, steps: int) -> NoReturn:
+        if self.process == 0:
+            self._tell("outrank", name=self.roster.own.name, step=steps)
+        self.start_again(f"This node has a checkpoint of step {steps}, which the run has not reached.")
+
+    def end_without_run(self, ending: str) -> NoReturn:
+        if ending != "finished":
+            self.start_again("The run has stopped, since all its members are gone.")
+        self.leave("The run has finished without this node.", 0)
+
+    def start_again(self, why: str) -> NoReturn:
+        """Every process of the node must call this. Its `launch` then waits for a seat in another run."""
+        if not self._signs:
+            raise RuntimeError(f"{why} Start this node again.")
+        self._say(why)
+        self.close("its script has failed")
+        self._signs.start_again()
+
+    def leave(self, why: str, code: int) -> NoReturn:
+        """Every process of the node must call this."""
+        self._say(why)
+        if self._signs:
+            self._signs.left.touch()
+        self.close("it has left")
         if self.process == 0:
             with suppress(OSError, ValueError):
-                self._client.call("beat", node=self.seat.id, figures=FIGURES.latest)
-        self._closed.set()
-        if not hasattr(sys, "last_value"):  # which an uncaught error leaves
-            lane = self._lane("farewell", _FAREWELL_SECONDS)
-            Link(lane, World(lane), Channel(None, THIS_NODE)).start_gather(torch.zeros(1, device="cpu"))
-            lane.drain(_FAREWELL_SECONDS)
-        for ends in self._connections.values():
-            for group in filter(None, (ends.inside, ends.outside)):
-                break_off(group)
+                self._client.call("end", node=self.seat.id, ending="left")
+        raise SystemExit(code)
+
+    def close(self, cause: str | None = None) -> None:
+        if self._closed or self._connections is None:
+            return
+        from .peer import FINISHED
+
+        self._closed, error = True, getattr(sys, "last_value", None)  # which an uncaught error leaves
+        deadline = time.monotonic() + (_FAREWELL_SECONDS if error is None else 0.5)
+        for lane in self._lanes.values():
+            lane.drain(deadline - time.monotonic())
+        if self.contacts is not None:
+            self.contacts.close(cause or (FINISHED if error is None else "its script has failed"))
+        if self._connections.inside is not None:
+            # gloo drops what it has not sent yet as it closes a connection.
+            with suppress(RuntimeError):
+                Channel(self._connections.inside, THIS_NODE).meet(1.0 if error else _FAREWELL_SECONDS)
+            break_off(self._connections.inside)
         for lane in self._lanes.values():
             lane.close()
+        if self._signs:
+            self._signs.running(self.process).unlink(missing_ok=True)
+            if not self._training and self.process == 0 and _is_about_other_nodes(error):
+                self._signs.again.touch()
+
+    def _superseded(self) -> None:
+        """From another thread."""
+        assert self.contacts is not None
+        why = "Another run, with more steps behind it, has taken this one's place."
+        if self._signs and self._training and not self._closed:
+            self._say(why)
+            self._signs.start_again()
+        self.contacts.presence.step_out(error=NoAnswer(why))
+
+    def _say(self, text: str) -> None:
+        if self.process == 0:
+            print(f"hf_detonation: {text}", flush=True)
+
+    def _ask(self, name: str) -> dict[str, Any]:
+        deadline = time.monotonic() + self.timeout_seconds
+        while "value" not in (answer := self._tell("fact", name=name) or {}):
+            if "over" in answer:
+                self.end_without_run(answer["over"])
+            if time.monotonic() > deadline:
+                raise ValueError(f"The run has not told {name}. Start this node with the same script as the others.")
+            time.sleep(0.2)
+        return answer
 
     def _tell(self, method: str, **arguments: Any) -> Any:
         """The run goes on without its coordinator."""
@@ -156,11 +267,12 @@ class OpenRun:
             return self._client.call(method, run=self.seat.run, **arguments)
 
     def _lane(self, name: str, timeout_seconds: float) -> Lane:
-        if not self._connections:
-            self._connect(timeout_seconds)
+        self._connections = self._connections or self._connect(timeout_seconds)
         if name not in self._lanes:
-            self._lanes[name] = Lane(name, self._connections.get(name, self._connections[_SMALL]), timeout_seconds)
+            self._lanes[name] = Lane(name, self._connections, timeout_seconds, paced=not name.startswith(_UNPACED))
         self._lanes[name].timeout_seconds = timeout_seconds
+        if self.contacts is not None and not name.startswith(_UNPACED):
+            self.contacts.presence.timeout_seconds = timeout_seconds
         return self._lanes[name]
 
     def _inside(self, timeout_seconds: float, lane: str) -> Any:
@@ -172,34 +284,33 @@ class OpenRun:
         with waiting_for(THIS_NODE):
             return launcher.own_group([list(range(processes))], timeout_seconds, "gloo", lane)
 
-    def _connect(self, timeout_seconds: float) -> None:
-        from .keys import secret
-        from .seal import MessageSeal
+    def _connect(self, timeout_seconds: float) -> Connections:
+        from .contacts import Contacts
 
-        seat, inside = self.seat, self._inside(timeout_seconds, "gateway")
-        groups: dict[str, Any] = dict.fromkeys((_SMALL, _PAYLOADS))
-        with agreement.together(Channel(inside, THIS_NODE)):
-            if self.process == 0:
-                threading.Thread(target=self._keep_reporting, name="hf_detonation status", daemon=True).start()
-            if self.process == 0 and len(seat.nodes) > 1:
-                from .node_group import connect_gateways
-
-                groups = connect_gateways(self._client, seat, list(groups), timeout_seconds)
-        seal = MessageSeal(secret(), seat.run)
-        for name, group in groups.items():
-            self._connections[name] = Connections(seat.names, seat.sizes, seat.node, self.process, inside, group, seal)
+        if self._signs:
+            self._signs.connected.touch()
+        inside = self._inside(timeout_seconds, "gateway")
+        try:
+            with agreement.together(Channel(inside, THIS_NODE)):
+                if self.process == 0:
+                    self.contacts = Contacts(self.seat, self.facts, timeout_seconds, self._superseded)
+        except RuntimeError as error:
+            if self._signs and self.process == 0 and _is_about_other_nodes(error):
+                self._signs.again.touch()
+            raise
         atexit.register(self.close)
+        return Connections(self.roster, self.process, inside, self.contacts)
 
-    def _keep_reporting(self) -> None:
-        while not self._closed.is_set():
-            with suppress(OSError, ValueError):
-                self._client.call("beat", node=self.seat.id, figures=FIGURES.latest)
-            self._closed.wait(_BEAT_SECONDS)
+
+def _is_about_other_nodes(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, Departed | NoAnswer):
+        error = error.__cause__
+    return error is not None and THIS_NODE not in str(error) and "timeout" not in str(error)
 
 
 class _Admitting(World):
     def __init__(self, lane: Lane, run: OpenRun) -> None:
-        super().__init__(lane)
+        super().__init__(lane, whole_run=False)
         self._run = run
 
     def on_agreement(self, facts: Mapping[str, Any]) -> None:

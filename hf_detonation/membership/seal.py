@@ -2,10 +2,8 @@
 
 import os
 
-import torch
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from torch import Tensor
 
 from .keys import derived
 
@@ -20,17 +18,12 @@ class MessageSeal:
     def __init__(self, key: str, run: str) -> None:
         self._cipher = AESGCM(derived(key, f"link of {run}"))
 
-    def close(self, message: Tensor, context: bytes) -> Tensor:
-        sealed = torch.empty(len(message) + self.overhead, dtype=torch.uint8, device="cpu")
-        raw, nonce = sealed.numpy().data, os.urandom(_NONCE_BYTES)
-        raw[:_NONCE_BYTES] = nonce
-        self._cipher.encrypt_into(nonce, message.numpy().data, context, raw[_NONCE_BYTES:])
-        return sealed
+    def close(self, message: bytes, context: bytes) -> bytes:
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._cipher.encrypt(nonce, message, context)
 
-    def open(self, sealed: Tensor, context: bytes) -> Tensor:
-        message, raw = torch.empty(len(sealed) - self.overhead, dtype=torch.uint8, device="cpu"), sealed.numpy().data
+    def open(self, sealed: memoryview, context: bytes) -> bytes:
         try:
-            self._cipher.decrypt_into(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], context, message.numpy().data)
+            return self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], context)
         except InvalidTag:
-            raise ValueError("The message was sealed with another key or context, or was altered.") from None
-        return message
+            raise ValueError("it was altered, or sealed with another key or context") from None

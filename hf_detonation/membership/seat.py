@@ -13,13 +13,17 @@ class Seat:
     coordinator: str
     run: str
     nodes: list[dict[str, Any]]
-    """The `id`, `name` and `processes` of each. A node that is `late` sees itself alone."""
+    """As `views.Node` describes each. A node that is `late` sees itself alone."""
     node: int
+    founding: int
+    """The processes with which the run began."""
+    lineage: str
+    """The `run` of which this one is a restart, or else its own."""
     late: bool = False
     interface: str | None = None
     """That of the link."""
-    retry_file: str | None = None
-    """Where a process tells `launch` to wait for other nodes, and then start it again."""
+    folder: str | None = None
+    """Where the processes leave their `Signs` for `launch`."""
 
     @classmethod
     def taken(cls) -> "Seat | None":
@@ -36,6 +40,13 @@ class Seat:
     @property
     def id(self) -> str:
         return self.nodes[self.node]["id"]
+
+    @property
+    def first_view(self) -> dict[str, Any]:
+        """That of a founding node."""
+        own = {name: getattr(self, name) for name in ("run", "lineage", "founding")}
+        members = {"members": self.nodes, "holders": [each["id"] for each in self.nodes]}
+        return own | members | {"number": 0, "doubted": [], "reports": {}, "gone": {}}
 
     def as_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}

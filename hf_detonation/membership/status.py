@@ -1,14 +1,15 @@
 """One view of an open run, from what its nodes have reported."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from .figures import OF_NODE
-
+OF_NODE = ("share", "tokens_per_second", "data_seconds", "compute_seconds", "wait_seconds", "bytes_sent")
 _OF_RUN = ("max_steps", "seconds_left")
 _OF_MEMBER = ("name", "processes", "state", "heard_seconds_ago", "step")
+_OF_EVENT = ("event", "name", "step", "cause", "seconds", "rows")
 
 
-def describe_run(state: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+def describe_run(state: str, nodes: list[dict[str, Any]], events: list[dict[str, Any]]) -> dict[str, Any]:
     """What `hf-detonation status --json` prints. A figure that is not known yet is `None`."""
     newest = max(nodes, key=lambda node: node.get("step", 0), default={})
     losses = [(node["loss"], node["share"]) for node in nodes if node.get("loss") is not None]
@@ -17,4 +18,14 @@ def describe_run(state: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:
         {"state": state, "step": newest.get("step", 0), "loss": loss}
         | {name: newest.get(name) for name in _OF_RUN}
         | {"nodes": [{name: node.get(name) for name in (*_OF_MEMBER, *OF_NODE)} for node in nodes]}
+        | {"events": [{name: event[name] for name in _OF_EVENT} for event in events]}
+    )
+
+
+def describe_event(event: Mapping[str, Any]) -> str:
+    """An arrival or a departure."""
+    rows = "its part of a step" if event["rows"] is None else f"{event['rows']} rows"
+    return (
+        f"Node {event['name']} {event['event']} after step {event['step']}: {event['cause']}. "
+        f"That cost {event['seconds']:.1f} s and {rows}."
     )

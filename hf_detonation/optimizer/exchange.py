@@ -116,7 +116,8 @@ class Exchange:
             report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
             on_device = payloads.to(self.device, non_blocking=True)
             shards = self._shards_for(replicator, bucket, segments)
-            replicator.apply(self.kernel, bucket, shards, on_device, sending.exchange_index, self.link.size)
+            replicas = self.link.size if self._is_summed(replicator) else len(payloads)
+            replicator.apply(self.kernel, bucket, shards, on_device, sending.exchange_index, replicas)
             sending.send(1)
         self.kernel.check_applied()
         return report

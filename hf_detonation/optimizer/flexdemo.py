@@ -16,7 +16,6 @@ from torch.optim.optimizer import ParamsT
 from .. import membership
 from ..compression.kernels import choose_kernel
 from ..compression.kernels.contract import Kernel
-from ..compression.kernels.mixing import fit_for_all
 from ..config import settings_file
 from ..config.settings import (
     ADAM_SETTINGS,
@@ -33,8 +32,9 @@ from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
 from ..membership import open_run
 from ..membership.figures import FIGURES
-from . import guesses
+from . import guesses, shared_state
 from .announcement import announce
+from .calls import Call
 from .every_step import EveryStep
 from .first_format import tile_whole_tensors
 from .gradient_checks import agree_on_gradients, check_gradients_differ
@@ -43,10 +43,13 @@ from .metrics import Meter
 from .progress import Progress
 from .run_settings import GroupSettings, RunSettings
 from .schedule import Schedule
+from .script_state import ScriptState
 from .share import Share, Weights
 from .shared_weights import SharedWeights
 from .state_kinds import is_amid
+from .terms import Terms
 from .trained_params import Group, TrainedParam, build_trained_params
+from .turnover import Turnover
 
 # Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
 _FIXED = frozenset(SETTING_NAMES) - ADAM_SETTINGS.keys()
@@ -88,6 +91,11 @@ class FlexDeMo(torch.optim.Optimizer):
         self._tiles_shards = False
         self._share: Share | None = None
         """Of the next step, where a Trainer divides its rows. Otherwise each process counts alike."""
+        self._turnover: Turnover | None = None
+        self._script = ScriptState(weakref.ref(self))
+        self._terms: Terms | None = None
+        """With `_own_terms`, which this node alone would choose, those of an open run."""
+        self._own_terms: Terms | None = None
         self._meter = Meter()
         self._shared = SharedWeights(self)
         if isinstance(params, nn.Module):
@@ -124,8 +132,9 @@ class FlexDeMo(torch.optim.Optimizer):
         if roll := self._roll():
             roll.call(Place.STEP)
         topology, schedule = self._plan()
-        if self._overflowed(schedule.params, topology):
+        if self._overflowed(schedule.params, topology) or not self._begin(Call.STEP):
             return loss
+        topology, schedule = self._plan()
         share = self._share or Share.by_processes(topology)
         weights = Weights.of(share, topology.link.size)
         with self._meter.measuring(topology, schedule, steps=1):
@@ -136,6 +145,8 @@ class FlexDeMo(torch.optim.Optimizer):
                 gradients, finite = agree_on_gradients(topology.replica, parameters, gradients, finite)
             schedule.step(gradients, dropped=not finite, weights=weights)
         FIGURES.end_step(topology.replica, share.planned, self._meter.metrics()["bytes_sent"])
+        if self._turnover:
+            self._turnover.end(Call.STEP, dropped=not finite)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -154,11 +165,15 @@ class FlexDeMo(torch.optim.Optimizer):
             if roll := self._roll():
                 roll.call(Place.FINISH)
                 roll.settle()
-            topology, schedule = self._plan()
-            with self._meter.measuring(topology, schedule, steps=0):
-                schedule.finish()
-            schedule.repair_drift(range(len(schedule.params)))
-            self._meter.tally(topology, schedule)
+            self._plan()
+            if self._begin(Call.FINISH):
+                self._perform(Call.FINISH)
+                if self._turnover:
+                    self._turnover.end(Call.FINISH)
+
+    def steps(self) -> int:
+        """How many steps the run has taken, those before a resume or before this node joined included."""
+        return self._meter.steps
 
     def shared_weights(self) -> AbstractContextManager[None]:
         """Within this context the model holds the weights that all replicas share, even amid a round of local steps.
@@ -213,6 +228,39 @@ class FlexDeMo(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("FlexDeMo holds process groups and cannot be pickled or copied; save its state_dict().")
 
+    def _begin(self, call: Call) -> bool:
+        """Whether to carry it out."""
+        return self._turnover is None or self._turnover.begin(call)
+
+    @torch.no_grad()
+    def _pass_boundary(self) -> None:
+        """For a Trainer in an open run, between two steps."""
+        if self._turnover is None:
+            self._plan()
+        assert self._turnover is not None
+        self._turnover.pass_boundary()
+
+    def _perform(self, call: Call, terms: Terms | None = None) -> None:
+        """A step is one without a gradient, for a node that only follows the others."""
+        topology, schedule = self._topology, self._schedule
+        assert topology is not None and schedule is not None
+        if call == Call.STEP:
+            schedule.step([None] * len(schedule.params), dropped=False, weights=Weights())
+            self._meter.steps += 1
+        elif call != Call.PAUSE:
+            with self._meter.measuring(topology, schedule, steps=0):
+                schedule.finish()
+            schedule.repair_drift(range(len(schedule.params)))
+            self._meter.tally(topology, schedule)
+        if terms is not None:
+            self._rebuild(terms)
+
+    def _rebuild(self, terms: Terms) -> None:
+        """A collective of the node, with no exchange in flight."""
+        assert self._topology is not None and self._schedule is not None
+        self._terms, params = terms, self._schedule.params
+        self._schedule = self._build(self._topology, params, self._schedule.kernel.private)
+
     def _check_not_showing(self, call: str) -> None:
         if self._shared.showing:
             raise ValueError(f"{call} needs this replica's own weights; call it outside shared_weights().")
@@ -221,7 +269,7 @@ class FlexDeMo(torch.optim.Optimizer):
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if run := open_run.current():
-            rank, processes = run.rank, run.size
+            rank, processes = run.place
         return dict(zip(_LAYOUT, (rank, processes, len(own_replica(parameters))), strict=True)) | self._run.describe()
 
     @property
@@ -280,11 +328,14 @@ class FlexDeMo(torch.optim.Optimizer):
         topology = self._topology = self._topology or self._connect(parameters)
         amid = [p for group in self.param_groups for p in group["params"] if is_amid(self.state.get(p, {}))]
         if self._schedule:
+            self._begin(Call.NEW_PLAN)
             self._schedule.finish()
         elif amid and list(map(id, amid)) != list(map(id, parameters)):  # the loaded state was training others
             self._new_schedule(topology, amid).finish()
         self._schedule = self._new_schedule(topology, parameters)
         check_gradients_differ(topology.world, topology.link, parameters)
+        if starting and (run := open_run.current()):
+            self._turnover = Turnover(self, run, topology, self._settings["timeout_seconds"])
         self._meter.predict(topology, self._schedule)
         if starting:
             announce(self._settings, topology, self._meter.predicted_bytes_per_step, self._run.implies_demo)
@@ -296,16 +347,31 @@ class FlexDeMo(torch.optim.Optimizer):
         params = build_trained_params(groups, self.state, self._model, set(map(id, parameters)))
         agreement.agree(topology.world, self._facts(params))
         agreement.agree(topology.world, self._standing(device, topology), lasting=False)
-        membership.current().start_training()
         self._migrate()
         with agreement.together(topology.world):
             for param in params:
                 param.prepare_state()
         guesses.keep_edits_since_loading(params, topology.replica)
         shared = [param.state.get("anchor", local(param.tensor)) for param in params]
-        agreement.equalise(topology.link, shared, are_sharded([param.tensor for param in params]))
+        sharded = are_sharded([param.tensor for param in params])
+        topology.link.surviving(partial(agreement.equalise, topology.link, shared, sharded))
+        # A launcher's machines are alike. The nodes of an open run each take their fastest back end, and compare them.
+        run = open_run.current()
+        kernel = choose_kernel(device, topology.replica if run else topology.world)
+        if run:
+            self._own_terms = Terms.of(params, kernel, device, topology.replica)
+            self._terms = self._own_terms.among(topology.world)
+            frozen = shared_state.fingerprint_frozen(
+                shared_state.frozen_in(self._model, self.param_groups), topology.replica
+            )
+            run.note_plan(self._facts(params) | {"the checksum of the frozen weights": sum(frozen)})
+        membership.current().start_training()
+        return self._build(topology, params, kernel)
+
+    def _build(self, topology: Topology, params: Sequence[TrainedParam], kernel: Kernel) -> Schedule:
+        kernel = self._terms.kernel(kernel, local(params[0].tensor).device) if self._terms else kernel
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
-        schedule = kind(params, self._settings, self._progress, _kernel_for(device, topology), topology)
+        schedule = kind(params, self._settings, self._progress, kernel, topology, self._terms)
         if roll := self._roll():
             for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come
                 exchange.before_waiting = partial(roll.settle, schedule.delay)
@@ -345,14 +411,6 @@ class FlexDeMo(torch.optim.Optimizer):
             for gradient in (local(param.tensor.grad) for param in params if param.tensor.grad is not None):
                 gradient.div_(scale.to(gradient.device))
         return False
-
-
-def _kernel_for(device: torch.device, topology: Topology) -> Kernel:
-    """A launcher's machines are alike. The nodes of an open run each take their fastest back end, and compare them."""
-    if not topology.link.whole_nodes:
-        return choose_kernel(device, topology.world)
-    kernel = choose_kernel(device, topology.replica)
-    return kernel if topology.link.size == 1 else fit_for_all(kernel, device, topology.world)
 
 
 def _settings_in(group: Group) -> Settings:

@@ -11,18 +11,27 @@ from ..distributed.topology import Topology
 from ..distributed.waiting import WAITS
 from .schedule import Schedule
 
-_TOTALS = ("steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "other_wait_seconds", "saving")
+_TOTALS = ("steps", "missed_steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "other_wait_seconds", "saving")
 
 
 class Meter:
     def __init__(self) -> None:
-        self._steps = self._bytes_sent = self._repairs = 0
+        self._steps = self._missed_steps = self._bytes_sent = self._repairs = 0
         self._seconds = self._wait_seconds = 0.0
         self._other_wait_seconds = 0.0
         """Between steps: a node that is slow to load data, say, is waited for where tokens are counted."""
         self._waited_at_last_step: float | None = None
         self._saving = 1.0
         self.predicted_bytes_per_step = 0.0
+
+    @property
+    def steps(self) -> int:
+        """Of the run."""
+        return self._steps + self._missed_steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._missed_steps = steps - self._steps
 
     def predict(self, topology: Topology, schedule: Schedule) -> None:
         """The saving over an fp32 all-reduce in every step. A lone replica reports what two would save."""

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression import wire
+from ..compression import inspection, wire
 from ..compression.buckets import Bucket, Piece, Whole, fill
 from ..compression.kernels.contract import Kernel, Shard, Shards
 from ..compression.splice import Runs, Splice
@@ -30,6 +30,7 @@ from ..replicators import BucketReplicator
 from ..replicators.index_free import IndexFree
 from ..replicators.top_k import TopK
 from .exchange import Exchange
+from .screening import Screening
 from .trained_params import TrainedParam
 
 # A message is never cut inside a cell, so this bounds the dense ones.
@@ -60,11 +61,10 @@ class _Message:
         message[-_TOLD_BYTES:] = arrays[0][-wire.TRAILER_BYTES :][:_TOLD_BYTES]
         return torch.from_numpy(message)
 
-    def split(self, messages: dict[int, Tensor], process: int) -> Tensor:
+    def split(self, messages: Mapping[str, Tensor], process: int) -> Tensor:
         rows = np.zeros((len(messages), self.payload_sizes[process]), np.uint8)
         bits = np.empty(self._notes.sizes[process], np.uint8)
-        for node, row in enumerate(rows):
-            message = messages[node].numpy()
+        for row, message in zip(rows, map(Tensor.numpy, messages.values()), strict=True):
             self._records.split(message, process, row)
             notes = np.unpackbits(message[self._records.size : -_TOLD_BYTES], bitorder="little")
             self._notes.split(notes, process, bits)
@@ -81,26 +81,31 @@ class NodeExchange(Exchange):
 
     link: Link
 
-    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology) -> None:
-        self._topology = topology
+    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology, sizes: Sequence[int]):
+        """`sizes` are those of `Terms`."""
+        self._topology, self._sizes = topology, sizes
+        self._layouts: list[list[Any]] = []
         self._cells: dict[int, _Cell] = {}
         self._cells_so_far = 0
         self._runs: list[Runs] = []
         super().__init__(params, kernel, topology)
         notes = [((-1,), len(params))]
         notes += [((n, p.held.start), len(p.state["marks"])) for n, p in params.items() if "marks" in p.state]  # type: ignore[misc]
-        sizes = [bucket.payload_bytes + self.marks.nbytes * (not i) for i, (_, bucket) in enumerate(self.buckets)]
-        runs, all_notes, all_sizes = zip(*topology.replica.gather_json([self._runs, notes, sizes]), strict=True)
+        own = [bucket.payload_bytes + self.marks.nbytes * (not i) for i, (_, bucket) in enumerate(self.buckets)]
+        everyone = topology.replica.gather_json([self._runs, notes, own, self._layouts])
+        runs, all_notes, all_sizes, layouts = zip(*everyone, strict=True)
+        self.screenings = [Screening(_table_of(each)) for each in zip(*layouts, strict=True)]
         self._messages = [
             _Message(records, [[]] * len(records) if index else all_notes, payload_sizes)
             for index, (records, payload_sizes) in enumerate(
                 zip(zip(*runs, strict=True), zip(*all_sizes, strict=True), strict=True)
             )
         ]
+        sent = [own.size for own, (each, _) in zip(self._messages, self.buckets, strict=True) if not each.silent]
+        self.rounds, self.message_bytes = len(sent), sum(sent)
 
     def predicted_bytes(self, replicas: int) -> int:
-        sent = (own.size for own, (each, _) in zip(self._messages, self.buckets, strict=True) if not each.silent)
-        return 0 if self._topology.replica.index else sum(sent) * (replicas - 1)
+        return 0 if self._topology.replica.index else self.message_bytes * (replicas - 1)
 
     def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterator[Bucket[Any]]:
         numbers = [number for number in shapes if number >= 0]
@@ -118,6 +123,7 @@ class NodeExchange(Exchange):
             parts = self._parts(replicator, own, self.kernel.piece_entries)
             parts.sort(key=lambda part: part.block if isinstance(part, Piece) else ())
             self._runs.append([(self._key_of(part), part.nbytes) for part in parts])
+            self._layouts.append([(self._key_of(part), inspection.runs_of(part)) for part in parts if part.nbytes])
             yield Bucket(tuple(parts))
 
     def _parts(self, replicator: BucketReplicator, shapes: Mapping[int, Shape], piece_entries: int) -> list[Any]:
@@ -141,7 +147,7 @@ class NodeExchange(Exchange):
             param = self.params[number]
             whole, held = param.tensor, param.held
             length = len(whole) if whole.ndim else 1
-            sizes = set(self._topology.shard_sizes) if whole.ndim else {1}
+            sizes = self._sizes if whole.ndim else {1}
             cuts = {length, *(rows_of(length, shard, size).start for size in sizes for shard in range(size))}
             cuts.update(range(0, length, rows_per_part(whole, _CELL_ENTRIES)) if bounded else ())
             for start, stop in pairwise(sorted(cuts)):
@@ -164,18 +170,26 @@ class NodeExchange(Exchange):
     def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
         message, link = self._messages[index], self.link
         route = Route(
+            link.members,
+            f"bucket {index}",
             message.payload_sizes,
             message.join,
             message.size,
-            None,
-            {node: message.size for node in range(link.size) if node != link.index},
+            link.others,
+            dict.fromkeys(link.others, message.size),
             message.split,
-            [link.size * size for size in message.payload_sizes],
+            self.screenings[index],
         )
-        return link.start(payload, route, (link.size, len(payload)), payload)
+        return link.start_exchange(payload, route)
 
     def _read_gathered(self, payloads: Tensor) -> wire.Report:
         return wire.read_trailers(payloads)  # the seal has done what the checksum would
+
+
+def _table_of(layouts: Sequence[Sequence[Any]]) -> np.ndarray:
+    """From those of the node's processes, in the order in which `Splice` joins their records."""
+    parts = sorted({tuple(key): runs for own in layouts for key, runs in own}.items())
+    return inspection.table_of(run for _, runs in parts for run in runs)
 
 
 def _narrowed(shard: Shard, rows: slice | None) -> Shard:

@@ -62,6 +62,10 @@ class Progress:
     def unfinished(self) -> bool:
         return bool(self.pending) or any(self.unsent)
 
+    def abandon(self) -> None:
+        """The other nodes will finish what is under way."""
+        self.pending, self.unsent = [], [False] * len(self.unsent)
+
     def state_dict(self) -> dict[str, Any]:
         """Plain values. Pending exchanges must have their reports; their directions are saved with the parameters."""
         state = {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from .marks import News
 from .node_exchange import NodeExchange
 from .progress import Pending, Progress
 from .share import Share, Weights
+from .terms import Terms
 from .trained_params import TrainedParam
 from .updater import Gradients, Updater
 
@@ -29,16 +31,18 @@ class Schedule(ABC):
         progress: Progress,
         kernel: Kernel,
         topology: Topology,
+        terms: Terms | None,
     ) -> None:
-        """Every process must call this."""
+        """Every process must call this. With the `terms` of an open run, it is a collective of the node alone."""
         self.params, self.progress, self.kernel = params, progress, kernel
         self.sync_every, self.delay = settings["sync_every"], settings["delay"]
-        self.updater, self.link, self.replica = Updater(params, topology), topology.link, topology.replica
+        self.link, self.replica = topology.link, topology.replica
+        self.updater = Updater(params, topology, terms.threads if terms else None)
         self.repairs = 0
         self._drifted = False
         self.weights = Weights.of(Share.by_processes(topology), topology.link.size)
         """Of the latest step."""
-        kind = NodeExchange if topology.link.whole_nodes else Exchange
+        kind: Callable[..., Exchange] = partial(NodeExchange, sizes=terms.sizes) if terms else Exchange
         self.exchanges = [
             kind({number: params[number] for number in fragment}, kernel, topology)
             for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1))
@@ -61,8 +65,17 @@ class Schedule(ABC):
         """Let the shared weights take in what a script has changed since the last step. A collective of the node."""
 
     def repair_drift(self, numbers: Iterable[int]) -> None:
-        self.repairs += drift.repair(self.link, self.replica, [self.params[number] for number in numbers])
+        params = [self.params[number] for number in numbers]
+        self.repairs += self.link.surviving(partial(drift.repair, self.link, self.replica, params))
         self._drifted = False
+
+    def await_pending(self) -> None:
+        """After a snapshot: the exchanges that were in flight then come from the run's history."""
+        for pending in self.progress.pending:
+            exchange = self.exchanges[pending.fragment]
+            shards = {number: param.to_encode(None, self.weights) for number, param in exchange.params.items()}
+            pending.sending = exchange.start(shards, Header(pending.exchange_index, 0, 0, (), dict.fromkeys(shards)))
+            pending.sending.send()
 
     def pending_state(self) -> Iterator[tuple[TrainedParam, str, Tensor]]:
         """Waits for the exchanges in flight, and gives what a state must hold in their place. Applies nothing."""

@@ -19,7 +19,7 @@ class Share(NamedTuple):
 
     @classmethod
     def by_processes(cls, topology: Topology) -> "Share":
-        return cls(topology.replica.size / topology.world.size)
+        return cls(topology.replica.size / sum(topology.shard_sizes))
 
 
 class Weights(NamedTuple):

@@ -19,11 +19,11 @@ Gradients = Sequence[Tensor | None]
 
 
 class Updater:
-    def __init__(self, params: Sequence[TrainedParam], topology: Topology) -> None:
-        """Every process must call this."""
+    def __init__(self, params: Sequence[TrainedParam], topology: Topology, threads: int | None) -> None:
+        """Every process must call this. `threads` are Muon's, if the replicas have agreed on them already."""
         self._params = params
         self._rules = [param.rule for param in params]
-        self._orthogonalise = _orthogonaliser(params, topology)
+        self._orthogonalise = _orthogonaliser(params, topology, threads)
 
     @contextmanager
     def updating(self, gradients: Gradients, lrs: Sequence[float], shared: bool) -> Iterator[Shards]:
@@ -62,7 +62,9 @@ class Updater:
         torch.autograd.graph.increment_version([param.tensor for param in self._params])
 
 
-def _orthogonaliser(params: Sequence[TrainedParam], topology: Topology) -> muon.Orthogonaliser | None:
+def _orthogonaliser(
+    params: Sequence[TrainedParam], topology: Topology, threads: int | None
+) -> muon.Orthogonaliser | None:
     matrices = {number: param.matrix for number, param in enumerate(params) if param.matrix}
     if not matrices:
         return None
@@ -74,6 +76,5 @@ def _orthogonaliser(params: Sequence[TrainedParam], topology: Topology) -> muon.
         mesh = parameters[0].device_mesh  # type: ignore[attr-defined]
     sizes = zip(*topology.replica.gather_numbers([local(parameter).numel() for parameter in parameters]), strict=True)
     private = takes_local_steps(params[0].settings)
-    among = topology.world if topology.link.whole_nodes else topology.link
-    threads = torch.get_num_threads() if private else among.least(torch.get_num_threads())
+    threads = torch.get_num_threads() if private else threads or topology.link.least(torch.get_num_threads())
     return muon.Orthogonaliser(matrices, dict(zip(matrices, map(list, sizes), strict=True)), mesh, threads, private)

@@ -9,18 +9,22 @@ from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from torch.utils.data import IterableDataset
 
+from .._upstream import accelerate_dealing
 from .._upstream.patching import replace_method
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed.topology import Topology
 from ..distributed.waiting import WAITS
+from ..membership import open_run
 from ..membership.figures import FIGURES
 from .data_position import DataPosition, EpochReader, shuffler_of
 from .lockstep import Lockstep
+from .open_world import position_for_slot
 from .streams import Stream
 
 
@@ -29,7 +33,9 @@ class Loaders:
 
     def __init__(self, accelerator: Any, topology: Topology, lockstep: Lockstep, own_loop: bool) -> None:
         self._accelerator, self._topology, self._own_loop = accelerator, topology, own_loop
-        self._lockstep, self._numbers = lockstep, count(1)
+        self._lockstep = lockstep
+        self._trackers: WeakValueDictionary[int, _Tracker] = WeakValueDictionary()
+        self._numbers = count(1)
 
     def prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
@@ -44,8 +50,9 @@ class Loaders:
         if isinstance(loader, DataLoaderShard):
             _give_shuffler(loader)
         if self._own_loop and hasattr(loader, "base_dataloader") and _tracker_of(loader) is None:
-            note_batch = partial(self._lockstep.note_batch, next(self._numbers))
-            _Tracker(loader, self._topology, note_batch).follow(loader, skipped=0)
+            note_batch = partial(self._lockstep.note_batch, number := next(self._numbers))
+            tracker = self._trackers[number] = _Tracker(loader, self._topology, note_batch)
+            tracker.follow(loader, skipped=0)
         return loader
 
     def skip_first_batches(self, original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
@@ -53,6 +60,18 @@ class Loaders:
         if tracker := _tracker_of(dataloader):
             tracker.follow(rest, num_batches)
         return rest
+
+    def note_step(self, *unused: Any) -> None:
+        if tracker := _tracker_of(self._accelerator.gradient_state.active_dataloader):
+            tracker.trains = True
+
+    def places(self) -> dict[int, Any]:
+        """Of the loaders that train, for a node that joins an open run."""
+        return {n: vars(each.position) for n, each in self._trackers.items() if each.trains and each.position}
+
+    def go_to(self, places: dict[int, Any]) -> None:
+        for number in places.keys() & self._trackers.keys():
+            self._trackers[number].target = DataPosition(**places[number])
 
     def state_of(self, loader: Any) -> dict[str, Any]:
         """`skip_first_batches` makes a new loader, so the one that is being read is known by its data set."""
@@ -91,14 +110,39 @@ class _Tracker:
         """Of the latest pass."""
         self.restored: DataPosition | None = None
         """Where the next pass takes up."""
+        self.trains = False
+        self.target: DataPosition | None = None
+        """Where the open run stands that this node has joined. The passes before that give nothing."""
 
     def follow(self, loader: Any, skipped: int) -> None:
         loader.detonation_tracker = self
         replace_method(loader.base_dataloader, "__iter__", partial(self._iterate, loader, skipped))
 
     def _iterate(self, loader: Any, skipped: int) -> Iterator[Any]:
-        batches = self._start_pass(loader, skipped)
-        return self._counted(batches) if isinstance(loader, DataLoaderShard) else batches
+        if not isinstance(loader, DataLoaderShard):
+            return self._start_pass(loader, skipped)
+        run = open_run.current()
+        if run is None:
+            return self._counted(self._start_pass(loader, skipped))
+        if self.target is not None and self.target.epoch > loader.iteration:
+            loader.iteration += 1  # Accelerate does not count an empty pass
+            return iter(())
+        if not self.trains and run.roster.tolerant:  # it may evaluate, and must then cover every row
+            self._topology.world.take_stock()
+            accelerate_dealing.deal(loader, *run.place)
+        return self._counted(self._following(loader, run, self._start_pass(loader, skipped)))
+
+    def _following(self, loader: Any, run: open_run.OpenRun, batches: Iterator[Any]) -> Iterator[Any]:
+        while not (run.is_over and self.trains):
+            if self.target is not None:
+                if self.target.epoch > loader.iteration:
+                    return
+                self.position, self.target = position_for_slot(self._prepared, self.target), None
+                _, rest = self.position.replay(self._prepared, 1, _beneath)
+                batches = self._read_on(rest, self.position)
+            if not (batch := list(islice(batches, 1))):
+                return
+            yield batch[0]
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Accelerate gives a batch to the script once it has asked for the next."""
@@ -139,11 +183,14 @@ class _Tracker:
             ready, rest = position.replay(self._prepared, 1, _beneath)
             ready = [None] * loader.skip_batches + ready
         yield from ready
-        reader = EpochReader(rest, position, self._topology, isinstance(loader.dataset, IterableDataset))
-        while batch := list(islice(reader.fetch(1), 1)):
-            yield batch[0]
+        yield from self._read_on(rest, position)
         if skipped and position.batches <= skipped:  # a saved run never entered its finished epoch a second time
             start.rewind(loader)
+
+    def _read_on(self, rest: Iterator[Any], position: DataPosition) -> Iterator[Any]:
+        reader = EpochReader(rest, position, self._topology, isinstance(self._prepared.dataset, IterableDataset))
+        while batch := list(islice(reader.fetch(1), 1)):
+            yield batch[0]
 
 
 def _tracker_of(loader: Any) -> _Tracker | None:

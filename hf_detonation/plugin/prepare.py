@@ -40,7 +40,7 @@ class Preparing:
         self._accelerator, self._topology, self._models = accelerator, topology, models
         self._shard, self._own_loop = shard, own_loop
         self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop, models.order.meet)
-        self._datasets = 0
+        self._loaders, self._datasets = Loaders(accelerator, topology, self._lockstep, own_loop), 0
         self._scheduler_watch = SchedulerWatch(accelerator, topology)
 
     def install(self) -> None:
@@ -51,7 +51,7 @@ class Preparing:
             # Accelerate scales no loss on CPU, where it also stays in fp32. FSDP does not.
             options = {} if accelerator.scaler_handler is None else accelerator.scaler_handler.to_kwargs()
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type, **options), True
-        loaders = Loaders(accelerator, self._topology, self._lockstep, self._own_loop)
+        loaders = self._loaders
         state = LoopState(accelerator, self._topology, self._models, loaders, self._lockstep)
         wrap_method(accelerator, "prepare", self._prepare)
         wrap_method(accelerator, "prepare_optimizer", self._prepare_optimizer)
@@ -64,6 +64,7 @@ class Preparing:
             wrap_method(accelerator, name, partial(self._after_meeting, peers))
         if self._own_loop and FIGURES.wanted:
             wrap_method(accelerator, "backward", self._note_loss)
+            wrap_method(accelerator, "prepare_scheduler", self._scheduler_watch.prepare)
         replace_method(accelerator, "save_state", state.save)
         replace_method(accelerator, "load_state", state.load)
         replace_method(
@@ -118,8 +119,13 @@ class Preparing:
         if self._own_loop and self._topology.world.size > 1:
             wrapper.optimizer.register_step_pre_hook(self._scheduler_watch.before_step)
         if isinstance(wrapper.optimizer, FlexDeMo):  # the wrapper passes on only the methods that it knows
-            for name in ("finish", "shared_weights", "metrics"):
+            for name in ("finish", "shared_weights", "metrics", "steps"):
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))
+            if self._own_loop and self._topology.link.whole_nodes:
+                wrapper.optimizer.register_step_pre_hook(self._loaders.note_step)
+                others, scaler = wrapper.optimizer._script.others, self._accelerator.scaler
+                others["loaders"] = self._loaders.places, self._loaders.go_to
+                others |= {} if scaler is None else {"scaler": (scaler.state_dict, scaler.load_state_dict)}
         if self._accelerator.scaler is not None:
             torch_internals.agree_on_overflow(
                 self._accelerator.scaler, wrapper.optimizer, self._topology.world.anywhere

@@ -1,6 +1,7 @@
 """`accelerator.save_state` and `load_state` for a plain loop, in place of the originals, which mix up the replicas."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..distributed.roll_call import Place
 from ..distributed.topology import Topology
 from ..fsdp.full_state_dict import meet_to_save
 from ..fsdp.model_files import ModelFiles
+from ..membership import open_run
 from ..optimizer import FlexDeMo
 from .loaders import Loaders
 from .lockstep import Lockstep
@@ -57,11 +59,12 @@ class LoopState:
         for hook in prepared.save_hooks:
             hook(prepared.models, [], str(folder))
         run = checkpoint.Run(models, optimizers, {key for each in model_files for key in each.left_out})
-        checkpoint.save(self._topology, folder, run, values, model_files[0].write)
+        world = self._topology.world
+        world.surviving(partial(checkpoint.save, self._topology, folder, run, values, model_files[0].write))
         set_random_state(values["random"], accelerator.device)
         project.iteration += 1
         if project.automatic_checkpoint_naming:
-            world, spare_after = self._topology.world, project.iteration - 1 if self._resumed else None
+            spare_after = project.iteration - 1 if self._resumed else None
             checkpoint.rotate(world, folder.parent, _PREFIX, project.total_limit, {folder.name}, spare_after)
         return folder
 
@@ -70,6 +73,8 @@ class LoopState:
         accelerator, prepared = self._accelerator, accelerate_internals.prepared(self._accelerator)
         path = self._root(None) if input_dir is None else Path(input_dir).expanduser()
         if (choice := checkpoint.choose(self._topology, path)) is None:
+            if (run := open_run.current()) and run.is_arriving:  # it gets its state from the run
+                return
             raise ValueError(f"No node has a finished checkpoint of hf_detonation at {path}; check the path.")
         saved = checkpoint.Checkpoint(self._topology, choice)
         values, objects = saved.values, self._objects()

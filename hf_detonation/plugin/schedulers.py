@@ -1,12 +1,14 @@
 """Accelerate steps a prepared scheduler once for each process, so a schedule in optimizer steps ends early."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch.optim import Optimizer, lr_scheduler
 
 from .._upstream import accelerate_internals
+from .._upstream.patching import wrap_method
 from ..distributed.topology import Topology
 from ..membership.figures import FIGURES
 from ..optimizer.announcement import say
@@ -17,9 +19,21 @@ class SchedulerWatch:
 
     def __init__(self, accelerator: Any, topology: Topology) -> None:
         self._accelerator, self._topology = accelerator, topology
+        self._processes = accelerator.num_processes
         self._last_rate: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
         self._noted: WeakSet[Any] = WeakSet()
         self._warned: WeakSet[Any] = WeakSet()
+
+    def prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """In an open run, the schedule keeps the pace that the founding processes gave it."""
+        wrapper = original(*args, **kwargs)
+        if "step" not in vars(wrapper):
+            wrap_method(wrapper, "step", self._step)
+        return wrapper
+
+    def _step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with accelerate_internals.counting_processes(self._processes):
+            original(*args, **kwargs)
 
     def before_step(self, optimizer: Optimizer, *unused: Any) -> None:
         for wrapper in accelerate_internals.prepared(self._accelerator).schedulers:
@@ -28,7 +42,7 @@ class SchedulerWatch:
                 self._check(wrapper, max(float(group["lr"]) for group in optimizer.param_groups))
 
     def _check(self, wrapper: Any, rate: float) -> None:
-        processes, length = self._topology.world.size, _length(wrapper.scheduler)
+        processes, length = self._processes, _length(wrapper.scheduler)
         position, last_rate = getattr(wrapper.scheduler, "last_epoch", 0), self._last_rate.get(wrapper, rate)
         self._last_rate[wrapper] = rate
         if length is not None:

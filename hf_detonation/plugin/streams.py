@@ -16,6 +16,7 @@ class Stream:
     def __init__(self, batches: Iterator[Any], count: int, topology: Topology, ended: bool = False) -> None:
         self._batches, self._count, self._topology = batches, count, topology
         self._ahead: tuple[list[Any], Callable[[], Tensor]] | None = None
+        self._nodes: list[str] = []
         self.ended = ended
 
     def read_ahead(self) -> None:
@@ -23,6 +24,7 @@ class Stream:
         if self._ahead is None and not self.ended:
             own = list(islice(self._batches, self._count))
             self._ahead = own, self._topology.start_gather([len(own)])
+            self._nodes = self._topology.link.identities()
 
     def take(self) -> list[Any]:
         """The next batches, equally many on every process."""
@@ -30,6 +32,8 @@ class Stream:
         if self._ahead is None:
             return []
         (own, arrival), self._ahead = self._ahead, None
+        if self._nodes != self._topology.link.identities():  # one that has joined since was not asked
+            arrival = self._topology.start_gather([len(own)])
         counts = arrival().flatten().int().tolist()
         if min(counts) < max(counts):
             warnings.warn(

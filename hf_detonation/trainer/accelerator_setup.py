@@ -14,6 +14,7 @@ from ..config import DetonationConfig, settings_file
 from ..config.settings import Settings, chosen_method
 from ..config.validation import check_number
 from ..distributed import agreement
+from ..membership.open_run import as_founded
 from ..optimizer import FlexDeMo
 from ..plugin import DetonationPlugin, unsupported
 from ..plugin.launch import let_peers_connect
@@ -60,7 +61,8 @@ class AcceleratorSetup:
         self.plugin._own_loop = False
         if (topology := self.plugin._topology).link.whole_nodes:
             args.save_on_each_node = True  # no node of an open run is special
-            args.per_device_eval_batch_size = topology.world.least(args.per_device_eval_batch_size)
+            least = topology.world.least(args.per_device_eval_batch_size)
+            args.per_device_eval_batch_size = as_founded("the rows of a batch in evaluation", least)
         if self.plugin._device.type == "cpu":  # Trainer's own collectives; with use_cpu it ignores ddp_timeout
             dist.group.WORLD.set_timeout(timedelta(seconds=self.timeout_seconds))  # type: ignore[union-attr]
         trainer_internals.use_one_gpu(args)

@@ -9,13 +9,15 @@ from transformers.trainer_utils import has_length
 
 from ..distributed.topology import Topology
 from ..plugin.data_position import DataPosition, EpochReader
+from ..plugin.open_world import position_for_slot
 from .preemption import shelter_worker
 
 
 class Batches:
-    def __init__(self, loader: Any, topology: Topology, rows_per_batch: int, position: DataPosition) -> None:
+    def __init__(self, loader: Any, topology: Topology, rows_per_batch: int, position: DataPosition, accumulation: int):
         self._loader, self._topology, self.position = loader, topology, position
         self.sized, self.rows_per_batch = loader, rows_per_batch
+        self._accumulation, self.node_rows = accumulation, None
         self._reader: EpochReader | None = None
         if getattr(loader, "num_workers", 0):
             base = getattr(loader, "base_dataloader", loader)
@@ -30,6 +32,15 @@ class Batches:
 
     def resume_epoch(self, accumulation: int) -> None:
         _, rest = self.position.replay(self._loader, accumulation)
+        self._reader = self._read(rest)
+
+    def shared_state(self) -> Any:
+        return None
+
+    def move_to(self, position: DataPosition, shared_state: Any) -> None:
+        """To where the members are, on a node that is still alone."""
+        self.position = position_for_slot(self._loader, position)
+        _, rest = self.position.replay(self._loader, self._accumulation)
         self._reader = self._read(rest)
 
     def fetch(self, get_batch_samples: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:

@@ -68,6 +68,15 @@ class ControlFlags(TrainerCallback):
         while self._polls:
             self._polls.popleft().answers()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Between two steps, for a node that joins. It waits for the answers that are still travelling."""
+        polls = [[*poll[:3], poll.answers()] for poll in self._polls]
+        return {"polls": polls, "epochs": self._epochs, "agreed": self._agreed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._polls = deque(_Poll(step, epoch, expected, rows.clone) for step, epoch, expected, rows in state["polls"])
+        self._epochs, self._agreed, self._held = state["epochs"], state["agreed"], set()
+
     def _agree(self, control: Any, expected: set[str], state: Any, catch_up: bool = False) -> None:
         """`expected` must be the same on all processes. With `catch_up`, the earlier wishes that are due come true."""
         own, self._held = _flags_of(control) | self._held, set()

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from .._upstream import accelerate_internals, trainer_internals
+from .._upstream import accelerate_dealing, accelerate_internals, trainer_internals
 from .._upstream.patching import changed
 from .._upstream.trl_internals import STABLE_MODULES
 from ..distributed import agreement
@@ -34,10 +34,14 @@ class Evaluation:
 
     def run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
+        return self._topology.world.surviving(partial(self._run, loop, loader, predicting, prefix))
+
+    def _run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         trainer, accelerator = self._trainer, self._trainer.accelerator
-        batches = {"evaluation batches": len(loader) if has_length(loader) else None}
         if self._topology.link.whole_nodes:
+            accelerate_dealing.deal(loader, self._topology.world.index, self._topology.world.size)
             compare_rows(self._topology.world, getattr(loader, "dataset", None), "evaluation rows", lasting=False)
+        batches = {"evaluation batches": len(loader) if has_length(loader) else None}
         agreement.agree(self._topology.world, batches, lasting=False)
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)
         accelerate_internals.mark_prepared(accelerator, trainer.model)
@@ -81,7 +85,8 @@ class Evaluation:
         model = self._trainer.model
         saved = model.state_dict().keys()
         buffers = [each for name, each in model.named_buffers() if name in saved]
-        agreement.equalise(self._topology.world, buffers, [False] * len(buffers))
+        world = self._topology.world
+        world.surviving(partial(agreement.equalise, world, buffers, [False] * len(buffers)))
 
     def _step_without_padding(
         self, step: Any, model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any

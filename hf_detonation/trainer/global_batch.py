@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, Trainer
 from .._upstream import trainer_internals
 from ..distributed import agreement
 from ..distributed.topology import Topology
+from ..membership.open_run import as_founded
 from ..optimizer.announcement import say
 from .micro_batches import has_own_loss
 from .split_batches import batch_sampler_of
@@ -26,10 +27,10 @@ def rows_to_split(
     world, is_open, reason = topology.world, topology.link.whole_nodes, _why_not_split(trainer, loader)
     agreement.agree(world, {"global_batch_size": asked, "why the rows cannot be split": reason})
     own = trainer_internals.batch_size(trainer)
-    usual = world.total(own) * trainer.args.gradient_accumulation_steps
+    usual = as_founded("the rows of the founders' batches", world.total(own) * trainer.args.gradient_accumulation_steps)
     if reason is None and (is_open or asked not in (None, usual)):
         agreement.agree(topology.replica, {"per_device_train_batch_size": own})
-        return asked or saved or usual
+        return as_founded("the rows of a step", asked or saved or usual)
     agreement.agree(world, {"per_device_train_batch_size": str(own)})
     if asked not in (None, usual):
         warnings.warn(

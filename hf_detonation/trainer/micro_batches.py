@@ -88,7 +88,7 @@ class MicroSteps:
         if topology.link.size == 1 or takes_local_steps(flexdemo._settings):
             flexdemo._share = Share(planned)
         elif others_tokens is None or flexdemo._settings["replicator"] == "full":
-            everyone = topology.start_gather([self._own_tokens])
+            everyone = topology.start_gather([self._own_tokens], stand_ins=True)
             flexdemo._share = Share(planned, lambda: own / max(everyone().sum().item(), 1))
         else:
             flexdemo._share = Share(planned, lambda: own / max(own + others_tokens, 1))

@@ -9,8 +9,10 @@ from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from .._upstream.patching import changed
+from ..distributed.roster import Roster
 from ..distributed.topology import Topology
-from ..membership.figures import FIGURES, OF_NODE
+from ..membership.figures import FIGURES
+from ..membership.status import OF_NODE
 
 _PREFIX = "nodes/"
 
@@ -18,13 +20,18 @@ _PREFIX = "nodes/"
 class NodeLogs(TrainerCallback):
     """It must come before the callbacks that report."""
 
-    def __init__(self, topology: Topology, names: list[str]) -> None:
-        self._topology, self._names = topology, names
+    def __init__(self, topology: Topology, roster: Roster) -> None:
+        self._topology, self._roster = topology, roster
         self._everyone: Callable[[], Tensor] | None = None
 
     def start(self) -> None:
         """Ahead of a training log, on every process. The figures travel beside its losses."""
-        self._everyone = self._topology.start_gather([FIGURES.latest.get(name, 0) for name in OF_NODE])
+        self._members = self._roster.cohort
+        self._everyone = self._topology.start_gather([*(FIGURES.latest.get(name, 0) for name in OF_NODE), self._place])
+
+    @property
+    def _place(self) -> int:
+        return self._members.index(self._roster.own)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if self._everyone is None or "loss" not in logs:
@@ -32,9 +39,10 @@ class NodeLogs(TrainerCallback):
         everyone, self._everyone = self._everyone().tolist(), None
         if (left := FIGURES.latest.get("seconds_left")) is not None:
             logs["seconds_left"] = left
-        for node, ranks in zip(self._names, self._topology.replica_ranks, strict=True):
-            own = dict(zip(OF_NODE, everyone[ranks[0]], strict=True)) | {"processes": len(ranks)}
-            logs.update({f"{_PREFIX}{node}/{name}": value for name, value in own.items()})
+        for place, figures in sorted({int(place): figures for *figures, place in reversed(everyone)}.items()):
+            member = self._members[place]
+            own = dict(zip(OF_NODE, figures, strict=True)) | {"processes": member.processes}
+            logs.update({f"{_PREFIX}{member.name}/{name}": value for name, value in own.items()})
         state.log_history[-1].update(logs)
 
     @contextmanager
@@ -47,4 +55,8 @@ class NodeLogs(TrainerCallback):
 
 
 def _without_nodes(on_log: Callable[..., Any], *args: Any, logs: dict[str, float], **kwargs: Any) -> Any:
-    return on_log(*args, logs={name: value for name, value in logs.items() if not name.startswith(_PREFIX)}, **kwargs)
+    return on_log(*args, logs=without_nodes(logs), **kwargs)
+
+
+def without_nodes(logs: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if not name.startswith(_PREFIX)}

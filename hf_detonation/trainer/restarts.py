@@ -1,10 +1,11 @@
-"""Tells whether a launcher or SLURM has started this command again, and which checkpoints are its own."""
+"""Tells whether this command was started again by a launcher, SLURM or a coordinator, and knows its checkpoints."""
 
 import os
 from collections import Counter
 from pathlib import Path
 
 from ..distributed.agreement import text_checksum
+from ..membership.seat import Seat
 
 _runs: Counter[str] = Counter()
 
@@ -22,3 +23,8 @@ class Launch:
         }
         self.names = list(by_counter.values())
         self.restarted = [name for counter, name in by_counter.items() if os.environ.get(counter, "0") != "0"]
+        self.of_open_run = ""
+        if seat := Seat.taken():  # a coordinator knows which stopped run a new one follows
+            self.of_open_run, first = (f"open run {each}, run {_runs[output_dir]}" for each in (seat.run, seat.lineage))
+            self.names += {self.of_open_run, first}
+            self.restarted += [first] * (seat.run != seat.lineage)

@@ -2,8 +2,10 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from statistics import median
+from typing import Any
 
 from torch import Tensor
 
@@ -44,20 +46,36 @@ def split_rows(rows: int, speeds: Sequence[float], sizes: Sequence[int]) -> list
 class RowShares:
     """Steps count from this object's first. Every process must build it, and make the same calls.
 
-    `capacities` gives the first split. With `measures` it then follows the nodes' speeds, and the data loaders may ask
+    `capacities` gives the first split. In an open run it then follows the nodes' speeds, and the data loaders may ask
     for `ahead` steps beyond the present one.
     """
 
-    def __init__(self, topology: Topology, rows: int, capacities: Sequence[int], ahead: int, measures: bool) -> None:
-        self._topology, self._rows, self._sizes = topology, rows, topology.shard_sizes
-        self._measures, self._lag = measures and topology.link.size > 1, ahead + _TRAVEL_STEPS
+    def __init__(self, topology: Topology, rows: int, capacities: Sequence[int], ahead: int) -> None:
+        self._topology, self._rows, self._lag = topology, rows, ahead + _TRAVEL_STEPS
+        self._nodes, self._sizes = topology.link.identities(), topology.shard_sizes
         self._speeds: Sequence[float] = capacities
-        self._in_force: deque[Sequence[float]] = deque([self._speeds] * self._lag)
-        """For the steps from `_first` on."""
-        self._first = 0
-        self._reports: deque[Callable[[], Tensor]] = deque()
-        self._measured: list[deque[float]] = [deque(maxlen=_MEASURED_STEPS) for _ in self._sizes]
+        self._measured: dict[str, deque[float]] = {}
+        """A node gets an entry after its first step, which says little."""
         self._tokens_per_row: deque[float] = deque(maxlen=_COUNTED_STEPS)
+        self._restart(0)
+
+    def regroup(self, step: int) -> bool:
+        """Whether the nodes have changed. A new one is taken to be as fast, for its processes, as the others are."""
+        if (nodes := self._topology.link.identities()) == self._nodes:
+            return False
+        known, usual = dict(zip(self._nodes, self._speeds, strict=True)), sum(self._speeds) / sum(self._sizes)
+        self._nodes, self._sizes = nodes, self._topology.shard_sizes
+        self._speeds = [known.get(node, usual * size) for node, size in zip(nodes, self._sizes, strict=True)]
+        self._measured = {node: own for node, own in self._measured.items() if node in nodes}
+        self._restart(step)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a node that joins, and then regroups with the others."""
+        return {name: getattr(self, name) for name in ("_nodes", "_sizes", "_speeds", "_measured", "_tokens_per_row")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self.state_dict()})
 
     def of_step(self, step: int, rows: int) -> list[int]:
         """The last step of an epoch may have fewer `rows`."""
@@ -81,27 +99,37 @@ class RowShares:
     def begin(self, step: int) -> None:
         """Waits for the reports of the step before the last."""
         while len(self._reports) >= _TRAVEL_STEPS:
-            self._take_in(self._reports.popleft()(), warming_up=self._first + len(self._in_force) == self._lag)
+            if len(reports := self._reports.popleft()()) == sum(self._sizes):  # or a node has gone
+                self._take_in(reports)
             self._in_force.append(self._speeds)
         while self._measures and self._first < step:
             self._in_force.popleft()
             self._first += 1
 
-    def _take_in(self, reports: Tensor, warming_up: bool) -> None:
+    def _restart(self, step: int) -> None:
+        # A launcher's split stays fixed, so that its runs can be repeated bit for bit.
+        self._measures = self._topology.link.whole_nodes and len(self._nodes) > 1
+        self._in_force: deque[Sequence[float]] = deque([self._speeds] * self._lag)
+        """For the steps from `_first` on."""
+        self._first = step
+        self._reports: deque[Callable[[], Tensor]] = deque()
+
+    def _take_in(self, reports: Tensor) -> None:
         if len(set(reports[:, 3].tolist())) > 1:
             raise ValueError(
                 "The nodes draw their rows in different orders, so some rows would be trained twice and others never. "
                 "Give all nodes the same seed, and set no other one before training."
             )
-        of_nodes = reports[[ranks[0] for ranks in self._topology.replica_ranks]]
+        of_nodes = reports[[0, *accumulate(self._sizes[:-1])]]
         self._tokens_per_row.append((of_nodes[:, 1].sum() / of_nodes[:, 0].sum()).item())
-        if warming_up or of_nodes[:, 0].sum() < self._rows:  # a short step says little
+        for node, size, (rows, _, seconds, _) in zip(self._nodes, self._sizes, of_nodes.tolist(), strict=True):
+            if node not in self._measured:
+                self._measured[node] = deque(maxlen=_MEASURED_STEPS)
+            elif rows and of_nodes[:, 0].sum() >= self._rows:  # a short step says little
+                self._measured[node].append(-(-rows // size) * size / max(seconds, 1e-9))
+        if not (known := {node: median(own) for node, own in self._measured.items() if own}):
             return
-        for measured, size, (rows, _, seconds, _) in zip(self._measured, self._sizes, of_nodes.tolist(), strict=True):
-            if rows:
-                measured.append(-(-rows // size) * size / max(seconds, 1e-9))
-        slowest = min(median(own) for own in self._measured if own)
-        speeds = [median(own) if own else slowest for own in self._measured]
+        speeds = [known.get(node, min(known.values())) for node in self._nodes]
         if self._seconds(speeds, speeds) < (1 - _LEAST_GAIN) * self._seconds(self._speeds, speeds):
             self._speeds = speeds
 

@@ -19,6 +19,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from .._upstream import trainer_internals
 from ..distributed.topology import Topology
 from ..distributed.waiting import WAITS
+from ..membership.open_run import as_founded
 from ..plugin.data_position import DataPosition, shuffler_of
 from .micro_batches import MicroBatches, MicroSteps
 from .preemption import shelter_worker
@@ -79,7 +80,7 @@ class SplitBatches:
         self.rows, self._accumulation = rows, trainer.args.gradient_accumulation_steps
         self._sampler, self._most = batch_sampler_of(loader).sampler, trainer_internals.batch_size(trainer)
         if isinstance(self._sampler, LengthGroupedSampler):  # it groups by a node's own batch size
-            self._sampler.batch_size = max(rows // topology.world.size, 1)
+            self._sampler.batch_size = max(rows // trainer.accelerator.num_processes, 1)
         self._epoch_rows = len(self._sampler)
         if trainer.args.dataloader_drop_last:
             self._epoch_rows -= self._epoch_rows % (rows if rows % self._accumulation else rows // self._accumulation)
@@ -87,12 +88,19 @@ class SplitBatches:
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
         sizes, aheads = zip(*topology.world.gather_numbers([self._most, ahead]), strict=True)
         capacities = [sum(sizes[rank] for rank in ranks) for ranks in topology.replica_ranks]
-        # A launcher's split stays fixed, so that its runs can be repeated bit for bit.
-        self._shares = RowShares(topology, rows, capacities, max(aheads), measures=topology.link.whole_nodes)
+        most_ahead = as_founded("the steps that a data loader reads ahead", max(aheads))
+        self._options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+        if ahead > most_ahead:  # the split is known no earlier
+            fewer = {"num_workers": min(loader.num_workers, most_ahead), "prefetch_factor": 1}
+            self._options |= (
+                fewer if most_ahead else dict.fromkeys(_LOADER_OPTIONS[1:]) | {"num_workers": 0, "timeout": 0}
+            )
+        self._shares = RowShares(topology, rows, capacities, most_ahead)
         self.steps = MicroSteps(trainer, topology)
         self._step = 0
         self._parts: Iterator[dict[str, Any]] | None = None
-        self._resumed_order: Iterator[int] | None = None
+        self._order: np.ndarray | None = None
+        """Of this epoch's rows."""
         self._underway: tuple[float, dict[str, Any]] | None = None
 
     @property
@@ -106,16 +114,32 @@ class SplitBatches:
         return self.position.batches >= len(self.sized)
 
     def start_epoch(self, epoch: int) -> None:
-        self.position, self._parts, self._resumed_order = DataPosition.starting(epoch, self._loader), None, None
+        self.position, self._parts, self._order = DataPosition.starting(epoch, self._loader), None, None
 
     def resume_epoch(self, accumulation: int) -> None:
         self.position.rewind(self._loader)
-        self._parts = None
-        self._resumed_order = self._draw_order()
+        self._parts, self._order = None, self._draw_order()
+
+    def shared_state(self) -> Any:
+        return self._shares.state_dict()
+
+    def move_to(self, position: DataPosition, shared_state: Any) -> None:
+        """To where the members are, on a node that is still alone."""
+        self.position, self._parts, self._order, self._underway = position, None, None, None
+        self._shares.load_state_dict(shared_state)
+        position.rewind(self._loader)
+        if position.batches:  # otherwise they have yet to draw the order, and all do that together
+            self._order = self._draw_order()
+
+    @property
+    def node_rows(self) -> int | None:
+        return None if self._underway is None else self._underway[1]["node_rows"]
 
     def fetch(self, get_batch_samples: Callable[..., Any], unread: Any, count: int, device: Any) -> Any:
         if self.used_up:  # a run that was saved at the last step of an epoch enters that epoch again
             return [], None
+        if self._shares.regroup(self._step):
+            self._parts = None
         self._shares.begin(self._step)
         began = WAITS.busy_clock()
         if self._parts is None:
@@ -136,7 +160,7 @@ class SplitBatches:
             self._shares.report(part["node_rows"], self.steps.node_tokens, busy, part["order"])
             self._step += 1
 
-    def _draw_order(self) -> Iterator[int]:
+    def _draw_order(self) -> np.ndarray:
         """As Trainer's own loader would, so that a launcher's run takes the same rows in each step."""
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(self.position.epoch)
@@ -144,15 +168,14 @@ class SplitBatches:
             self._loader.dataset.set_epoch(self.position.epoch)
         if (shuffler := shuffler_of(self._loader)) is not None:
             synchronize_rng_states(["generator"], shuffler)
-        start = self.position.batches // self._accumulation * self.rows
+            self.position.shuffler = shuffler.get_state()
         with torch.random.fork_rng([]):  # for a sampler without a generator: the nodes' global ones have gone apart
             torch.default_generator.manual_seed(self._trainer.args.seed + self.position.epoch)
-            order = np.fromiter(self._sampler, np.int64, len(self._sampler))
-        return map(int, order[start : self._epoch_rows])
+            return np.fromiter(self._sampler, np.int64, len(self._sampler))[: self._epoch_rows]
 
     def _read(self) -> Iterator[dict[str, Any]]:
-        loader, order = self._loader, self._resumed_order or self._draw_order()
-        self._resumed_order = None
+        self._order = self._draw_order() if self._order is None else self._order
+        loader, order = self._loader, map(int, self._order[self.position.batches // self._accumulation * self.rows :])
         seed = f"{self._trainer.args.seed} {self.position.epoch} {self.position.batches}"
         parts: DataLoader[Any] = DataLoader(
             _Collating(loader.dataset, loader.collate_fn),  # type: ignore[arg-type]
@@ -161,7 +184,7 @@ class SplitBatches:
             collate_fn=dict,
             generator=torch.Generator().manual_seed(zlib.crc32(seed.encode())),
             worker_init_fn=partial(shelter_worker, loader.worker_init_fn),
-            **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
+            **self._options,
         )
         return iter(parts)
 

@@ -68,7 +68,7 @@ class StepCounts:
             if rest and self._divides_whole_loss():
                 self._weight = lambda: assumed / (assumed + rest / topology.replica.size)
             return assumed
-        arrival = topology.start_gather([own])
+        arrival = topology.start_gather([own], stand_ins=True)
         if not self._divides_whole_loss():
             return int(arrival().sum())
         assumed = max(topology.replica.total(own), 1) * topology.world.size // topology.replica.size

@@ -1,6 +1,7 @@
 """One call of `Trainer.train`: it resumes, reads batches, saves checkpoints, and stops on SIGTERM."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -11,11 +12,14 @@ from transformers import Trainer, TrainerCallback
 
 from .._upstream import trainer_internals
 from .._upstream.patching import changed
+from .._upstream.trainer_overrides import Moved
 from ..checkpoint.random_state import set_random_state
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, WAITS, explained
 from ..membership import open_run
 from ..membership.figures import FIGURES
+from ..membership.sigterm import EXIT_CODE
+from ..optimizer.script_state import ScriptState
 from ..plugin.data_position import DataPosition
 from .batches import Batches
 from .callbacks import LendShards, flexdemo_in
@@ -23,8 +27,9 @@ from .checkpointing import Checkpointing
 from .control_flags import ControlFlags
 from .global_batch import rows_to_split
 from .integrations import Integration
+from .joining import TrainerScript, weigh_own_checkpoint
 from .node_logs import NodeLogs
-from .preemption import EXIT_CODE, Preemption
+from .preemption import Preemption
 from .restarts import Launch
 from .resuming import Resumption, choose_checkpoint
 from .split_batches import SplitBatches
@@ -42,8 +47,10 @@ class TrainingRun(TrainerCallback):
         self._trainer, self._topology, self._launch = trainer, topology, Launch(trainer.args.output_dir)
         self._checkpointing = Checkpointing(trainer, topology, self._launch)
         self._preemption = Preemption(topology)
-        run = open_run.current()
-        self._node_logs = run and NodeLogs(topology, run.seat.names)
+        self._open_run, self._flags = open_run.current(), ControlFlags(topology)
+        self._node_logs = self._open_run and NodeLogs(topology, self._open_run.roster)
+        self._script: TrainerScript | None = None
+        self._between_steps = bool(self._open_run and self._open_run.is_arriving)
         self._resumption: Resumption | None = None
         """Until the saved epoch is entered again."""
 
@@ -53,7 +60,7 @@ class TrainingRun(TrainerCallback):
         args, handler = self._trainer.args, self._trainer.callback_handler
         asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         lending = LendShards(self._trainer.accelerator.state.fsdp_plugin._models.order)
-        ours = [lending, ControlFlags(self._topology), self] if self._topology.world.size > 1 else [self]
+        ours = [lending, self._flags, self] if self._topology.world.size > 1 or self._open_run else [self]
         self._integration.begin(self.load_best_model)
         handler.callbacks += ours
         if self._node_logs:
@@ -62,7 +69,10 @@ class TrainingRun(TrainerCallback):
         quiet = self._node_logs.unprinted(handler.callbacks) if self._node_logs else nullcontext()
         try:
             with self._preemption.watching(), explained(EVERYONE), quiet:
-                if choice := choose_checkpoint(args, self._topology, self._launch, asked):
+                choose = partial(choose_checkpoint, args, self._topology, self._launch, asked)
+                if self._open_run and self._open_run.is_arriving:
+                    weigh_own_checkpoint(self._open_run, self._launch, choose)
+                elif choice := self._topology.world.surviving(choose):
                     self._resumption = Resumption(self._trainer, self._topology, choice)
                     self._checkpointing.resumed = True
                 with self._resumption.state_folder() if self._resumption else nullcontext() as folder:
@@ -71,7 +81,7 @@ class TrainingRun(TrainerCallback):
             self._resumption = None
             self._trainer._step_counts.splitting = False
             if flexdemo := flexdemo_in(self._trainer.optimizer):
-                flexdemo._share = None
+                flexdemo._share, flexdemo._script = None, ScriptState(weakref.ref(flexdemo))
             handler.callbacks[:] = [each for each in handler.callbacks if not any(each is own for own in ours)]
 
     def choose_batches(self, loader: Any, global_batch_size: int | None) -> Batches | SplitBatches:
@@ -80,17 +90,22 @@ class TrainingRun(TrainerCallback):
         if rows := rows_to_split(trainer, topology, loader, global_batch_size, saved):
             self._batches = SplitBatches(trainer, loader, topology, rows, position)
         else:
-            rows_per_batch = trainer_internals.batch_size(trainer) * topology.world.size
-            self._batches = Batches(loader, topology, rows_per_batch, position)
+            rows_per_batch = trainer_internals.batch_size(trainer) * trainer.accelerator.num_processes
+            self._batches = Batches(
+                loader, topology, rows_per_batch, position, trainer.args.gradient_accumulation_steps
+            )
         trainer._step_counts.splitting = bool(rows)
         return self._batches
 
     def plan(self, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
         """The epochs and the steps at which the run ends."""
-        if self._resumption is None:
-            return epochs, max_steps
-        batches = self._batches
-        return self._resumption.plan(batches.sized, batches.rows_per_batch, epochs, steps_per_epoch, max_steps)
+        batches, resumption = self._batches, self._resumption
+        if resumption is not None:
+            epochs, max_steps = resumption.plan(
+                batches.sized, batches.rows_per_batch, epochs, steps_per_epoch, max_steps
+            )
+        epochs, max_steps = open_run.as_founded("the epochs and the steps", (epochs, max_steps))
+        return epochs, max_steps
 
     def first_position(self) -> tuple[int, int]:
         return self._batches.position.epoch, self._batches.position.batches
@@ -104,6 +119,11 @@ class TrainingRun(TrainerCallback):
             self._resumption.begin()
         self._logs.begin()
         FIGURES.begin(self._trainer.state.global_step, self._trainer.state.max_steps)
+        if self._open_run and (flexdemo := flexdemo_in(self._trainer.optimizer)):
+            sigterm, save = self._preemption.sigterm, self._save_before_stopping
+            flexdemo._script = self._script = TrainerScript(self._trainer, self._batches, self._flags, sigterm, save)
+            if not self._open_run.seat.late:
+                self._open_run.admit({open_run.FIRST_STEP: self._trainer.state.global_step})
 
     @contextmanager
     def reading(self, epoch: int) -> Iterator[None]:
@@ -112,6 +132,8 @@ class TrainingRun(TrainerCallback):
             self._batches.resume_epoch(trainer.args.gradient_accumulation_steps)
             set_random_state(self._resumption.random_state, trainer.args.device)
             self._resumption = None
+        elif self._script and self._script.has_moved:
+            self._script.has_moved = False
         else:
             self._batches.start_epoch(epoch)
         # Above any subclass's methods, which may wrap the iterator that they get, or change the loss.
@@ -126,10 +148,25 @@ class TrainingRun(TrainerCallback):
             yield
 
     def _fetch(self, *args: Any) -> Any:
+        if self._script and self._between_steps:
+            self._pass_boundary(self._script)
         began = WAITS.busy_clock()
         fetched = self._batches.fetch(*args)
         FIGURES.note_data(WAITS.busy_clock() - began)
+        if self._script:
+            self._script.rows = self._batches.node_rows
         return fetched
+
+    def _pass_boundary(self, script: TrainerScript) -> None:
+        """Here, after the logs, evaluation and checkpoint of the step before, nodes come and go."""
+        flexdemo, nodes, self._between_steps = flexdemo_in(self._trainer.optimizer), self._topology.link.size, False
+        assert flexdemo is not None
+        flexdemo._pass_boundary()
+        if self._topology.link.size != nodes and (why := self._integration.why_nodes_are_fixed(joining=False)):
+            self._save_before_stopping()
+            raise RuntimeError(f"The run cannot go on with other nodes: {why} Its last step is saved.")
+        if script.has_moved:
+            raise Moved
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._preemption.start_poll()
@@ -137,6 +174,7 @@ class TrainingRun(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
         """The answer has come beside a blocking exchange; otherwise it gets a step to travel behind."""
         self._batches.end_step()
+        self._between_steps = True
         flexdemo = flexdemo_in(optimizer)
         blocking = flexdemo is None or (flexdemo._settings["sync_every"], flexdemo._settings["delay"]) == (1, 0)
         self._preemption.finish_polls(leave=0 if blocking or state.global_step >= state.max_steps else 1)
@@ -146,13 +184,26 @@ class TrainingRun(TrainerCallback):
             self._node_logs.start()
         return self._logs.logging()
 
+    def is_member(self) -> bool:
+        """A node that was put out of an open run may have other weights than the run."""
+        return self._topology.world.take_stock()
+
     def save(self) -> None:
         self._checkpointing.note_if_best()
-        self._save()
+        self._topology.world.surviving(self._save_unless_aside)
+
+    def _save_unless_aside(self) -> None:
+        if not (self._open_run and self._open_run.roster.following):
+            self._save()
 
     def _save(self) -> None:
         self._logs.share_losses()
         self._checkpointing.save(self._batches.position, self._batches.rows_per_batch)
+
+    def _save_before_stopping(self) -> None:
+        if self._checkpointing.saved_step != self._trainer.state.global_step:
+            self._topology.world.surviving(self._save)
+            warnings.warn(f"Too few nodes stay, so step {self._trainer.state.global_step} is saved.", stacklevel=1)
 
     def exit_if_preempted(self) -> None:
         if not self._preemption.agreed:
@@ -183,7 +234,7 @@ class TrainingRun(TrainerCallback):
             trainer_internals.set_losses(trainer, losses._replace(logged_sum=share, unlogged_sum=0.0))
 
     def load_best_model(self) -> None:
-        self._checkpointing.load_best()
+        self._topology.world.surviving(self._checkpointing.load_best)
 
 
 def _noted(training_step: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:

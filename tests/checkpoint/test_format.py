@@ -16,9 +16,10 @@ from resuming import OnEvents, model_with_dropout, train, whole_state
 from safetensors.torch import load_file, save_file
 from training import assert_identical, assert_trained
 
-from hf_detonation.checkpoint import Manifest, json_values, manifest
+from hf_detonation.checkpoint import Manifest, manifest
 from hf_detonation.cli.exporting import export
 from hf_detonation.compression.tiling import Ownership
+from hf_detonation.distributed import json_values
 from hf_detonation.optimizer import muon
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -20,7 +20,7 @@ def coordinating(silent_seconds=600):
     from hf_detonation.membership.coordinator import Coordinator
 
     # These nodes have no `launch`, which would call the coordinator while they start.
-    with patch.dict(os.environ, KEY), patch("hf_detonation.membership.coordinator.SILENT_SECONDS", silent_seconds):
+    with patch.dict(os.environ, KEY), patch("hf_detonation.membership.views.SILENT_SECONDS", silent_seconds):
         coordinator = Coordinator(Address("127.0.0.1", 0))
         serving = threading.Thread(target=coordinator.serve)
         serving.start()

@@ -19,7 +19,7 @@ MODULES = (
     *("hf_detonation.trainer", "hf_detonation.data", "datasets", "evaluate", "peft", "pytest", "scipy.fft"),
     *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
     *("torch.distributed.checkpoint", "torch.utils.serialization"),
-    *("hf_detonation.membership.node_group", "hf_detonation.plugin.open_world"),
+    *("hf_detonation.membership.contacts", "hf_detonation.plugin.open_world"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
@@ -34,6 +34,7 @@ WITHOUT_A_GPU = (
 
 def load_kernels():
     import_module("hf_detonation.compression.kernels.cpu").CpuKernel()
+    import_module("hf_detonation.compression.inspection").compiled()
 
 
 def remember_missing_packages():

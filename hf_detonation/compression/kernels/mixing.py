@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from ...distributed.agreement import checksum
-from ...distributed.channel import Channel
 from .. import wire
 from ..buckets import Block, plan_blocks, plan_spans
 from ..update_rules import RULES, Rates, Rule
@@ -21,15 +20,15 @@ _REPLICAS = 3
 _RATES = Rates(0.3, 0.9, 0.8, 0.9, 1e-3, 2)
 
 
-def fit_for_all(kernel: Kernel, device: torch.device, world: Channel) -> Kernel:
-    """`kernel` if every process has one like it, or else the exact back end. Every process must call this."""
-    kinds = {tuple(own) for own in world.gather_json([kernel.name, device.type, trial(kernel, device)])}
-    if len(kinds) == 1:
-        return kernel
-    named = " and ".join(sorted({f"{name} on {kind}" for name, kind, _ in kinds}))
+def signature(kernel: Kernel, device: torch.device) -> str:
+    """Back ends with the same one give the same bits."""
+    return f"{kernel.name} on {device.type}, {trial(kernel, device)}"
+
+
+def exact_instead(kernel: Kernel, device: torch.device) -> Kernel:
     warnings.warn(
-        f"The nodes' back ends ({named}) round differently, so all merge and update with the exact one. The replicas "
-        "stay identical, but the optimizer's step is slower.",
+        f"The nodes' back ends round differently (here, {kernel.name} on {device.type}), so all merge and update with "
+        "the exact one. The replicas stay identical, but the optimizer's step is slower.",
         stacklevel=2,
     )
     return ExactKernel(device, kernel)

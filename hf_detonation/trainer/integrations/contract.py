@@ -34,6 +34,21 @@ class Integration:
         """Those that change in training beside the Trainer's model, and so belong in a checkpoint."""
         return []
 
+    def why_nodes_are_fixed(self, joining: bool) -> str | None:
+        """If no node may join an open run, or if none may even leave."""
+        return (
+            "a second model follows the trained one, and no snapshot holds it."
+            if self.other_models() and joining
+            else None
+        )
+
+    def shared_state(self) -> Any:
+        """What a node that joins must `adopt`."""
+        return None
+
+    def adopt(self, shared_state: Any) -> None:
+        """On a node that joins."""
+
     def state_dict(self) -> dict[str, Any]:
         """What else this process must save."""
         return {}

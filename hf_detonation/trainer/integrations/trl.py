@@ -13,6 +13,7 @@ from transformers import Trainer
 from ..._upstream import accelerate_internals, datasets_internals, trl_internals
 from ..._upstream.accelerate_gathers import gathering_in_replica
 from ..._upstream.patching import wrap_method
+from ...membership import open_run
 from ...plugin import DetonationPlugin
 from ..callbacks import shared_weights
 from .contract import Integration
@@ -30,11 +31,14 @@ class Trl(Integration):
         self._rows, self._group = (
             getattr(trainer.args, name, None) or 0 for name in ("generation_batch_size", "num_generations")
         )
-        of_replicas = [self._rows * size // self._topology.world.size for size in self._topology.shard_sizes]
+        self._processes = trainer.accelerator.num_processes
+        of_replicas = [self._rows * size // self._processes for size in self._topology.shard_sizes]
         self._odd_rows = next((rows for rows in of_replicas if self._group and rows % self._group), None)
-        self._in_replica = len(of_replicas) > 1 and self._odd_rows is None
+        self._in_replica = (len(of_replicas) > 1 or self._topology.link.whole_nodes) and self._odd_rows is None
 
     def begin(self, load_best_model: Callable[[], None]) -> None:
+        if (run := open_run.current()) and run.is_arriving and not self._in_replica:
+            raise ValueError(f"This node cannot join: {self.why_nodes_are_fixed(joining=True)}")
         if self._topology.link.size > 1 and not self._in_replica:
             parts = self._topology.world.size // math.gcd(*self._topology.shard_sizes)
             warnings.warn(
@@ -67,6 +71,21 @@ class Trl(Integration):
     def other_models(self) -> list[nn.Module]:
         follows_policy = getattr(self._trainer.args, "sync_ref_model", False)
         return [self._trainer.ref_model] if follows_policy and self._trainer.ref_model is not None else []
+
+    def why_nodes_are_fixed(self, joining: bool) -> str | None:
+        if self._odd_rows is not None:
+            return (
+                f"a node generates {self._odd_rows} completions at a time, which is no multiple of "
+                f"num_generations={self._group}, so groups span nodes. Raise generation_batch_size."
+            )
+        return super().why_nodes_are_fixed(joining)
+
+    def shared_state(self) -> Any:
+        return trl_internals.state_of(self._trainer)
+
+    def adopt(self, shared_state: Any) -> None:
+        """Without its rollouts, TRL generates anew."""
+        vars(self._trainer).update(shared_state | dict.fromkeys(trl_internals.rollouts_of(self._trainer)))
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer

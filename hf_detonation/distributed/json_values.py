@@ -1,11 +1,13 @@
 """Python values as JSON and a table of tensors, so that loading them runs no code."""
 
+import json
 import math
 from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -42,6 +44,17 @@ def pack(value: Any, tensors: dict[str, Tensor], place: str = "") -> Any:
         f"The state to save holds a {type(value).__name__} at {place}, and checkpoints hold no pickles. Have that "
         "state_dict() return numbers, strings, lists, dicts and plain tensors."
     )
+
+
+def pack_text(value: Any) -> str:
+    """With its tensors, for a message."""
+    tensors: dict[str, Tensor] = {}
+    return json.dumps([pack(value, tensors), safetensors.torch.save(tensors).hex()])
+
+
+def unpack_text(text: str) -> Any:
+    packed, tensors = json.loads(text)
+    return unpack(packed, safetensors.torch.load(bytes.fromhex(tensors)))
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -1,0 +1,87 @@
+"""All that a gateway runs to deal with the other nodes and the coordinator."""
+
+import shutil
+import tempfile
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..distributed.commit import Round
+from ..distributed.history import Commit, History
+from .calls import Address, Client
+from .follower import Follower
+from .keys import secret
+from .node_group import Dialler, meet
+from .presence import Presence
+from .reporter import Reporter
+from .seal import MessageSeal
+from .seat import Seat
+from .source import Source
+
+_CALL_SECONDS, _PRINTING_SECONDS = 5.0, 10.0
+# A node is put out at so many unfit payloads among so many commits.
+_STRIKES, _RECENT_COMMITS = 3, 100
+
+
+class Contacts:
+    """It is the lanes' `Outside`. A founding node waits here for the others' scripts."""
+
+    def __init__(
+        self, seat: Seat, facts: dict[str, Any], timeout_seconds: float, superseded: Callable[[], None]
+    ) -> None:
+        client = Client(Address.parse(seat.coordinator), _CALL_SECONDS)
+        if not seat.late and len(seat.nodes) > 1:
+            meet(client, seat, timeout_seconds)
+        self.folder = Path(tempfile.mkdtemp(dir=seat.folder))
+        """For snapshots."""
+        self.history = History(whole=not seat.late)
+        dialler, seal = Dialler(client, seat.run, seat.interface), MessageSeal(secret(), seat.run)
+        self.presence = Presence(dialler, seal, timeout_seconds)
+        self.source = Source(self.presence, self.history, facts)
+        self.follower = Follower(client, seat, self.presence, self.history, self.folder, self._show_progress)
+        self.presence.on_view = self.source.tidy
+        if not seat.late:
+            self.presence.begin(seat.id, seat.first_view, holds=True)
+        self.reporter = Reporter(client, self.presence, facts, superseded)
+        self._strikes: deque[tuple[int, str]] = deque()
+        self._printed = 0.0
+
+    def start(self, round: Round, bodies: Mapping[str, np.ndarray]) -> None:
+        self.presence.start(round, bodies)
+
+    def warn_of_wait(self, seconds: float) -> None:
+        self.presence.warn_of_wait(seconds)
+
+    def cause_of(self, absent: str) -> str:
+        return self.presence.causes.get(absent, ("it has gone",))[0]
+
+    def record(self, messages: Mapping[str, np.ndarray]) -> None:
+        self.history.add_commit(Commit(self.history.hash or "", messages))
+
+    def recall(self, nbytes: int) -> Mapping[str, np.ndarray] | None:
+        return self.follower.recall(nbytes)
+
+    def leave_out(self, node: str, name: str, fault: str) -> None:
+        warnings.warn(f"A payload of node {name} is left out by all, since {fault}.", stacklevel=1)
+        self._strikes.append((self.history.commits, node))
+        while self._strikes[0][0] < self.history.commits - _RECENT_COMMITS:
+            self._strikes.popleft()
+        if Counter(each for _, each in self._strikes)[node] >= _STRIKES:
+            self.presence.accuse(node, f"{_STRIKES} of its payloads were left out, the last since {fault}", sick=True)
+
+    def close(self, cause: str) -> None:
+        self.reporter.close()
+        self.presence.close(cause)
+        self.source.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _show_progress(self, text: str, worth_printing: bool) -> None:
+        self.reporter.activity = f"joining: {text}"
+        if worth_printing or time.monotonic() - self._printed > _PRINTING_SECONDS:
+            self._printed = time.monotonic()
+            print(f"hf_detonation: This node is {text}.", flush=True)

@@ -1,0 +1,64 @@
+"""When a gateway stops waiting for another node."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+
+from ..distributed.commit import Ledger, Round
+from .node_group import CONNECTING_SECONDS
+from .peer import UNREACHABLE, Peer
+
+SILENCE_SECONDS = 10.0
+"""Each node sends each other something every second, and any frame of a long message counts too."""
+HOLDING_UP_SECONDS = 11.0
+"""Or `_SLOWER` times a long step, if that is more."""
+_SLOWER = 3
+# A node's first step may compile, or read its way to the run's place in the data.
+_FIRST_STEP_SECONDS = 300.0
+# A node may be unable to confirm because a third holds it up, and that one is to be named first.
+_CONFIRMING_SECONDS = 2.0
+
+
+class Patience:
+    def __init__(self) -> None:
+        self.training = False
+        """Before that, a node is waited for until the timeout."""
+        self.woke = self._excused = time.monotonic()
+        self._step_seconds = 0.0
+
+    def note_steps(self, recent: Collection[float]) -> None:
+        """The longest may have been a hiccup."""
+        self._step_seconds = sorted(recent)[-min(2, len(recent))]
+
+    def renew(self) -> None:
+        """This node was paused, and could hear nothing."""
+        self.woke = self._excused = time.monotonic()
+
+    def excuse(self) -> None:
+        """So far, all have waited for the coordinator."""
+        self._excused = time.monotonic()
+
+    def silent(self, peers: Mapping[str, Peer], timeout_seconds: float) -> Iterator[tuple[str, str]]:
+        """Each with the cause."""
+        now, limit = time.monotonic(), min(SILENCE_SECONDS, timeout_seconds) if self.training else timeout_seconds
+        for peer in peers.values():
+            silence = now - max(peer.heard, self.woke)
+            if not peer.connected and silence > CONNECTING_SECONDS:
+                yield peer.id, UNREACHABLE
+            elif peer.connected and peer.goodbye is None and silence > limit:
+                yield peer.id, f"nothing was heard from it for {limit:.0f} s"
+
+    def holding_up(self, ledger: Ledger, peers: Mapping[str, Peer]) -> Iterator[tuple[str, str]]:
+        for round in ledger.open_rounds():
+            unheard = ledger.unheard(round)
+            for peer in (peers[each] for each in unheard or ledger.unconfirmed(round) * round.confirmed):
+                waited = time.monotonic() - max(round.began, peer.moved, self._excused)
+                if peer.goodbye is not None:
+                    yield peer.id, peer.goodbye
+                elif waited > (limit := self._limit(round, peer)) + _CONFIRMING_SECONDS * (not unheard):
+                    yield peer.id, f"it held the others up for {limit:.0f} s"
+
+    def _limit(self, round: Round, peer: Peer) -> float:
+        if not (round.paced and self._step_seconds):
+            return round.timeout_seconds
+        usual = max(HOLDING_UP_SECONDS if peer.has_spoken else _FIRST_STEP_SECONDS, _SLOWER * self._step_seconds)
+        return min(usual, round.timeout_seconds)

@@ -1,0 +1,51 @@
+"""The files by which a node's processes and its `launch` tell each other how things stand."""
+
+import fcntl
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+
+class Signs:
+    def __init__(self, folder: str | Path) -> None:
+        self._folder = Path(folder)
+        self.again = self._folder / "again"
+        """The run cannot go on through no fault of this node, which is to wait for another."""
+        self.connected = self._folder / "connected"
+        self.trained = self._folder / "trained"
+        """It has taken part in the run, or followed it."""
+        self.left = self._folder / "left"
+        self._leash = self._folder / "leash"
+
+    def running(self, process: int) -> Path:
+        """A process removes this as it ends, unless it is killed."""
+        return self._folder / f"running-{process}"
+
+    @property
+    def killed(self) -> bool:
+        return any(self._folder.glob("running-*"))
+
+    @contextmanager
+    def holding_leash(self) -> Iterator[None]:
+        """For `launch`. The processes end when this does, although torchrun gives them sessions of their own."""
+        with self._leash.open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def end_with_launch(self) -> None:
+        def wait() -> None:
+            with suppress(FileNotFoundError), self._leash.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH)
+            os._exit(0 if self.again.exists() else 1)
+
+        if self._leash.exists():
+            threading.Thread(target=wait, name="hf_detonation leash", daemon=True).start()
+
+    def start_again(self) -> NoReturn:
+        self.again.touch()
+        sys.stdout.flush()
+        os._exit(0)  # no `finally` of the script may take this for the end of its training

@@ -1,0 +1,210 @@
+"""Who is in a run, as its coordinator decides it. `docs/protocol.md` gives the reasons for these rules."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+LEASE_SECONDS = 8.0
+"""While a node that was put out may still be alive, the others commit for this long after they last called."""
+SILENT_SECONDS = 15.0
+"""A node that has not called for so long counts as gone."""
+# How long a change waits for a report: of a suspect whom the majority outlives, of any suspect or follower, and of all.
+_FOR_OUTVOTED, _FOR_SUSPECT, _FOR_ANY = 0.3, 1.5, 10.0
+_MOST_DOUBTED, _MOST_REMEMBERED = 32, 100
+_MANY = "many"
+View = dict[str, Any]
+
+
+@dataclass
+class Node:
+    id: str
+    """That of its `launch`, and then after a dot the number of times that it has entered."""
+    name: str
+    processes: int
+    start_nodes: int = 1
+    min_nodes: int = 1
+    slots: Sequence[int] = ()
+    """The places of its processes among those to which a data loader deals its batches."""
+    heard: float = field(default_factory=time.monotonic)
+    """From its `launch`, or its gateway."""
+    figures_heard: float | None = None
+    figures: dict[str, Any] = field(default_factory=dict)
+    ending: str | None = None
+    holds: bool = False
+    """Whether it has the run's state, and takes part in the steps."""
+    suspects: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """For each, the cause and whether it is sick."""
+    report: Mapping[str, Any] | None = None
+    asked_to_leave: bool = False
+
+    @property
+    def is_gone(self) -> bool:
+        return self.ending is not None or time.monotonic() - self.heard > SILENT_SECONDS
+
+    def describe(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("id", "name", "processes", "min_nodes", "slots")}
+
+
+def launch_of(node: str) -> str:
+    return node.partition(".")[0]
+
+
+class Run:
+    """`view` is what all its nodes know. A coordinator that has not made that itself is not `sure` of it at first."""
+
+    def __init__(self, view: View, sure: bool) -> None:
+        self.id, self.sure = str(view["run"]), sure
+        self.nodes: dict[str, Node] = {}
+        self.late: dict[str, Node] = {}
+        """By their `launch`, the nodes that have come since the start and are not in the view."""
+        self.store: dict[str, str] = {}
+        self.facts: dict[str, Any] = {}
+        self.events: dict[str, dict[str, Any]] = {}
+        self.gone: dict[str, Sequence[Any]] = {}
+        self.training, self.finished, self.called_off = not sure, False, False
+        self.changing_since: float | None = None
+        self._entering: dict[str, Node] = {}
+        self._known_since = time.monotonic()
+        self.adopt(view)
+
+    @classmethod
+    def found(cls, nodes: Sequence[Node], lineage: str | None) -> "Run":
+        slots, run = count(), secrets.token_hex(8)
+        for node in nodes:
+            node.slots = list(islice(slots, node.processes))
+        view = {"run": run, "lineage": lineage or run, "founding": next(slots), "number": 0, "doubted": []}
+        members = {"members": [each.describe() for each in nodes], "holders": [each.id for each in nodes]}
+        return cls(view | members | {"reports": {}, "gone": {}}, sure=True)
+
+    def adopt(self, view: View) -> None:
+        self.view, self.doubted, self.changing_since = view, set(view["doubted"]), None
+        self.nodes = {each["id"]: self.nodes.get(each["id"]) or Node(**each) for each in view["members"]}
+        self._in_view: dict[str, bool] = {}
+        """The nodes that have called in this view, and whether they could still commit then."""
+        for node in self.nodes.values():
+            node.holds, node.report, node.suspects = node.id in view["holders"], None, {}
+        self.gone = dict(list((self.gone | view["gone"]).items())[-_MOST_REMEMBERED:])
+
+    @property
+    def is_over(self) -> bool:
+        return self.called_off or all(node.is_gone for node in self.nodes.values() if node.holds)
+
+    @property
+    def step(self) -> int:
+        return max((node.figures.get("step") or 0 for node in self.nodes.values() if node.holds), default=0)
+
+    def everyone(self) -> list[Node]:
+        self.late = {key: each for key, each in self.late.items() if not each.is_gone}
+        return [*self.nodes.values(), *self.late.values()]
+
+    def free_slots(self, wanted: int, own: str) -> list[int]:
+        others = (each for each in self.everyone() if launch_of(each.id) != own and each.ending is None)
+        taken = {slot for each in others for slot in each.slots}
+        return list(islice((slot for slot in count() if slot not in taken), wanted))
+
+    def note_events(self, events: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Gives those that are new. Every member tells of each."""
+        new = {key: dict(each) for each in events if (key := f"{each['id']} {each['event']}") not in self.events}
+        self.events = dict(list((self.events | new).items())[-_MOST_REMEMBERED:])
+        return list(new.values())
+
+    def hear(self, node: Node, leased: bool, holds: bool, suspects: Mapping[str, Any], report: Any) -> None:
+        """From a node that has this view."""
+        self._in_view.setdefault(node.id, leased)
+        node.holds, node.report = holds, node.report if report is None else report
+        node.suspects = {**node.suspects, **{other: why for other, why in suspects.items() if other in self.nodes}}
+        if node.suspects or report is not None:
+            self._begin_change()
+
+    def end(self, launch: str, ending: str, but: str | None = None) -> list[Node]:
+        """Whatever this `launch` has entered as will not call again."""
+        self.doubted = {each for each in self.doubted if launch_of(each) != launch}
+        self._entering = {key: each for key, each in self._entering.items() if launch_of(key) != launch or key == but}
+        ended = [each for each in self.nodes.values() if launch_of(each.id) == launch and each.id != but]
+        ended = [each for each in ended if each.ending is None]
+        for node in ended:
+            node.ending = ending
+            if ending != "finished":  # a child of its processes may be keeping their connections open
+                self._begin_change()
+        return ended
+
+    def enter(self, node: Node) -> None:
+        self.end(launch_of(node.id), "came back", but=node.id)
+        if node.id not in self.nodes and node.id not in self.gone:
+            self._entering[node.id] = node
+            self._begin_change()
+
+    def may_lease(self, node: Node) -> bool:
+        """A lease that has never lapsed shows that no other coordinator can have put this view aside."""
+        return self._is_settled() or self._in_view.get(node.id, False)
+
+    def decide(self) -> bool:
+        """Whether there is a new view."""
+        if self.changing_since is None or not self._is_settled():
+            return False
+        waited, nodes = time.monotonic() - self.changing_since, self.nodes.values()
+        staying = {each.id: each for each in nodes if each.report is not None and each.ending is None}
+        witnesses = [each for each in staying.values() if each.holds]
+        outvoted = 2 * len(witnesses) >= sum(each.holds for each in nodes)
+        for node in (each for each in nodes if each.id not in staying and each.ending is None):
+            suspected = any(node.id in each.suspects for each in witnesses)
+            least = _FOR_OUTVOTED if suspected and outvoted else _FOR_SUSPECT
+            if waited < (least if suspected or not node.holds else _FOR_ANY):
+                return False
+        while odd := _most_at_odds(staying):
+            if waited < _FOR_SUSPECT and odd.holds:  # the others' patience runs out a little later
+                return False
+            del staying[odd.id]
+        if not any(each.holds for each in staying.values()):
+            return False
+        self._grant(staying)
+        return True
+
+    def _begin_change(self) -> None:
+        self.changing_since = self.changing_since or time.monotonic()
+
+    def _is_settled(self) -> bool:
+        """Whether no node can be committing in a view that follows this one, unknown to this coordinator."""
+        self.sure |= self._in_view.keys() == self.nodes.keys() and all(self._in_view.values())
+        return self.sure or time.monotonic() - self._known_since > LEASE_SECONDS + 1
+
+    def _grant(self, staying: Mapping[str, Node]) -> None:
+        leaving = [each for each in self.nodes.values() if each.id not in staying]
+        doubted = self.doubted | {each.id for each in leaving if each.ending is None}
+        self.nodes = {**staying, **self._entering}
+        self.late = {key: each for key, each in self.late.items() if key not in map(launch_of, self.nodes)}
+        changes = {
+            # By the clock, so that of two coordinators' views the later wins.
+            "number": max(self.view["number"] + 1, time.time_ns() // 1_000_000),
+            "members": [each.describe() for each in self.nodes.values()],
+            "holders": [each.id for each in staying.values() if each.holds],
+            "reports": {each.id: each.report for each in staying.values()},
+            "gone": {each.id: _cause(each, staying.values()) for each in leaving},
+            "doubted": sorted(doubted) if len(doubted) <= _MOST_DOUBTED else [_MANY],
+        }
+        self.sure, self._entering = True, {}
+        self.adopt(self.view | changes)
+        self.store = {key: value for key, value in self.store.items() if key.partition(" ")[0] in self.nodes}
+
+
+def _most_at_odds(nodes: Mapping[str, Node]) -> Node | None:
+    """Of nodes that suspect each other, a follower; else the one in most quarrels, the most suspected, the youngest."""
+    pairs = [(own, other) for own, node in nodes.items() for other in node.suspects if other in nodes]
+    quarrels = Counter(each for pair in set(map(frozenset, pairs)) for each in pair)
+    suspected, ages = Counter(other for _, other in pairs), list(nodes)
+
+    def oddness(node: str) -> tuple[int, ...]:
+        return not nodes[node].holds, quarrels[node], suspected[node], ages.index(node)
+
+    return nodes[max(quarrels, key=oddness)] if quarrels else None
+
+
+def _cause(node: Node, witnesses: Collection[Node]) -> Sequence[Any]:
+    told = next((each.suspects[node.id] for each in witnesses if node.id in each.suspects), None)
+    if told is None and node.ending is None and node.report is not None:
+        return "it could not reach the others", False
+    return told or (f"it {node.ending}" if node.ending else "it did not answer the coordinator", False)

@@ -1,0 +1,36 @@
+"""The calls of an optimizer that change its shared state, as the history of an open run holds them."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from torch import Tensor
+
+from .trained_params import Group
+
+_RATES = ("lr", "weight_decay", "eps")
+
+
+class Call(IntEnum):
+    STEP = 0
+    FINISH = 1
+    NEW_TERMS = 2
+    NEW_PLAN = 3
+    """What is trained changes, which only a script can do."""
+    PAUSE = 4
+
+
+def rates_of(groups: Sequence[Group]) -> list[float]:
+    """All that a scheduler may change."""
+    return [float(rate) for own in groups for rate in (*(own[n] for n in _RATES if n in own), *own.get("betas", ()))]
+
+
+def set_rates(groups: Sequence[Group], rates: Sequence[float]) -> None:
+    given = iter(rates)
+    for group in groups:
+        for name in (name for name in _RATES if name in group):
+            if isinstance(group[name], Tensor):
+                group[name].fill_(next(given))
+            else:
+                group[name] = next(given)
+        if "betas" in group:
+            group["betas"] = next(given), next(given)

@@ -1,0 +1,157 @@
+"""How a node's optimizer gets to where the run is: from a snapshot, or its own state, by replaying the calls since."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from ..distributed import json_values
+from ..distributed.channel import Channel
+from ..distributed.gateway_channels import Link
+from ..distributed.parameters import local
+from ..distributed.roster import Member
+from ..membership.open_run import OpenRun
+from ..membership.sigterm import EXIT_CODE
+from . import drift, shared_state
+from .calls import Call, set_rates
+from .node_exchange import NodeExchange
+from .schedule import Schedule
+from .script_state import ScriptState
+from .state_kinds import is_private
+from .terms import Terms
+
+
+class Stepper(Protocol):
+    """The optimizer, as those who replay its calls need it."""
+
+    param_groups: list[dict[str, Any]]
+    _schedule: Any
+    _terms: Any
+    _own_terms: Any
+    _meter: Any
+    _script: ScriptState
+
+    def _perform(self, call: Call, terms: Terms | None = None) -> None: ...
+    def _rebuild(self, terms: Terms) -> None: ...
+
+
+def from_gateway(replica: Channel, work: Callable[[], Any]) -> Any:
+    """The gateway's result, on every process of the node."""
+    return replica.gather_json(work() if replica.index == 0 else None)[0]
+
+
+def describe(optimizer: Stepper) -> dict[str, Any]:
+    """What goes with a snapshot's tensors."""
+    schedule: Schedule = optimizer._schedule
+    return {
+        "terms": optimizer._terms,
+        "steps": optimizer._meter.steps,
+        "progress": schedule.progress.state_dict(),
+        "params": [[param.state["step"], "anchor" in param.state] for param in schedule.params],
+        "peaks": [[each.peak for each in own.screenings] for own in _exchanges(schedule)],
+    }
+
+
+class CatchingUp:
+    """Every process of the node must build this, and call `run`."""
+
+    def __init__(self, optimizer: Stepper, run: OpenRun, link: Link, replica: Channel) -> None:
+        self._optimizer, self._run, self._link, self._replica = optimizer, run, link, replica
+        self._script = optimizer._script
+        self._untouched = not run.is_arriving
+
+    @torch.no_grad()
+    def run(self, is_leaving: Callable[[], bool]) -> None:
+        """Returns once this node is a member."""
+        self._run.roster.step_aside()
+        while True:
+            event = from_gateway(self._replica, self._next_event)
+            if self._replica.anywhere(is_leaving()):
+                self._run.leave("This node leaves before it has joined.", EXIT_CODE)
+            if "error" in event:
+                raise ValueError(event["error"])
+            if "over" in event:
+                if event["over"] != "finished" and event["whole"] and self._untouched:
+                    self._script.save()  # nobody else may have these steps
+                self._run.end_without_run(event["over"])
+            if "outranked" in event:
+                self._run.outrank(self._optimizer._meter.steps)
+            if "snapshot" in event:
+                self._load(Path(event["snapshot"]), event["state"], event["commits"])
+            elif "call" in event:
+                self._replay(event["call"])
+            elif "welcome" in event and self._enter(event["welcome"], event["id"], event["slots"]):
+                return
+
+    def _next_event(self) -> dict[str, Any]:
+        from ..membership.follower import TurnedAway  # these need the extra `open`
+        from ..membership.joining import RunOver
+
+        run, contacts = self._run, self._run.contacts
+        assert contacts is not None
+        steps = self._optimizer._meter.steps * (run.is_arriving and not contacts.history.calls)
+        try:
+            return contacts.follower.next_event(
+                {"facts": run.facts, "terms": self._optimizer._own_terms, "steps": steps}
+            )
+        except RunOver as error:
+            return {"over": error.ending, "whole": contacts.history.whole}
+        except (TurnedAway, OSError) as error:
+            return {"error": str(error)}
+
+    def _load(self, path: Path, state: Mapping[str, Any], commits: int) -> None:
+        optimizer, self._untouched = self._optimizer, False
+        params, progress = optimizer._schedule.params, optimizer._schedule.progress
+        for param, (step, has_anchor) in zip(params, state["params"], strict=True):
+            param.state.clear()
+            param.prepare_state()
+            param.state["step"] = 0 if is_private("step", param.settings) else step
+            if has_anchor:
+                param.keep_anchor()
+        shared_state.read(path, params, self._replica)
+        for param in (param for param in params if "anchor" in param.state):
+            local(param.tensor).copy_(param.state["anchor"])
+        progress.load_state_dict(state["progress"] | {"unreported_drops": 0, "present": [False] * len(params)})
+        optimizer._meter.steps = state["steps"]
+        optimizer._rebuild(Terms(*state["terms"]))
+        for exchange, peaks in zip(_exchanges(optimizer._schedule), state["peaks"], strict=True):
+            for screening, peak in zip(exchange.screenings, peaks, strict=True):
+                screening.peak = peak
+        optimizer._schedule.updater.note_change()
+        self._link.exchanges.started = commits
+        optimizer._schedule.await_pending()
+        if self._replica.total(0) == self._replica.index:
+            path.unlink()
+
+    def _replay(self, call: list[Any]) -> None:
+        kind, rates, terms = call
+        if kind == Call.NEW_PLAN:
+            return self._start_over("the run has changed what it trains")
+        self._untouched = False
+        set_rates(self._optimizer.param_groups, rates)
+        if self._run.contacts is not None:
+            self._run.contacts.history.add_call(call)
+        return self._optimizer._perform(Call(kind), terms and Terms(*terms))
+
+    def _enter(self, welcome: Mapping[str, Any], own: str, slots: list[int]) -> bool:
+        run, schedule = self._run, self._optimizer._schedule
+        if drift.fingerprint_of(schedule.params, self._link, self._replica) != welcome["fingerprint"]:
+            self._start_over("its weights are not the run's")
+            return False
+        run.slots = slots
+        self._script.adopt(json_values.unpack_text(welcome["values"]))
+        set_rates(self._optimizer.param_groups, welcome["rates"])
+        run.roster.renew([Member(*each) for each in welcome["members"]], own, welcome["epoch"])
+        if run.contacts is not None:
+            run.contacts.follower.arrive()
+            run.contacts.reporter.activity = None
+        return True
+
+    def _start_over(self, trouble: str) -> None:
+        if self._run.contacts is not None:
+            self._run.contacts.follower.start_over(trouble)
+
+
+def _exchanges(schedule: Schedule) -> list[NodeExchange]:
+    return [each for each in schedule.exchanges if isinstance(each, NodeExchange)]

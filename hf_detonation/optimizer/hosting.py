@@ -1,0 +1,124 @@
+"""What the members do between two steps for the nodes that follow them: take a snapshot, or admit them."""
+
+import secrets
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ..distributed import json_values
+from ..distributed.channel import Channel
+from ..distributed.gateway_channels import Link
+from ..distributed.history import LEAST_BYTES
+from ..distributed.roster import Member
+from ..membership.open_run import OpenRun
+from . import drift, shared_state
+from .calls import Call, rates_of
+from .catching_up import Stepper, describe, from_gateway
+from .script_state import ScriptState
+from .terms import Terms
+from .turnover_log import TurnoverLog
+
+# Where a snapshot is no larger than the exchanges of so many steps, the members wait for it: that is quicker.
+_WAITED_FOR_STEPS = 8
+# What a member remembers for a node that is away for a moment, unless one is copying a larger snapshot.
+_MOST_HISTORY_BYTES = 1 << 32
+Wishes = dict[str, dict[str, Any]]
+
+
+class Hosting:
+    def __init__(self, optimizer: Stepper, run: OpenRun, link: Link, replica: Channel, log: TurnoverLog) -> None:
+        self._optimizer, self._run, self._link, self._replica, self._log = optimizer, run, link, replica, log
+
+    def has_guests(self) -> bool:
+        """The exchanges of a loaded state are in no history, so a snapshot waits until they are applied."""
+        contacts, schedule = self._run.contacts, self._optimizer._schedule
+        if contacts is None:
+            return False
+        size = shared_state.nbytes(schedule.params) if not contacts.history.calls % 64 else None
+        if size is not None:
+            most = size if contacts.source.is_copied else min(size, _MOST_HISTORY_BYTES)
+            contacts.history.most_bytes = max(most, LEAST_BYTES)
+        in_flight = len(schedule.progress.pending) + bool(schedule.delay)
+        contacts.history.least_commits = in_flight * max(each.rounds for each in schedule.exchanges)
+        return bool(contacts.source.wishes) and all(each.sending for each in schedule.progress.pending)
+
+    def receive_guests(self, script: ScriptState) -> None:
+        """A collective of all members."""
+        contacts, roster = self._run.contacts, self._run.roster
+        told = self._link.gather_json(contacts.source.take_wishes() if contacts and self.has_guests() else {})
+        if not self._link.take_stock():
+            return
+        known = {each.id for each in roster.members}
+        wishes = {node: wish for own in told for node, wish in own.items() if node not in known}
+        copying = self._screen({n: wish for n, wish in wishes.items() if wish["want"] == "snapshot"}, script)
+        terms = reduce(Terms.admitting, (wish["terms"] for wish in copying.values()), self._optimizer._terms)
+        if terms != self._optimizer._terms:
+            if contacts is not None:
+                contacts.history.add_call([Call.NEW_TERMS, rates_of(self._optimizer.param_groups), terms])
+            self._optimizer._perform(Call.NEW_TERMS, terms)
+        size = shared_state.nbytes(self._optimizer._schedule.params)
+        waited_for = size <= _WAITED_FOR_STEPS * self._bytes_per_step()
+        if own := [node for node, wish in copying.items() if wish["source"] == roster.own.id]:
+            self._offer(own, size, waited_for)
+        how = f"the others waited while it copied a snapshot of {size / 1e6:,.1f} MB"
+        entering = {node: wish for node, wish in wishes.items() if wish["want"] == "admission"}
+        if entering := entering | {node: wish | {"how": how} for node, wish in copying.items() if waited_for}:
+            self._admit(entering, script)
+
+    def _screen(self, wishes: Wishes, script: ScriptState) -> Wishes:
+        """Those that may have a snapshot."""
+        refusal, contacts, fit = script.refusal(), self._run.contacts, {}
+        if self._run.optimizers > 1:
+            refusal = "the script has trained with several optimizers, and a node can only follow the first."
+        for node, wish in wishes.items():
+            ahead = wish["steps"] > self._optimizer._meter.steps
+            if not (refusal or ahead):
+                fit[node] = wish
+            elif contacts is not None and wish["source"] == self._run.roster.own.id:
+                contacts.source.tell([node], {"what": "refusal", "why": refusal} if refusal else {"what": "outranked"})
+        return fit
+
+    def _bytes_per_step(self) -> float:
+        """What a follower must get."""
+        schedule = self._optimizer._schedule
+        return sum(each.message_bytes for each in schedule.exchanges) * self._link.size / schedule.sync_every
+
+    def _offer(self, nodes: list[str], size: int, waited_for: bool) -> None:
+        contacts, schedule = self._run.contacts, self._optimizer._schedule
+
+        def new_file() -> str:
+            assert contacts is not None
+            (path := contacts.folder / f"outgoing-{secrets.token_hex(4)}").touch()
+            return str(path)
+
+        path = Path(from_gateway(self._replica, new_file))
+        errors = self._replica.gather_json(str(shared_state.write(path, schedule.params, self._replica) or ""))
+        if contacts is None:
+            return
+        if error := next(filter(None, errors), None):
+            path.unlink()
+            contacts.source.tell(nodes, {"what": "refusal", "why": f"its source has no room for a snapshot ({error})."})
+            return
+        history, pending = contacts.history, schedule.progress.pending
+        history.most_bytes = max(history.most_bytes, size)
+        unapplied = sum(schedule.exchanges[each.fragment].rounds for each in pending)
+        rate = 0 if waited_for else self._bytes_per_step() / self._log.step_seconds
+        place = {"calls": history.calls, "commits": self._link.exchanges.started - unapplied}
+        contacts.source.offer(
+            nodes, path, {"bytes": size, "bytes_per_second": rate, **place, "state": describe(self._optimizer)}
+        )
+
+    def _admit(self, wishes: Wishes, script: ScriptState) -> None:
+        contacts, roster, optimizer = self._run.contacts, self._run.roster, self._optimizer
+        fingerprint = drift.fingerprint_of(optimizer._schedule.params, self._link, self._replica)
+        values, cohort = json_values.pack_text(script.values()), roster.members[0].cohort
+        new = [Member.of(wish["member"], cohort if script.is_whole else node) for node, wish in wishes.items()]
+        members = [*roster.members, *new]
+        if contacts is not None:
+            welcome = {"calls": contacts.history.calls, "epoch": roster.epoch + 1, "members": members}
+            welcome |= {"fingerprint": fingerprint, "values": values, "rates": rates_of(optimizer.param_groups)}
+            with contacts.presence.lock:
+                contacts.history.welcomes |= dict.fromkeys(wishes, welcome)
+        self._log.note_arrivals({node: wish["how"] for node, wish in wishes.items()})
+        if not roster.following:
+            roster.renew(members, roster.own.id, roster.epoch + 1)

@@ -1,0 +1,57 @@
+"""What a script keeps beside its optimizer, and a node that joins must take over."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from ..membership.sigterm import Sigterm
+
+
+class ScriptState:
+    """That of a plain loop. Its counters are out of reach, so a node that joins goes on from its own place in it."""
+
+    is_whole = False
+    """Whether a node that adopts it stands where the others do. Then the owner also calls `pass_boundary`."""
+    rows: int | None = None
+    """This node's, in the present step."""
+
+    def __init__(self, optimizer: Callable[[], Any]) -> None:
+        self._optimizer, self.sigterm = optimizer, Sigterm()
+        self.others: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
+        """By name, how to get and how to set more of it."""
+        self._schedulers: list[Any] | None = None
+
+    def values(self) -> Any:
+        """On every process of every member."""
+        own = {name: get() for name, (get, _) in self.others.items()}
+        return own | {"schedulers": [each.state_dict() for each in self._found()]}
+
+    def adopt(self, values: Any) -> None:
+        """On every process of a node that is about to be a member."""
+        for scheduler, state in zip(self._found(), values["schedulers"], strict=False):
+            scheduler.load_state_dict(state)
+        for name, (_, put) in self.others.items():
+            put(values[name])
+
+    def refusal(self) -> str | None:
+        """Why no node can join."""
+        return None
+
+    def save(self) -> None:
+        """Before the run stops or pauses. A plain loop saves only when it chooses to."""
+
+    def _found(self) -> list[Any]:
+        """Nothing leads from an optimizer to its schedulers, so this searches all objects."""
+        if self._schedulers is None:
+            found = [each for each in gc.get_objects() if issubclass(type(each), lr_scheduler.LRScheduler)]
+            found = [each for each in found if _unwrapped(getattr(each, "optimizer", None)) is self._optimizer()]
+            lists = (own for each in found for own in vars(each).values() if isinstance(own, list | tuple))
+            parts = {id(part) for own in lists for part in own}  # whose state is in that of the whole
+            self._schedulers = sorted((s for s in found if id(s) not in parts), key=lambda each: type(each).__name__)
+        return self._schedulers
+
+
+def _unwrapped(optimizer: Any) -> Optimizer | None:
+    return getattr(optimizer, "optimizer", optimizer)

@@ -1,0 +1,80 @@
+"""A snapshot of what all replicas hold alike: one file of fp32 tensors, the same however a node is sharded.
+
+It has no private state and no frozen weights. The exchanges that are still to be applied are in the run's history.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ..compression.tiling import marked_rows
+from ..distributed.channel import Channel, as_bytes
+from ..distributed.parameters import local
+from .trained_params import TrainedParam
+
+_PART_BYTES = 1 << 26
+
+
+def nbytes(params: Sequence[TrainedParam]) -> int:
+    return 4 * sum(entries for param in params for _, entries in _tensors_of(param))
+
+
+def write(path: Path, params: Sequence[TrainedParam], replica: Channel) -> OSError | None:
+    """A collective of the node. Gives this process's error."""
+    placed = list(_placed(params, replica))
+    try:
+        with path.open("r+b") as file:
+            for tensor, offset, _ in (each for each in placed if each[2]):
+                file.seek(offset)
+                for part in as_bytes(tensor.contiguous()).split(_PART_BYTES):
+                    file.write(part.cpu().numpy().data)
+    except OSError as error:
+        return error
+    return None
+
+
+def read(path: Path, params: Sequence[TrainedParam], replica: Channel) -> None:
+    """A collective of the node."""
+    with path.open("rb") as file:
+        for tensor, offset, _ in _placed(params, replica):
+            host = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+            file.seek(offset)
+            file.readinto(as_bytes(host).numpy().data)
+            tensor.copy_(host)
+
+
+def fingerprint_frozen(tensors: Sequence[Tensor], replica: Channel) -> list[int]:
+    """The same for any layout, and for a base that is loaded in bf16 in place of fp32. A collective of the node."""
+    own = [
+        sum(int(part.bfloat16().view(torch.int16).sum()) for part in local(tensor).flatten().split(1 << 22))
+        * (isinstance(tensor, DTensor) or replica.index == 0)
+        for tensor in tensors
+    ]
+    return list(map(sum, zip(*replica.gather_numbers(own), strict=True))) if own else []
+
+
+def frozen_in(model: nn.Module | None, groups: Sequence[dict[str, Any]]) -> list[Tensor]:
+    held = [*(() if model is None else model.parameters()), *(each for group in groups for each in group["params"])]
+    return [each for each in dict.fromkeys(held) if not each.requires_grad]
+
+
+def _tensors_of(param: TrainedParam) -> Iterator[tuple[Tensor, int]]:
+    """This process's part of each, and the entries of the whole."""
+    for tensor in param.shared_tensors():
+        yield tensor, param.tensor.numel()
+    if "marks" in param.state:
+        yield param.state["marks"], marked_rows(param.tensor.shape)[0]
+
+
+def _placed(params: Sequence[TrainedParam], replica: Channel) -> Iterator[tuple[Tensor, int, bool]]:
+    """Each with its offset, and whether this process is the one to write it."""
+    parts = [(tensor, whole, param.is_sharded) for param in params for tensor, whole in _tensors_of(param)]
+    earlier, start = replica.gather_numbers([tensor.numel() for tensor, _, _ in parts])[: replica.index], 0
+    for number, (tensor, whole, sharded) in enumerate(parts):
+        if tensor.numel():
+            yield tensor, 4 * (start + sharded * sum(own[number] for own in earlier)), sharded or not replica.index
+        start += whole

@@ -1,0 +1,99 @@
+"""What a Trainer that joins an open run takes over from its members, and how it gets to their place in the loop."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerState
+from transformers.trainer_callback import ExportableState
+
+from .. import checkpoint
+from .._upstream import trainer_internals
+from ..checkpoint.rotation import number_of
+from ..membership.open_run import OpenRun
+from ..membership.sigterm import Sigterm
+from ..optimizer.script_state import ScriptState
+from ..plugin.data_position import DataPosition
+from .batches import Batches
+from .control_flags import ControlFlags
+from .node_logs import without_nodes
+from .restarts import Launch
+from .split_batches import SplitBatches
+
+_OWN = {"is_local_process_zero", "is_world_process_zero", "stateful_callbacks", "train_batch_size"}
+_STATE_FIELDS = {each.name for each in fields(TrainerState)} - _OWN
+
+
+class TrainerScript(ScriptState):
+    is_whole = True
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        batches: Batches | SplitBatches,
+        flags: ControlFlags,
+        sigterm: Sigterm,
+        save: Callable[[], None],
+    ) -> None:
+        self._trainer, self._batches, self._flags, self.sigterm, self._save = trainer, batches, flags, sigterm, save
+        self.has_moved = False
+        """Whether Trainer's loop is yet to be entered again, at the adopted place."""
+
+    def values(self) -> Any:
+        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        trainer._training_logs.share_losses()
+        trainer.store_flos()
+        state = {name: value for name, value in vars(trainer.state).items() if name in _STATE_FIELDS}
+        return {
+            "state": state | {"log_history": list(map(without_nodes, trainer.state.log_history))},
+            "callbacks": [each.state()["attributes"] for each in self._stateful_callbacks()],
+            "losses": list(trainer_internals.losses_of(trainer)),
+            "scheduler": trainer.lr_scheduler.state_dict(),
+            "scaler": None if scaler is None else scaler.state_dict(),
+            "integration": trainer._integration.shared_state(),
+            "position": vars(self._batches.position),
+            "batches": self._batches.shared_state(),
+            "flags": self._flags.state_dict(),
+        }
+
+    def adopt(self, values: Any) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        vars(state).update(values["state"])
+        if state.best_model_checkpoint:  # that was a path on another disk
+            state.best_model_checkpoint = str(Path(trainer.args.output_dir, Path(state.best_model_checkpoint).name))
+        for callback, attributes in zip(self._stateful_callbacks(), values["callbacks"], strict=False):
+            vars(callback).update(attributes)
+        trainer_internals.set_losses(trainer, trainer_internals.Losses(*values["losses"]))
+        trainer.current_flos = 0
+        trainer._training_logs.begin()
+        trainer.lr_scheduler.load_state_dict(values["scheduler"])
+        if values["scaler"]:
+            trainer.accelerator.scaler.load_state_dict(values["scaler"])
+        trainer._integration.adopt(values["integration"])
+        self._flags.load_state_dict(values["flags"])
+        self._batches.move_to(DataPosition(**values["position"]), values["batches"])
+        self.has_moved = True
+
+    def refusal(self) -> str | None:
+        return self._trainer._integration.why_nodes_are_fixed(joining=True)
+
+    def save(self) -> None:
+        self._save()
+
+    def _stateful_callbacks(self) -> list[Any]:
+        return [each for each in self._trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+
+
+def weigh_own_checkpoint(run: OpenRun, launch: Launch, choose: Callable[[], checkpoint.Choice | None]) -> None:
+    """A late node gets its state from the run, unless its own disk has a later one. Then all start again."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            choice = choose()
+        except ValueError:  # it needs none
+            return
+    if choice is None or launch.of_open_run in choice.manifest.launches:
+        return
+    if (step := number_of(choice.folder.name)) > run.steps_so_far():
+        run.outrank(step)

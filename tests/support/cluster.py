@@ -1,0 +1,348 @@
+"""An open run whose nodes and coordinator can be killed, paused and cut off: real processes, each in its own network.
+
+A scenario runs in a process that has entered namespaces of its own, and forks the nodes from there.
+"""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+
+import torch
+
+COORDINATOR = "10.78.0.254:29510"
+_NEW_USER, _NEW_NET, _DIE_WITH_PARENT = 0x10000000, 0x40000000, 1
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_TIMES = {
+    "patience": ("SILENCE_SECONDS", "HOLDING_UP_SECONDS", "_CONFIRMING_SECONDS"),
+    "presence": ("_TICK_SECONDS", "_PULSE_SECONDS", "_OVERSLEPT_SECONDS"),
+    "views": ("LEASE_SECONDS", "_FOR_OUTVOTED", "_FOR_SUSPECT", "_FOR_ANY"),
+    "reporter": ("LEASE_SECONDS", "_RETRY_SECONDS"),
+    "coordinator": ("BEAT_SECONDS", "_REGATHERING_SECONDS"),
+    "contacts": ("_CALL_SECONDS",),
+}
+
+
+def isolate():
+    """For a process with one thread."""
+    user, group = os.getuid(), os.getgid()
+    assert not _LIBC.unshare(_NEW_USER | _NEW_NET), f"no namespace could be made: {os.strerror(ctypes.get_errno())}"
+    for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
+        Path("/proc/self", name).write_text(text)
+
+
+def hasten(factor):
+    """Shorten every wait of the protocol alike."""
+    for name, constants in _TIMES.items():
+        module = import_module(f"hf_detonation.membership.{name}")
+        vars(module).update({each: getattr(module, each) * factor for each in constants})
+
+
+def wait_until(condition, what, seconds=100):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"{what}: not within {seconds} s"
+        time.sleep(0.02)
+    return found
+
+
+def fork(function, log, leader=True):
+    sys.stdout.flush()
+    if pid := os.fork():
+        if leader:
+            with suppress(OSError):
+                os.setpgid(pid, pid)
+        return pid
+    code = 1
+    try:
+        _LIBC.prctl(_DIE_WITH_PARENT, signal.SIGKILL)
+        for descriptor in (1, 2):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+        sys.stdout, sys.stderr = (open(each, "w", buffering=1, closefd=False) for each in (1, 2))  # noqa: SIM115
+        faulthandler.register(signal.SIGUSR1)
+        code = function() or 0
+    except SystemExit as error:
+        code = error.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+class Node:
+    """A machine with its `launch`, which does not start it again."""
+
+    def __init__(self, cluster, name, place, folder):
+        self.name, self.place, self.folder, self.pid, self._code = name, place, folder, None, None
+        self._cluster, self._entries, self._read = cluster, [], 0
+
+    @property
+    def code(self):
+        """`None` while it runs."""
+        if self._code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    @property
+    def journal(self):
+        """What its script has written with `note`."""
+        with suppress(FileNotFoundError), (self.folder / "journal").open() as file:
+            file.seek(self._read)
+            for line in (line for line in file.readlines() if line.endswith("\n")):
+                self._entries.append(json.loads(line))
+                self._read += len(line)
+        return self._entries
+
+    @property
+    def step(self):
+        return self.journal[-1]["step"] if self.journal else 0
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.wait()
+
+    def wait(self, seconds=100):
+        wait_until(lambda: self.code is not None, f"the end of node {self.name}", seconds)
+        return self.code
+
+    def results(self):
+        assert self.wait() == 0, self.log
+        return [torch.load(path, weights_only=False) for path in sorted(self.folder.glob("result-*"))]
+
+
+class Cluster:
+    """Call `isolate` first. `script(*args)` runs on each process of each node, in that node's own folder."""
+
+    def __init__(self, script, *args, places=6, folder=None):
+        from hf_detonation.membership.calls import Address, Client
+
+        self._script, self._args, self._numbers = script, args, count()
+        self._folder = tempfile.TemporaryDirectory(dir=folder)
+        self.folder, self.nodes, self._coordinator = Path(self._folder.name), [], None
+        os.environ.update(HF_DETONATION_KEY="the cluster's key", GLOO_SOCKET_IFNAME="lo", CLUSTER=str(self.folder))
+        self.client = Client(Address.parse(COORDINATOR), 2)
+        holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+        self._holders = [subprocess.Popen(holder, stdin=-1, stdout=-1) for _ in range(places)]
+        bridges = [f"link add {name} up type bridge" for name in ("hub", "island")]
+        self._ip(None, *bridges, f"address add {COORDINATOR.partition(':')[0]}/24 dev hub", "link set lo up")
+        self._ip(None, "link set hub address 02:00:00:00:00:01")
+        for place, each in enumerate(self._holders):
+            each.stdout.readline()
+            self._ip(None, f"link add port{place} up master hub type veth peer name link0 netns {each.pid}")
+            self._ip(place, f"address add 10.78.0.{place + 1}/24 dev link0", "link set link0 up", "link set lo up")
+        self.start_coordinator(listening_seconds=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, trace):
+        running = [node for node in self.nodes if node.code is None]
+        if error is not None:
+            for node in running:
+                node.signal(signal.SIGUSR1)
+            time.sleep(0.5)
+            error.add_note(f"--- the coordinator\n{(self.folder / 'log').read_text()[-3000:]}")
+            for node in dict.fromkeys([*running, *self.nodes[-6:]]):
+                error.add_note(f"--- {node.name}, at step {node.step}, code {node.code}\n{self._tail(node)}")
+        for node in running:
+            node.kill()
+        self.kill_coordinator()
+        self.client.close()
+        self._ip(None, *(f"link delete {name}" for name in ("hub", "island", *self._ports)))
+        for each in self._holders:
+            each.communicate()
+        self._folder.cleanup()
+
+    @property
+    def alive(self):
+        return [node for node in self.nodes if node.code is None]
+
+    def start_coordinator(self, listening_seconds=1):
+        def serve():
+            from hf_detonation.membership.coordinator import Coordinator
+
+            Coordinator(self.client.address, print, listening_seconds).serve()
+
+        self._coordinator = fork(serve, self.folder / "log")
+        wait_until(self.status, "the coordinator's start")
+
+    def kill_coordinator(self):
+        if self._coordinator is not None:
+            os.kill(self._coordinator, signal.SIGKILL)
+            os.waitpid(self._coordinator, 0)
+            self._coordinator = None
+
+    def status(self):
+        with suppress(OSError):
+            return self.client.call("status")
+
+    def start(self, name, processes=1, start_nodes=1, min_nodes=1, args=None, disk=None):
+        """`disk` is a node whose `out` folder this one has."""
+        place = min(set(range(len(self._holders))) - {node.place for node in self.alive})
+        (folder := self.folder / f"{name}-{next(self._numbers)}").mkdir()
+        if disk is not None:
+            (folder / "out").symlink_to(disk.folder / "out")
+        self.connect(node := Node(self, name, place, folder))
+        own = processes, start_nodes, min_nodes, self._args if args is None else args
+        node.pid = fork(lambda: self._launch(node, *own), folder / "log")
+        self.nodes.append(node)
+        return node
+
+    def found(self, *sizes, **options):
+        return [self.start("abcdefgh"[at], size, len(sizes), **options) for at, size in enumerate(sizes)]
+
+    def connect(self, *nodes):
+        self._ip(None, *(f"link set port{node.place} master hub" for node in nodes))
+        for place in (None, *range(len(self._holders))):  # or a failed look-up would still be remembered
+            if any(node.pid for node in nodes):
+                self._ip(place, "neigh flush all nud failed nud incomplete")
+
+    def cut(self, *nodes):
+        """They then reach each other alone."""
+        self._ip(None, *(f"link set port{node.place} master island" for node in nodes))
+
+    def limit(self, mbit, places=None):
+        for place in range(len(self._holders)) if places is None else places:
+            self._ip(place, "link set link0 gso_max_size 15000")
+            rule = f"qdisc replace dev link0 root tbf rate {mbit}mbit burst {max(30000, 125 * mbit)} latency 400ms"
+            self._ip(place, rule, program="tc")
+
+    def go_on(self, *nodes, steps=3, seconds=100):
+        """Until these have taken so many more steps together, and no other has been a member of the last."""
+        names, before = sorted(node.name for node in nodes), max(node.step for node in self.nodes)
+
+        def have(node):
+            assert node.code is None, f"node {node.name} has ended"
+            latest = node.journal[-steps:]
+            return len(latest) == steps and all(own["step"] > before and own["nodes"] == names for own in latest)
+
+        wait_until(lambda: all(map(have, nodes)), f"steps of {names}", seconds)
+
+    def finish(self, *nodes):
+        """What their scripts return, process after process."""
+        (self.folder / "last").write_text(str(max(node.step for node in nodes) + 40))
+        os.replace(self.folder / "last", self.folder / "last step")
+        return [result for node in nodes for result in node.results()]
+
+    def check_journals(self, nodes=None):
+        """At every step all had the same weights, and none was left out or taken twice. Gives the last."""
+        weights = {}
+        for node in nodes or self.nodes:
+            steps = [own["step"] for own in node.journal]
+            assert steps == sorted(set(steps)), f"node {node.name} has gone back"
+            for own in node.journal:
+                assert weights.setdefault(own["step"], own["weights"]) == own["weights"], f"{node.name} differs: {own}"
+        assert sorted(weights) == list(range(min(weights), max(weights) + 1)), "a step is missing"
+        assert len(set(weights.values())) > 1, "the weights have not moved"
+        return max(weights)
+
+    @property
+    def _ports(self):
+        return [f"port{place}" for place in range(len(self._holders))]
+
+    def _tail(self, node):
+        text, _, stacks = node.log.partition("Thread 0x")
+        current = [each[:2500] for each in f"Thread 0x{stacks}".split("\n\n") if "Current" in each or "fork" in each]
+        return "\n".join([text[-3500:], *current[-2:]])
+
+    def _ip(self, place, *commands, program="ip"):
+        inside = [] if place is None else ["nsenter", f"--target={self._holders[place].pid}", "--net"]
+        subprocess.run([*inside, program, "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def _launch(self, node, processes, start_nodes, min_nodes, args):
+        from hf_detonation.membership.calls import Client
+        from hf_detonation.membership.joining import Applicant
+        from hf_detonation.membership.signs import Signs
+
+        with open(f"/proc/{self._holders[node.place].pid}/ns/net") as namespace:
+            assert not _LIBC.setns(namespace.fileno(), 0)
+        for each in self._holders:
+            each.stdin.close()
+        os.chdir(node.folder)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        client, signs = Client(self.client.address, 5), Signs(node.folder)
+        for attempt in count():
+            applicant = Applicant(client, node.name, processes, start_nodes, min_nodes)
+            seat = replace(applicant.wait_for_seat(print), interface="link0", folder=str(node.folder))
+            client.close()
+            port = 20000 + (os.getpid() + attempt) % 9000
+            work = [lambda rank=rank, s=seat, p=port: self._work(s, rank, p, args) for rank in range(processes)]
+            pids, codes = [fork(each, node.folder / "log", leader=False) for each in work], []
+            called = time.monotonic()
+            while pids and not signs.again.exists():
+                if (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    pids.remove(ended[0])
+                    codes.append(os.waitstatus_to_exitcode(ended[1]))
+                time.sleep(0.05)
+                if time.monotonic() > called + 3 and not signs.connected.exists():
+                    called = time.monotonic()
+                    with suppress(OSError):
+                        client.call("alive", node=seat.id)
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            again, code = signs.again.exists(), next(filter(None, codes), 0)
+            ending = "left" if again or signs.left.exists() else f"failed with code {code}" if code else "finished"
+            with suppress(OSError):
+                client.call("end", node=seat.id, ending=ending)
+            if not again:
+                return code % 256
+            signs.again.unlink()
+
+    def _work(self, seat, rank, port, args):
+        import hf_detonation
+        from hf_detonation.membership import open_run
+
+        size = seat.sizes[seat.node]
+        places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+        places = {name: str(value) for name, value in places.items()} | {"MASTER_ADDR": "127.0.0.1"}
+        os.environ.update(seat.as_environment() | (places if size > 1 else {}))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        hf_detonation._prepare_for_open_run()
+        try:
+            torch.save(self._script(*args), f"result-{rank}")
+        except Exception as error:
+            sys.last_value = error
+            raise
+        finally:
+            open_run.current().close()
+
+
+def last_step():
+    """In a script: the step after which it is to end, which the scenario names while it runs."""
+    with suppress(FileNotFoundError):
+        return int(Path(os.environ["CLUSTER"], "last step").read_text())
+    return 10**9
+
+
+def note(step, weights, **more):
+    """In a script, on every process. A node that has lost the run's state has nothing to tell."""
+    from hf_detonation.distributed.agreement import checksum
+    from hf_detonation.membership import open_run
+
+    run = open_run.current()
+    if run.process == 0 and run.contacts.history.whole and not run.is_over:
+        member = run.contacts.presence.holds and not run.roster.following
+        nodes = sorted(each.name for each in run.roster.members) if member else []
+        own = {"step": step, "weights": checksum(torch.cat([each.flatten() for each in weights])), "nodes": nodes}
+        with open("journal", "a") as file:
+            file.write(json.dumps(own | {"time": time.monotonic()} | more) + "\n")

@@ -1,0 +1,125 @@
+"""Scripts for a `Cluster`, one for each way in, and a way to run a scenario from a test."""
+
+import os
+import time
+from pathlib import Path
+
+import cluster
+import torch
+from accelerate import Accelerator
+from processes import run
+from training import arguments, language_model, rows, weights
+from transformers import PrinterCallback, TrainerCallback, default_data_collator, get_linear_schedule_with_warmup
+
+from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
+
+STEP_SECONDS = 0.02
+
+
+def play(scenario, *args, haste=0.4, timeout=240):
+    """What `scenario(*args)` returns, in namespaces of its own."""
+    return run(_isolated, scenario, haste, *args, timeout=timeout)[0]
+
+
+def _isolated(scenario, haste, *args):
+    def work():
+        cluster.isolate()
+        cluster.hasten(haste)
+        torch.save(scenario(*args), "outcome")
+
+    # A fork has one thread, which a new user namespace needs.
+    _, status = os.waitpid(cluster.fork(work, Path("log").resolve()), 0)
+    assert status == 0, Path("log").read_text()
+    return torch.load("outcome", weights_only=False)
+
+
+def small_model():
+    return language_model(num_hidden_layers=1)
+
+
+def obey_orders():
+    """A scenario may leave Python for a node's script to run at the end of a step."""
+    if (orders := Path(f"orders-{os.environ.get('LOCAL_RANK', 0)}")).exists():
+        text = orders.read_text()
+        orders.unlink()
+        exec(text, {"time": time, "os": os})
+
+
+class Journal(TrainerCallback):
+    def __init__(self):
+        self.rows = []
+
+    def on_step_end(self, args, state, control, model, optimizer, **unused):
+        with optimizer.shared_weights():
+            cluster.note(state.global_step, weights(model).values(), rows=self.rows, lr=optimizer.param_groups[0]["lr"])
+        self.rows = []
+        control.should_training_stop |= state.global_step >= cluster.last_step()
+        obey_orders()
+
+
+def with_trainer(settings=(), changes=(), data=60, build=small_model, kind=DetonationTrainer):
+    journal, model = Journal(), build()
+
+    def collate(examples):
+        if model.training:
+            journal.rows += [int(each["row"]) for each in examples]
+            time.sleep(STEP_SECONDS)
+        return default_data_collator([{name: each[name] for name in ("input_ids", "labels")} for each in examples])
+
+    numbered = data() if callable(data) else [each | {"row": number} for number, each in enumerate(rows(data))]
+    options = {"max_steps": 10**5, "use_cpu": True, "remove_unused_columns": False, "per_device_train_batch_size": 4}
+    args = arguments(**options | {"weight_decay": 0.1} | dict(changes))
+    held_out = rows(7, 2000)
+    trainer = kind(
+        model, args, collate, numbered, held_out, callbacks=[journal], detonation=DetonationConfig(**dict(settings))
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return {"weights": weights(model), "state": trainer.state, "metrics": trainer.evaluate()}
+
+
+def with_plugin(settings=(), epochs=10**4):
+    accelerator, model = Accelerator(fsdp_plugin=DetonationPlugin()), small_model()
+    optimizer = FlexDeMo(model, lr=3e-3, weight_decay=0.1, **dict(settings))
+    scheduler = get_linear_schedule_with_warmup(optimizer, 0, 10**4 * accelerator.num_processes)
+    numbered = [each | {"row": number} for number, each in enumerate(rows(96))]
+    loaders = torch.utils.data.DataLoader(numbered, 2, shuffle=True), torch.utils.data.DataLoader(numbered[:7], 2)
+    model, optimizer, scheduler, loader, held_out = accelerator.prepare(model, optimizer, scheduler, *loaders)
+    for epoch in range(epochs):
+        for batch in loader:
+            accelerator.backward(model(input_ids=batch["input_ids"], labels=batch["labels"]).loss)
+            before = optimizer.steps()
+            optimizer.step(), scheduler.step(), optimizer.zero_grad()
+            with optimizer.shared_weights():
+                own = batch["row"].tolist() * (optimizer.steps() == before + 1)
+                cluster.note(
+                    optimizer.steps(), weights(model).values(), rows=own, epoch=epoch, lr=scheduler.get_last_lr()[0]
+                )
+            obey_orders()
+            time.sleep(STEP_SECONDS)
+            if optimizer.steps() >= cluster.last_step():
+                break
+        if optimizer.steps() >= cluster.last_step():
+            break
+    optimizer.finish()
+    evaluated = [row for batch in held_out for row in accelerator.gather_for_metrics(batch["row"]).tolist()]
+    return {"weights": weights(model), "evaluated": evaluated, "main": accelerator.is_main_process}
+
+
+def with_optimizer(settings=(), width=70, seconds=STEP_SECONDS, own_count=False):
+    """Of one process. With `own_count`, the loop ends by the steps that it has taken itself."""
+    torch.manual_seed(os.getpid())
+    model = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Linear(width, width))
+    optimizer, taken, losses = FlexDeMo(model, lr=3e-3, weight_decay=0.1, **dict(settings)), 0, []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
+    while (taken if own_count else optimizer.steps()) < cluster.last_step():
+        inputs = torch.randn(16, width)
+        losses.append((model(inputs) - inputs).square().mean())
+        losses[-1].backward(), optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        losses, taken = [losses[0], losses[-1].detach()], taken + 1
+        with optimizer.shared_weights():
+            cluster.note(optimizer.steps(), weights(model).values())
+        obey_orders()
+        time.sleep(seconds)
+    optimizer.finish()
+    return {"weights": weights(model), "loss": losses[-1].item()}
