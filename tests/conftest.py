@@ -10,7 +10,7 @@ SUPPORT = Path(__file__).parent / "support"
 # These keep one core busy for long. Started last, they would leave the other cores idle.
 FIRST = ("test_triton.py", "test_kernels.py", "test_notebooks.py", "test_options.py", "test_demo.py")
 # Folders and files in which every test counts as marked `quick`.
-ALL_QUICK = {"_upstream", "config", "data", "membership", "test_layers.py"}
+ALL_QUICK = {"_upstream", "config", "data", "test_coordinator.py", "test_launcher.py", "test_layers.py"}
 
 # Two cores run up to six processes, and forked workers must not inherit a thread pool.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

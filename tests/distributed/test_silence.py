@@ -1,20 +1,19 @@
 """When a node is silent, a warning and then the error name it, in an open run and under a launcher."""
 
 import os
-import re
 import signal
 import time
 import warnings
 
 import pytest
 from open_runs import node, run_open, seat
-from processes import assert_all_refuse, attempt, run
+from processes import assert_all_refuse, run
 from resuming import OnEvents
 from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationTrainer
 from hf_detonation.distributed.waiting import WAITS
-from hf_detonation.membership import absence, open_run
+from hf_detonation.membership import absence
 
 
 def train(at_step_two):
@@ -68,26 +67,8 @@ def die():
     train(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
-@pytest.mark.parametrize("is_open", [True, False], ids=["open", "launched"])
-def test_every_survivors_error_names_the_node_that_has_died(is_open):
-    *first, dead, last = on_three_nodes(is_open, die, may_fail=True)
+def test_under_a_launcher_every_survivors_error_names_the_node_that_has_died():
+    first, dead, last = run(die, nodes=3, may_fail=True)
     assert dead.kind == "Died"
-    assert_all_refuse([*first, last], "doctor", kind="RuntimeError")
-    # A survivor that has failed first may be named beside it.
-    named = r"from node (a or )?b" if is_open else r"node 1 \("
-    assert all(re.search(named, own.message) for own in (*first, last)), last.message
-
-
-def send_under_another_key():
-    def change_key():
-        from hf_detonation.membership.seal import MessageSeal
-
-        seal = open_run.current()._connections["small"].seal
-        seal.close = MessageSeal("another key", seat().run).close
-
-    return attempt(train, change_key)
-
-
-def test_a_message_without_the_key_is_never_used():
-    *honest, _ = run_open(send_under_another_key, sizes=[2, 1], may_fail=True)
-    assert_all_refuse(honest, "A message from node b was not the one expected", kind="RuntimeError")
+    assert_all_refuse([first, last], "doctor", kind="RuntimeError")
+    assert all("node 1 (" in own.message for own in (first, last)), last.message

@@ -7,7 +7,6 @@ from http.client import HTTPSConnection
 
 import psutil
 import pytest
-import torch
 from open_runs import KEY, coordinating, take_seats
 
 from hf_detonation.membership import keys
@@ -88,11 +87,11 @@ def test_a_call_that_is_too_long_or_unknown_is_refused(client):
 
 
 def test_a_message_opens_only_as_it_was_sealed():
-    seal, message = MessageSeal("key", "run"), torch.arange(200, dtype=torch.uint8)
+    seal, message = MessageSeal("key", "run"), bytes(range(200))
     sealed = seal.close(message, b"first")
-    assert torch.equal(seal.open(sealed, b"first"), message)
-    assert bytes(message[:16]) not in bytes(sealed)
-    altered = sealed.clone()
+    assert seal.open(sealed, b"first") == message
+    assert message[:16] not in sealed
+    altered = bytearray(sealed)
     altered[100] ^= 1
     others = MessageSeal("another key", "run"), MessageSeal("key", "another run")
     for own, text, context in [
@@ -114,21 +113,28 @@ def test_nodes_of_one_name_get_two_and_a_later_one_is_told_that_it_is_late(clien
     seats = take_seats(client, [3, 1], names=["box", "box"])
     assert seats[0].nodes == seats[1].nodes and seats[0].names == ["box", "box-2"] and sorted(seats[0].sizes) == [1, 3]
     late = Applicant(client, "late", 2, 1).wait_for_seat(print)
-    assert late.late and late.run == seats[0].run and len(client.call("status")["nodes"]) == 2
+    assert late.late and late.run == seats[0].run
+    assert [node["state"] for node in client.call("status")["nodes"]] == ["starting", "starting", "joining"]
+
+
+def beat(client, seat, **figures):
+    known = client.call("introduce", view=seat.first_view, step=0, facts={}, events=[])
+    news = {"figures": figures, "events": [], "holds": True, "leased": True, "leaves": False, "suspects": {}}
+    client.call("beat", run=seat.run, node=seat.id, view=0, news=news | {"report": None}, hold=False, **known)
 
 
 def test_the_status_joins_the_nodes_figures_and_a_new_run_can_follow_the_last(client):
     seats = take_seats(client, [2, 1])
     client.call("start_training", run=seats[0].run)
     for seat, (step, loss, share) in zip(seats, [(7, 2.0, 0.75), (8, 4.0, 0.25)], strict=True):
-        client.call("beat", node=seat.id, figures={"step": step, "loss": loss, "share": share, "max_steps": 10})
+        beat(client, seat, step=step, loss=loss, share=share, max_steps=10)
     status = client.call("status")
     assert (status["state"], status["step"], status["max_steps"], status["loss"]) == ("training", 8, 10, 2.5)
     assert [(node["name"], node["processes"], node["share"]) for node in status["nodes"]] == [
         ("a", 2, 0.75),
         ("b", 1, 0.25),
     ]
-    for seat, ending in zip(seats, ("finished", "failed with exit code 1"), strict=True):
+    for seat, ending in zip(seats, ("left", "failed with exit code 1"), strict=True):
         client.call("end", node=seat.id, ending=ending)
     assert client.call("status")["state"] == "stopped"
     assert not take_seats(client, [1])[0].late
@@ -138,7 +144,7 @@ def test_a_node_that_falls_silent_shows_so_and_is_not_waited_for():
     with coordinating(silent_seconds=1) as client:
         first, second = take_seats(client, [1, 1])
         time.sleep(1.1)
-        client.call("beat", node=first.id)
+        beat(client, first)
         assert client.call("status")["nodes"][1]["state"] == "silent"
         with pytest.raises(ValueError, match="Node b fell silent"):
             client.call("get", run=second.run, key="arrived/1")

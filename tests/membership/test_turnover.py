@@ -1,25 +1,13 @@
-"""Nodes of an open run are killed, hang, leave and join, and the others never stop."""
+"""Nodes of an open run are killed, leave and join, with every method and way in, and the others never stop."""
 
+import os
 import signal
 
-from cluster import Cluster
-from cluster_scripts import play, small_model, with_trainer
-from training import assert_trained, weights
-
-
-def assert_one_model(results):
-    assert_trained(weights(small_model()), [each["weights"] for each in results])
-
-
-def rows_by_step(nodes):
-    found = {}
-    for own in (own for node in nodes for own in node.journal if own["nodes"]):
-        found.setdefault(own["step"], []).extend(own["rows"])
-    return found
-
-
-def events(cluster):
-    return [(each["name"], each["event"]) for each in cluster.status()["events"]]
+import pytest
+from cluster import Cluster, wait_until
+from cluster_scripts import assert_learned, assert_one_model, play, with_optimizer, with_plugin, with_trainer
+from method_cases import CASES
+from training import assert_identical, rows
 
 
 def come_and_go():
@@ -41,7 +29,7 @@ def come_and_go():
         cluster.go_on(c, e, steps=6)
         results, status = cluster.finish(c, e), cluster.status()
         cluster.check_journals()
-        rows = {step: own for step, own in rows_by_step(cluster.nodes).items() if step >= left_after}
+        rows = {step: own for step, own in cluster.rows_by_step().items() if step >= left_after}
         return results, status, rows, c.log
 
 
@@ -59,3 +47,143 @@ def test_the_first_node_is_killed_two_join_and_two_leave():
     assert told == [("a", "was lost"), ("d", "joined"), ("e", "joined"), ("d", "left"), ("b", "left")]
     assert 0 < status["events"][0]["rows"] <= 12 and "snapshot" in status["events"][1]["cause"]
     assert status["state"] == "finished" and "Node a was lost after step" in log and "its connection closed" in log
+
+
+def replace_all(script, settings, sizes):
+    with Cluster(script, settings) as cluster:
+        a, b = cluster.found(*sizes[:2])
+        cluster.go_on(a, b, steps=5)
+        c = cluster.start("c", sizes[2])
+        cluster.go_on(a, b, c)
+        a.kill()
+        cluster.go_on(b, c)
+        d = cluster.start("d", sizes[3])
+        cluster.go_on(b, c, d)
+        b.signal(signal.SIGTERM)
+        assert b.wait() == 143
+        cluster.go_on(c, d)
+        results = cluster.finish(c, d)
+        cluster.check_journals()
+        assert cluster.events() == [("c", "joined"), ("a", "was lost"), ("d", "joined"), ("b", "left")]
+        assert not any("drift" in node.log for node in cluster.nodes)
+        return results, [node.journal for node in cluster.nodes]
+
+
+METHODS = [
+    "adaptive_demo, looking two steps ahead",
+    "demo at 8 bits, delayed",
+    "full with muon, delayed",
+    "random with local steps",
+    "streaming_diloco",
+    "sparseloco, delayed",
+    "muon_demo",
+]
+
+
+@pytest.mark.parametrize("name", [each for each in CASES if each != "none"] if os.environ.get("ALL") else METHODS)
+def test_a_plain_optimizer_outlives_its_founders(name):
+    results, _ = play(replace_all, with_optimizer, CASES[name], [1, 1, 1, 1])
+    assert_identical([each["weights"] for each in results])
+
+
+@pytest.mark.parametrize("settings", [{"delay": 1}, {"replicator": "striding", "rate": 0.25}], ids=str)
+def test_a_prepared_loop_outlives_its_founders_on_other_numbers_of_processes(settings):
+    results, journals = play(replace_all, with_plugin, settings, [2, 1, 3, 1])
+    assert_one_model(results)
+    assert [each["main"] for each in results].count(True) >= 1
+    assert all(sorted(each["evaluated"]) == list(range(7)) for each in results)
+    rates, taken = {}, {}
+    for own in (own for journal in journals for own in journal if own["nodes"] and own["rows"]):
+        assert rates.setdefault(own["step"], own["lr"]) == own["lr"]
+        assert taken.setdefault(own["step"], set()).isdisjoint(own["rows"])
+        taken[own["step"]].update(own["rows"])
+
+
+@pytest.mark.parametrize("settings", [{"delay": 1}, {"method": "streaming_diloco", "sync_every": 4}], ids=str)
+def test_a_trainer_outlives_its_founders(settings):
+    results, _ = play(replace_all, with_trainer, settings, [1, 1, 2, 1])
+    assert_one_model(results)
+    assert len({each["metrics"]["eval_loss"] for each in results}) == 1
+
+
+def stream():
+    import datasets
+
+    return datasets.Dataset.from_list([own | {"row": at} for at, own in enumerate(rows(200))]).to_iterable_dataset()
+
+
+def with_stream(settings):
+    return with_trainer(settings, {"accelerator_config": {"dispatch_batches": False}}, stream)
+
+
+def test_a_node_joins_a_stream_where_the_others_stand():
+    results, journals = play(replace_all, with_stream, {}, [1, 1, 1, 1])
+    assert_one_model(results)
+
+
+def count_own_steps():
+    with Cluster(with_optimizer, {}, 70, 0.02, True) as cluster:
+        (a,) = cluster.found(1)
+        cluster.go_on(a, steps=10)
+        b = cluster.start("b")
+        cluster.go_on(a, b)
+        return cluster.finish(a, b), b.log
+
+
+def test_a_late_loop_that_counts_its_own_steps_ends_with_the_runs_weights():
+    results, log = play(count_own_steps)
+    assert_learned(results)
+    assert "its further steps change nothing" in log
+
+
+def fall_below_two():
+    with Cluster(with_trainer) as cluster:
+        a, b = cluster.found(1, 1, min_nodes=2)
+        cluster.go_on(a, b)
+        b.kill()
+        wait_until(lambda: "Training pauses" in a.log, "the pause")
+        paused_at, c = a.step, cluster.start("c")
+        cluster.go_on(a, c)
+        results = cluster.finish(a, c)
+        cluster.check_journals()
+        assert c.journal[0]["step"] == paused_at + 1
+        return results
+
+
+def test_training_pauses_below_min_nodes():
+    assert_one_model(play(fall_below_two))
+
+
+def die_in(event):
+    """At the next call of that method of `Trainer`."""
+    from transformers import Trainer
+
+    setattr(Trainer, event, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def die_amid_evaluations_and_saves():
+    every_five = {"eval_strategy": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 5}
+    with Cluster(with_trainer, {}, every_five | {"save_total_limit": 2}) as cluster:
+        a, b, c, d = cluster.found(1, 1, 1, 1)
+        cluster.go_on(a, b, c, d)
+        a.order(die_in, "prediction_step")
+        cluster.go_on(b, c, d)
+        b.order(die_at_the_manifest)
+        cluster.go_on(c, d, steps=6)
+        results = cluster.finish(c, d)
+        cluster.check_journals()
+        return results
+
+
+def die_at_the_manifest():
+    from hf_detonation.checkpoint.manifest import Manifest
+
+    Manifest.encode = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_an_evaluation_and_a_save_are_done_again_without_a_node_that_dies_in_them():
+    results = play(die_amid_evaluations_and_saves)
+    assert_one_model(results)
+    for state in (each["state"] for each in results):
+        evaluated = [each["step"] for each in state.log_history if "eval_loss" in each]
+        assert evaluated[: state.global_step // 5] == list(range(5, state.global_step + 1, 5))

@@ -116,6 +116,11 @@ class Node:
         with suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
+    def order(self, function, *args, process=0):
+        """Have its script call `function(*args)` at the end of a step."""
+        torch.save((function, args), self.folder / "order")
+        os.replace(self.folder / "order", self.folder / f"order-{process}")
+
     def kill(self):
         self.signal(signal.SIGKILL)
         self.wait()
@@ -195,6 +200,9 @@ class Cluster:
         with suppress(OSError):
             return self.client.call("status")
 
+    def events(self):
+        return [(each["name"], each["event"]) for each in self.status()["events"]]
+
     def start(self, name, processes=1, start_nodes=1, min_nodes=1, args=None, disk=None):
         """`disk` is a node whose `out` folder this one has."""
         place = min(set(range(len(self._holders))) - {node.place for node in self.alive})
@@ -220,11 +228,13 @@ class Cluster:
         """They then reach each other alone."""
         self._ip(None, *(f"link set port{node.place} master island" for node in nodes))
 
-    def limit(self, mbit, places=None):
+    def limit(self, mbit, places=None, inward=False):
+        """What the nodes at those places can send, or receive."""
         for place in range(len(self._holders)) if places is None else places:
             self._ip(place, "link set link0 gso_max_size 15000")
-            rule = f"qdisc replace dev link0 root tbf rate {mbit}mbit burst {max(30000, 125 * mbit)} latency 400ms"
-            self._ip(place, rule, program="tc")
+            rule = f"root tbf rate {mbit}mbit burst {max(30000, 125 * mbit):.0f} latency 400ms"
+            device, place = (f"port{place}", None) if inward else ("link0", place)
+            self._ip(place, f"qdisc replace dev {device} {rule}", program="tc")
 
     def go_on(self, *nodes, steps=3, seconds=100):
         """Until these have taken so many more steps together, and no other has been a member of the last."""
@@ -239,9 +249,15 @@ class Cluster:
 
     def finish(self, *nodes):
         """What their scripts return, process after process."""
-        (self.folder / "last").write_text(str(max(node.step for node in nodes) + 40))
+        (self.folder / "last").write_text(str(max(node.step for node in nodes) + 20))
         os.replace(self.folder / "last", self.folder / "last step")
         return [result for node in nodes for result in node.results()]
+
+    def rows_by_step(self):
+        found = {}
+        for own in (own for node in self.nodes for own in node.journal if own["nodes"]):
+            found.setdefault(own["step"], []).extend(own["rows"])
+        return found
 
     def check_journals(self, nodes=None):
         """At every step all had the same weights, and none was left out or taken twice. Gives the last."""

@@ -8,7 +8,7 @@ import cluster
 import torch
 from accelerate import Accelerator
 from processes import run
-from training import arguments, language_model, rows, weights
+from training import arguments, assert_identical, assert_trained, language_model, rows, weights
 from transformers import PrinterCallback, TrainerCallback, default_data_collator, get_linear_schedule_with_warmup
 
 from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
@@ -38,11 +38,21 @@ def small_model():
 
 
 def obey_orders():
-    """A scenario may leave Python for a node's script to run at the end of a step."""
-    if (orders := Path(f"orders-{os.environ.get('LOCAL_RANK', 0)}")).exists():
-        text = orders.read_text()
-        orders.unlink()
-        exec(text, {"time": time, "os": os})
+    if (order := Path(f"order-{os.environ.get('LOCAL_RANK', 0)}")).exists():
+        function, args = torch.load(order, weights_only=False)
+        order.unlink()
+        function(*args)
+
+
+def assert_one_model(results):
+    """Of the scripts that train `small_model`."""
+    assert_trained(weights(small_model()), [each["weights"] for each in results])
+
+
+def assert_learned(results):
+    """Of `with_optimizer`, whose loss starts above 1."""
+    assert_identical([each["weights"] for each in results])
+    assert all(each["loss"] < 1 for each in results)
 
 
 class Journal(TrainerCallback):
@@ -110,16 +120,17 @@ def with_optimizer(settings=(), width=70, seconds=STEP_SECONDS, own_count=False)
     """Of one process. With `own_count`, the loop ends by the steps that it has taken itself."""
     torch.manual_seed(os.getpid())
     model = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Linear(width, width))
-    optimizer, taken, losses = FlexDeMo(model, lr=3e-3, weight_decay=0.1, **dict(settings)), 0, []
+    optimizer, taken = FlexDeMo(model, **{"lr": 3e-3, "weight_decay": 0.1} | dict(settings)), 0
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
     while (taken if own_count else optimizer.steps()) < cluster.last_step():
         inputs = torch.randn(16, width)
-        losses.append((model(inputs) - inputs).square().mean())
-        losses[-1].backward(), optimizer.step(), scheduler.step(), optimizer.zero_grad()
-        losses, taken = [losses[0], losses[-1].detach()], taken + 1
+        (model(inputs) - inputs).square().mean().backward()
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        taken += 1
         with optimizer.shared_weights():
             cluster.note(optimizer.steps(), weights(model).values())
         obey_orders()
         time.sleep(seconds)
     optimizer.finish()
-    return {"weights": weights(model), "loss": losses[-1].item()}
+    inputs = torch.randn(256, width)
+    return {"weights": weights(model), "loss": (model(inputs) - inputs).square().mean().item()}

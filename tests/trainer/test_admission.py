@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from open_runs import coordinating, node, run_seats, take_seats
@@ -13,6 +14,7 @@ from training import arguments, assert_trained, language_model, rows, weights
 from hf_detonation import DetonationConfig, DetonationTrainer
 from hf_detonation.membership import open_run
 from hf_detonation.membership.joining import Applicant
+from hf_detonation.membership.signs import Signs
 
 # What a node changes, and what it is then told.
 DIFFERENCES = {
@@ -23,7 +25,6 @@ DIFFERENCES = {
     "the batch": ({"settings": {"global_batch_size": 6}}, "global_batch_size"),
     "the number of rows": ({"data": (41,)}, "training rows: the run has 40"),
     "the rows": ({"data": (40, 1)}, "checksum of some training rows"),
-    "nothing": ({}, "began without it"),
 }
 
 
@@ -47,7 +48,7 @@ def try_each_difference():
     results = []
     for changes, _ in DIFFERENCES.values():
         results.append(attempt(train, **changes))
-        open_run.current()._compared.clear()  # as in a new process
+        open_run.current().facts.clear()  # as in a new process
     return results
 
 
@@ -74,9 +75,11 @@ def train_with_other_rows_on(odd):
 @pytest.mark.parametrize("odd", [0, 2])
 def test_among_founding_nodes_the_odd_one_is_turned_away_and_the_others_wait_again(tmp_path, odd):
     with coordinating() as client:
-        seats = [replace(seat, retry_file=str(tmp_path / str(seat.node))) for seat in take_seats(client, [1, 2, 1])]
+        seats = [replace(seat, folder=str(tmp_path / str(seat.node))) for seat in take_seats(client, [1, 2, 1])]
+        for seat in seats:
+            Path(seat.folder).mkdir()
         results = run_seats(seats, train_with_other_rows_on, odd, may_fail=True)
         assert client.call("status")["state"] == "waiting for nodes"
     assert_all_refuse([results.pop(-bool(odd))], "checksum of some training rows")
     assert {result.kind for result in results} == {"Died"}
-    assert {path.name for path in tmp_path.iterdir()} == {"0", "1", "2"} - {str(odd)}
+    assert [Signs(seat.folder).again.exists() for seat in seats] == [node != odd for node in range(3)]
