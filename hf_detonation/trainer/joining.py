@@ -44,6 +44,7 @@ class TrainerScript(ScriptState):
     def values(self) -> Any:
         trainer, scaler = self._trainer, self._trainer.accelerator.scaler
         trainer._training_logs.share_losses()
+        trainer._training_logs.begin()  # from the same rounded sum as the new node
         trainer.store_flos()
         state = {name: value for name, value in vars(trainer.state).items() if name in _STATE_FIELDS}
         return {

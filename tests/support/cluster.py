@@ -207,6 +207,7 @@ class Cluster:
         """`disk` is a node whose `out` folder this one has."""
         place = min(set(range(len(self._holders))) - {node.place for node in self.alive})
         (folder := self.folder / f"{name}-{next(self._numbers)}").mkdir()
+        (folder / "log").touch()
         if disk is not None:
             (folder / "out").symlink_to(disk.folder / "out")
         self.connect(node := Node(self, name, place, folder))
@@ -216,7 +217,9 @@ class Cluster:
         return node
 
     def found(self, *sizes, **options):
-        return [self.start("abcdefgh"[at], size, len(sizes), **options) for at, size in enumerate(sizes)]
+        nodes = [self.start("abcdefgh"[at], size, len(sizes), **options) for at, size in enumerate(sizes)]
+        wait_until(lambda: self.status()["state"] != "waiting for nodes", "the start")
+        return nodes
 
     def connect(self, *nodes):
         self._ip(None, *(f"link set port{node.place} master hub" for node in nodes))
