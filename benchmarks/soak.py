@@ -1,7 +1,8 @@
 """Faults at random moments, each followed by a restart: `make benchmark-soak`. Needs Linux and iproute2.
 
-Every run must end with the weights of an undisturbed one, bit for bit, and no process may hang. The seed fixes the
-faults, their victims and their steps; the moment within a step also depends on the machine.
+No process may hang. Every other run has `full_determinism`, and must end with the weights of an undisturbed one, bit
+for bit. In the rest the survivors save their last step, and the replicas must end identical. The seed fixes the faults,
+their victims and their steps; the moment within a step also depends on the machine.
 """
 
 import os
@@ -136,22 +137,32 @@ def finish(nodes, flags):
     return nodes.checksums()
 
 
+def are_trained(ends):
+    return all(own == ends[0] and own[0] != own[1] for own in ends)
+
+
 def soak(nodes, seed, wanted):
     chance, expected = random.Random(seed), {flags: finish(nodes, flags) for flags in METHODS}
-    assert all(own == ends[0] and own[0] != own[1] for ends in expected.values() for own in ends)
+    assert all(map(are_trained, expected.values()))
     faults, fired, slowest, restarts = Faults(nodes, chance), Counter(), defaultdict(float), 0
-    for runs, flags in enumerate(cycle(METHODS), 1):
+    for runs, (method, exact) in enumerate(zip(cycle(METHODS), cycle([True, False])), 1):
+        flags = f"{method} --full_determinism {exact}"
         for step in sorted(chance.sample(range(1, STEPS - SAVE_STEPS), FAULTS_PER_RUN)):
             nodes.start(flags)
             name = chance.choice(Faults.NAMES)
             fired[name] += faults.strike(name, step)
             slowest[name], restarts = max(slowest[name], faults.seconds_to_end), restarts + 1
-        if finish(nodes, flags) != expected[flags]:
+        ends = finish(nodes, flags)
+        if ends != expected[method] if exact else not are_trained(ends):
             sys.exit(f"Run {runs} ({flags}) ended with other weights. See the logs in {nodes.root}.")
-        print(f"Run {runs} ({flags}) is bit-equal; {fired.total()} faults have fired.", flush=True)
+        print(f"Run {runs} ({flags}) has the right weights; {fired.total()} faults have fired.", flush=True)
         if fired.total() >= wanted:
             break
-    print(f"\n{fired.total()} faults fired in {restarts} restarts of {runs} runs. All runs are bit-equal; none hung.\n")
+    print(f"\n{fired.total()} faults fired in {restarts} restarts of {runs} runs. All ended right, and none hung.")
+    said = "".join((nodes.root / f"log{rank}").read_text() for rank in range(0, len(nodes.workers), SHARDS))
+    for outcome in ("This replica has saved", "its shard is missing", "a part of the weights", "could not be saved:"):
+        print(f'Replicas that said "{outcome}": {said.count(outcome)}')
+    print()
     print(f"| Fault | Fired | Longest until all had ended, s (the timeout is {TIMEOUT_SECONDS}) |\n|---|---|---|")
     for name in Faults.NAMES:
         print(f"| {name.replace('_', ' ').capitalize()} | {fired[name]} | {slowest[name]:.1f} |")

@@ -19,7 +19,8 @@ The keys of the manifest:
 - `id` is the time of the save in nanoseconds, raised if needed to be later than that of the checkpoints beside it.
 - `replicas` and `shard_size` give the layout. If the replicas are unequal, `shard_sizes` gives the size of each, and
   `shard_size` the largest.
-- `launches` lets a restarted command recognise its own checkpoints.
+- `launches` lets a restarted command recognise its own checkpoints. Replicas that have lost each other save a
+  checkpoint each, as runs of one replica. Those that hold the same shared state share an entry `fellows ...`.
 - `tensors` gives, by name, the shape, whether it is sharded, whether it is trained, and all its names if it is tied.
 - `frozen` gives, by name, a fingerprint of each frozen weight that is left out. Resuming on other frozen weights is an
   error, or a warning if less than half of them differ.
@@ -63,19 +64,21 @@ A save commits in three steps, so that an interrupted one never harms an earlier
 
 from .choosing import Choice, choose
 from .files import Damaged
-from .manifest import Manifest, is_ours
+from .manifest import FELLOWS, Manifest, is_ours
 from .reading import Checkpoint
 from .rotation import inspect, never_finished, rotate, survey
 from .snapshot import Run
-from .writing import save, shelter
+from .writing import claim, save, shelter
 
 __all__ = [
+    "FELLOWS",
     "Checkpoint",
     "Choice",
     "Damaged",
     "Manifest",
     "Run",
     "choose",
+    "claim",
     "inspect",
     "is_ours",
     "never_finished",

@@ -1,16 +1,17 @@
 """All processes agree on the checkpoint to resume from, and on whose saved state each replica takes."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from . import files
 from .disk_history import DiskHistory
 from .files import Damaged, Missing
-from .manifest import NAME, Manifest, is_ours
+from .manifest import FELLOWS, NAME, Manifest, is_ours
 from .rotation import inspect, never_finished, number_of, survey
 
 
@@ -109,7 +110,22 @@ def choose(
             f"Resuming from {best.folder}, since a later checkpoint is not whole on every node: {_listed(problems)}.",
             stacklevel=2,
         )
-    return best
+    return best and _with_fellows(topology, path, found, best)
+
+
+def _with_fellows(topology: Topology, path: Path, found: Mapping[str, Any], best: Choice) -> Choice:
+    """Each replica that has saved the same state by itself takes its own copy, and so keeps its momentum."""
+    fellowship = {each for each in best.manifest.launches if each.startswith(FELLOWS)}
+    if not fellowship:
+        return best
+    fellows = {n: each for n, each in found.items() if isinstance(each, Manifest) and fellowship & {*each.launches}}
+    name, manifest = next(iter(fellows.items()), (None, best.manifest))
+    folder, problem = (best.folder, f"{best.folder} is missing") if name is None else (path / name, None)
+    choice = _examine(topology, folder, manifest, problem, (), (-1, False))
+    ids = [own for (own,) in topology.link.gather_numbers([manifest.id])]
+    held = [None if source is None else own for source, own in zip(choice.sources, ids, strict=True)]
+    owns_state = [own is not None and held.index(own) == replica for replica, own in enumerate(held)]
+    return replace(choice, owns_state=owns_state, problems=[])
 
 
 _WAYS_OUT = (

@@ -13,6 +13,7 @@ from .files import Damaged, Entry, inside, verify
 FORMAT_VERSION = 2
 NAME = "manifest.json"
 SHARD_FILES = "replica-*-shard-*"
+FELLOWS = "fellows "
 STAGING = ".unfinished-"
 REPLACED = "replaced"
 _MOST_BYTES = 1 << 26

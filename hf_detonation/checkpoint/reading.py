@@ -23,6 +23,7 @@ from ..optimizer.state_kinds import is_private
 from . import changes, new_rates
 from .choosing import Choice
 from .files import Damaged
+from .manifest import FELLOWS
 from .model_facts import compare_models, describe_models
 from .shards import Layout, SavedReplica
 from .snapshot import Run, state_key
@@ -275,9 +276,13 @@ class Checkpoint:
     def _warn_unless_exact(self) -> None:
         choice, saved, layout = self._choice, self._manifest.layout, self._topology.shard_sizes
         newcomers = [index for index, owns in enumerate(choice.owns_state) if not owns]
-        dropped = len(saved) - sum(choice.owns_state)
+        dropped = max(len(saved) - sum(choice.owns_state), 0)
+        alone = any(each.startswith(FELLOWS) for each in self._manifest.launches)
         notes = {
-            f"It was saved by {describe_layout(saved)}, and there are now {describe_layout(layout)}.": saved != layout,
+            "It was saved by the replicas that were left after a failure.": alone,
+            f"It was saved by {describe_layout(saved)}, and there are now {describe_layout(layout)}.": (
+                saved != layout and not alone
+            ),
             f"Replicas {newcomers} have no saved state of their own, and start with zero momentum.": newcomers,
             f"Replicas {self._chain[1:]} get the weights from replica {self._chain[0]}, over the link.": self._chain[
                 1:

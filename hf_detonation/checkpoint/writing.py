@@ -104,6 +104,20 @@ def save(
                 path.unlink(missing_ok=True)
 
 
+def claim(folder: Path, since: int) -> bool:
+    """Of replicas that share a disk and cannot reach each other, one may save in `folder`: the first to call this.
+
+    None may if it holds a checkpoint that is later than the time `since`.
+    """
+    try:
+        (folder / f"{STAGING}claim-{since}").mkdir(parents=True)
+    except FileExistsError:
+        return False
+    if is_saved := isinstance(found := inspect(folder), Manifest) and found.id > since:
+        shutil.rmtree(folder / f"{STAGING}claim-{since}", ignore_errors=True)
+    return not is_saved
+
+
 def shelter(topology: Topology, folder: Path) -> None:
     """Ahead of a script's own code that writes in `folder`, and may overwrite an earlier save's model files in place.
 

@@ -71,13 +71,18 @@ def explained(peers: str, every_error: bool = False) -> Iterator[None]:
         yield
     except RuntimeError as error:
         lost = every_error or isinstance(error, dist.DistError | NoAnswer) or _GLOO_ERROR.search(str(error))
-        if not lost or _ADVICE in str(error):
+        if not lost or is_silence(error):
             raise
         if isinstance(error, NoAnswer):
             raise RuntimeError(f"{error} {_ADVICE}") from error
         # Amid other work, the wait may have been one of FSDP's inside the node.
         absent = WAITS.name_absent(peers) if peers != THIS_NODE and WAITS.since is not None else ""
         raise RuntimeError(f"No answer from {peers}. {absent}{_ADVICE} The cause: {error}") from error
+
+
+def is_silence(error: Exception) -> bool:
+    """Whether it is one that `explained` has raised."""
+    return _ADVICE in str(error)
 
 
 def silence_warning(absent: str, seconds: float) -> str:

@@ -88,6 +88,13 @@ def connect_lane(topology: Topology, timeout_seconds: float, lane: str) -> Topol
     return _connect_topology(topology.world, topology.replica_ranks, timeout_seconds, lane)
 
 
+def connect_replica(topology: Topology, timeout_seconds: float, lane: str) -> Channel:
+    """The same replica, in the group of another lane. Every process must call this."""
+    replica = _connect(topology.replica_ranks, THIS_NODE, timeout_seconds, lane)
+    forget_addresses(topology.world)
+    return replica
+
+
 def start_training() -> None:
     """A launcher's world is fixed from the start."""
 

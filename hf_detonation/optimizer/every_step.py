@@ -50,6 +50,10 @@ class EveryStep(Schedule):
             self._note_guesses(self._ahead)
             self.updater.note_change()
 
+    def go_back(self) -> None:
+        super().go_back()
+        self._guessed_at = None  # it may rest on an exchange that is given up
+
     def finish(self) -> None:
         self.keep_edits()
         self._guessed_at = None

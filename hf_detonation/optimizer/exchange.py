@@ -56,6 +56,15 @@ class Sending:
     def send(self, buckets: int | None = None) -> None:
         self.transfers.extend(islice(self.unsent, buckets))
 
+    def has_arrived(self, buckets: int) -> bool:
+        """Whether all its `buckets` have, and none has failed."""
+        if len(self.transfers) + (self.first is not None) < buckets:
+            return False
+        try:
+            return all(each.has_arrived() and each.wait() is not None for each in self.transfers)
+        except RuntimeError:
+            return False
+
 
 class Exchange:
     def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology) -> None:

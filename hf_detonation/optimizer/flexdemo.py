@@ -137,7 +137,7 @@ class FlexDeMo(torch.optim.Optimizer):
         topology, schedule = self._plan()
         share = self._share or Share.by_processes(topology)
         weights = Weights.of(share, topology.link.size)
-        with self._meter.measuring(topology, schedule, steps=1):
+        with schedule.changing(), self._meter.measuring(topology, schedule, steps=1):
             parameters = [param.tensor for param in schedule.params]
             gradients = [local_gradient(parameter) for parameter in parameters]
             finite = schedule.kernel.all_finite([gradient for gradient in gradients if gradient is not None])
@@ -248,7 +248,7 @@ class FlexDeMo(torch.optim.Optimizer):
             schedule.step([None] * len(schedule.params), dropped=False, weights=Weights())
             self._meter.steps += 1
         elif call != Call.PAUSE:
-            with self._meter.measuring(topology, schedule, steps=0):
+            with schedule.changing(), self._meter.measuring(topology, schedule, steps=0):
                 schedule.finish()
             schedule.repair_drift(range(len(schedule.params)))
             self._meter.tally(topology, schedule)

@@ -1,6 +1,6 @@
 """Where a run stands in its schedule: all that affects the next step, apart from the parameters' own state."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..compression.wire import Report
@@ -61,6 +61,11 @@ class Progress:
     @property
     def unfinished(self) -> bool:
         return bool(self.pending) or any(self.unsent)
+
+    def copy(self) -> "Progress":
+        """It shares its pending exchanges, and the count of dropped gradients, with this one."""
+        lists: dict[str, Any] = {name: list(own) for name, own in vars(self).items() if isinstance(own, list)}
+        return replace(self, **lists)
 
     def abandon(self) -> None:
         """The other nodes will finish what is under way."""

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +42,9 @@ class Schedule(ABC):
         self.updater = Updater(params, topology, terms.threads if terms else None)
         self.repairs = 0
         self._drifted = False
+        self.is_torn = False
+        """Whether a call that failed had begun to change the shared weights."""
+        self._before: Progress | None = None
         self.weights = Weights.of(Share.by_processes(topology), topology.link.size)
         """Of the latest step."""
         kind: Callable[..., Exchange] = partial(NodeExchange, sizes=terms.sizes) if terms else Exchange
@@ -47,6 +52,30 @@ class Schedule(ABC):
             kind({number: params[number] for number in fragment}, kernel, topology)
             for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1))
         ]
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around each call that may fail for want of the other replicas."""
+        self._before, self.is_torn = self.progress.copy(), False
+        yield
+        self._before, self.is_torn = None, False
+
+    def go_back(self) -> None:
+        """To before a call that failed, unless that is torn. The private state keeps what the call did to it."""
+        vars(self.progress).update(vars(self._before or self.progress))
+
+    def arrived_pending(self) -> int:
+        """How many of the exchanges in flight, from the first on, are here in full. It does not wait."""
+        whole = (
+            each.sending is None or each.sending.has_arrived(len(self.exchanges[each.fragment].buckets))
+            for each in self.progress.pending
+        )
+        return len(list(takewhile(bool, whole)))
+
+    def keep_pending(self, count: int) -> int:
+        """Gives how many it has given up."""
+        given_up, self.progress.pending = self.progress.pending[count:], self.progress.pending[:count]
+        return len(given_up)
 
     def step(self, gradients: Gradients, dropped: bool, weights: Weights) -> None:
         """Gradients that are `dropped` count as zero."""
@@ -137,6 +166,7 @@ class Schedule(ABC):
         """Update `shards` along the result of an exchange."""
         exchange = self.exchanges[pending.fragment]
         news = self._loaded_news(pending) if pending.sending is None else exchange.read_notes(pending.sending)
+        self.is_torn = True
         exchange.marks.take(news, shards)
         with exchange.bands.updating(shards, self.kernel) as segments:
             if pending.sending is not None:

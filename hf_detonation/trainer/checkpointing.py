@@ -37,25 +37,18 @@ class Checkpointing:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
         root, name = trainer_internals.output_dir(trainer), f"{PREFIX}{state.global_step}"
         trainer.store_flos()
-        values = self._values(position, rows_per_batch)
-        with shared_weights(trainer.optimizer):
-            model_files = ModelFiles(torch_internals.uncompiled(trainer.model), self._topology.replica)
-
-        def write(folder: Path) -> None:
-            model_files.write(folder)
-            if (processor := trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)) is not None:
-                processor.save_pretrained(folder)
-            state.save_to_json(os.fspath(folder / STATE_FILE))
-
-        run = run_of(trainer, model_files.left_out)
-        checkpoint.save(self._topology, root / name, run, values, write, self._launch.names)
-        set_random_state(values["random"], args.device)
+        self._write(self._topology, self._values(position, rows_per_batch), self._launch.names)
         self.saved_step = state.global_step
         if args.push_to_hub and args.hub_strategy != "end":
             trainer_internals.push_checkpoint(trainer, root / name)
         keep = {name, Path(state.best_model_checkpoint or name).name}
         spare_after = state.global_step if self.resumed else None
         checkpoint.rotate(self._topology.world, root, PREFIX, args.save_total_limit, keep, spare_after)
+
+    def save_alone(self, alone: Topology, batches: Any, earlier: dict[str, Any], fellowship: str) -> None:
+        """As if this replica were the whole run. `earlier` values replace the present ones."""
+        values = self._values(batches.position, batches.rows_per_batch) | earlier
+        self._write(alone, values, [*self._launch.names, f"{checkpoint.FELLOWS}{fellowship}"])
 
     def note_if_best(self) -> None:
         """Before a save: the best step may be one that is never saved."""
@@ -76,6 +69,21 @@ class Checkpointing:
             warnings.warn(f"The model keeps its last weights, as the best cannot be loaded. {problem}", stacklevel=2)
         else:
             checkpoint.Checkpoint(self._topology, choice).restore_weights(run)
+
+    def _write(self, topology: Topology, values: dict[str, Any], launches: list[str]) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        with shared_weights(trainer.optimizer):
+            model_files = ModelFiles(torch_internals.uncompiled(trainer.model), topology.replica)
+
+        def write(folder: Path) -> None:
+            model_files.write(folder)
+            if (processor := trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)) is not None:
+                processor.save_pretrained(folder)
+            state.save_to_json(os.fspath(folder / STATE_FILE))
+
+        folder = trainer_internals.output_dir(trainer) / f"{PREFIX}{state.global_step}"
+        checkpoint.save(topology, folder, run_of(trainer, model_files.left_out), values, write, launches)
+        set_random_state(values["random"], trainer.args.device)
 
     def _values(self, position: DataPosition, rows_per_batch: float) -> dict[str, Any]:
         trainer, scaler = self._trainer, self._trainer.accelerator.scaler

@@ -35,6 +35,12 @@ class TrainingLogs:
         self._losses[step], self._shares[step] = self._losses.get(step, 0) + loss.detach().float(), self._counts.share
         return loss
 
+    def forget_step(self) -> None:
+        """The present one will be taken again."""
+        own, loss = trainer_internals.losses_of(self._trainer), self._losses.get(self._trainer.state.global_step, 0)
+        rest = own.unlogged_sum - torch.as_tensor(loss).nan_to_num(0, 0, 0).item()
+        trainer_internals.set_losses(self._trainer, own._replace(unlogged_sum=rest))
+
     def share_losses(self) -> None:
         """Give every process the run's own sum of the losses since the last log. A collective."""
         trainer, own = self._trainer, trainer_internals.losses_of(self._trainer)

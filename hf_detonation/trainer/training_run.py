@@ -30,6 +30,7 @@ from .integrations import Integration
 from .joining import TrainerScript, weigh_own_checkpoint
 from .node_logs import NodeLogs
 from .preemption import Preemption
+from .rescue import Rescue, rescuing
 from .restarts import Launch
 from .resuming import Resumption, choose_checkpoint
 from .split_batches import SplitBatches
@@ -50,6 +51,7 @@ class TrainingRun(TrainerCallback):
         self._open_run, self._flags = open_run.current(), ControlFlags(topology)
         self._node_logs = self._open_run and NodeLogs(topology, self._open_run.roster)
         self._script: TrainerScript | None = None
+        self._rescues: list[Rescue] = []
         self._between_steps = bool(self._open_run and self._open_run.is_arriving)
         self._resumption: Resumption | None = None
         """Until the saved epoch is entered again."""
@@ -68,7 +70,7 @@ class TrainingRun(TrainerCallback):
             handler.callbacks.insert(0, self._node_logs)
         quiet = self._node_logs.unprinted(handler.callbacks) if self._node_logs else nullcontext()
         try:
-            with self._preemption.watching(), explained(EVERYONE), quiet:
+            with self._preemption.watching(), rescuing(self._rescues), explained(EVERYONE), quiet:
                 choose = partial(choose_checkpoint, args, self._topology, self._launch, asked)
                 if self._open_run and self._open_run.is_arriving:
                     weigh_own_checkpoint(self._open_run, self._launch, choose)
@@ -119,6 +121,8 @@ class TrainingRun(TrainerCallback):
             self._resumption.begin()
         self._logs.begin()
         FIGURES.begin(self._trainer.state.global_step, self._trainer.state.max_steps)
+        if Rescue.applies(self._trainer, self._topology):
+            self._rescues.append(Rescue(self._trainer, self._topology, self._checkpointing, self._batches))
         if self._open_run and (flexdemo := flexdemo_in(self._trainer.optimizer)):
             sigterm, save = self._preemption.sigterm, self._save_before_stopping
             flexdemo._script = self._script = TrainerScript(self._trainer, self._batches, self._flags, sigterm, save)
@@ -150,6 +154,8 @@ class TrainingRun(TrainerCallback):
     def _fetch(self, *args: Any) -> Any:
         if self._script and self._between_steps:
             self._pass_boundary(self._script)
+        for rescue in self._rescues:
+            rescue.mark()
         began = WAITS.busy_clock()
         fetched = self._batches.fetch(*args)
         FIGURES.note_data(WAITS.busy_clock() - began)

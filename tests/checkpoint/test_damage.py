@@ -120,7 +120,7 @@ def die_amid_the_last_save(root, victim, suffix):
         stock(source, target)
 
     os.replace = replace
-    return train(disk(root), save_total_limit=1)
+    return train(disk(root), save_total_limit=1, full_determinism=True)  # so that the survivors save nothing
 
 
 @pytest.mark.parametrize(("victim", "suffix"), [(3, ".safetensors"), (0, "config.json")])

@@ -24,13 +24,13 @@ def train_through_faults(root):
             assert os.getpgid(0) == os.getpid()  # the launcher gives each worker a group of its own
             os.killpg(0, signal.SIGTERM)
 
-    changes = {"dataloader_num_workers": 1, "use_cpu": True, "ddp_timeout": 60}
+    changes = {"dataloader_num_workers": 1, "use_cpu": True, "ddp_timeout": 60, "full_determinism": True}
     result = train(disk(root), callbacks=[OnEvents(substep_end=fault)], **changes)
     torch.save((attempt, result.steps, result.weights), root / f"result{rank()}")
 
 
 @pytest.mark.timeout(500)
-def test_two_launchers_restart_the_same_command_to_the_same_bits(tmp_path):
+def test_with_full_determinism_two_launchers_restart_the_same_command_to_the_same_bits(tmp_path):
     straight = run(train_on_own_disk, tmp_path / "straight", None, None, {"dataloader_num_workers": 1}, nodes=2)
     flags = ["--num_processes", 2, "--main_process_port", free_port(), "--max_restarts", 2]
     succeed(
