@@ -46,6 +46,9 @@ benchmark-gpu: .venv/has-benchmarks
 benchmark-open: .venv/has-open
 	$(BIN)/python benchmarks/open_runs.py $(FLAGS)
 
+benchmark-turnover benchmark-open_soak: benchmark-%: .venv/has-dev
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/support $(BIN)/python benchmarks/$*.py $(FLAGS)
+
 benchmark-recipes: .venv/has-dev
 	$(BIN)/python benchmarks/recipes.py $(FLAGS)
 

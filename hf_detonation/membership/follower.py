@@ -54,7 +54,8 @@ class Follower:
         self._answers: SimpleQueue[tuple[Peer, Header, np.ndarray]] = SimpleQueue()
         self._lock, self._chance = threading.Lock(), random.Random()
         self._attempts, self._copied, self._replayed = 0, 0, 0
-        self._last_trouble, self._alone_since = "", time.monotonic()
+        self._last_trouble = ""
+        self._alone_since = self._answered = time.monotonic()
         self._forget()
         presence.handlers["answer"] = lambda *answer: self._answers.put(answer)
 
@@ -73,10 +74,12 @@ class Follower:
 
     def recall(self, nbytes: int) -> Mapping[str, np.ndarray] | None:
         """The next commit. Without it, this node's state is no longer the run's."""
-        history = self._history
+        history, began = self._history, time.monotonic()
         while history.whole:
             with self._lock:
-                if (commit := self._commits.pop(history.commits, None)) is None:
+                if time.monotonic() - max(began, self._presence.patience.woke) > self._presence.timeout_seconds:
+                    self._start_over("an exchange that it needs has not come")
+                elif (commit := self._commits.pop(history.commits, None)) is None:
                     try:
                         self._guarded(self._fetch, None)
                     except (RunOver, TurnedAway, TimeoutError):  # the next event raises it again
@@ -142,6 +145,7 @@ class Follower:
             self._enter()
             return False
         self._source, self._asked = self._chance.choice([each for each in fit if each.id in holders] or fit), False
+        self._answered = time.monotonic()
         return True
 
     def _is_fit(self, peer: Peer) -> bool:
@@ -200,10 +204,13 @@ class Follower:
         try:
             peer, header, body = self._answers.get(timeout=5 * _POLL_SECONDS)
         except Empty:
+            if time.monotonic() - max(self._answered, self._presence.patience.woke) > self._presence.timeout_seconds:
+                raise ValueError(f"none has come for {self._presence.timeout_seconds:.0f} s") from None
             return None
         if peer is not self._source:
             return None
-        self._presence.catching_up = True
+        self._answered = time.monotonic()
+        self._presence.catching_up |= header["what"] != "history" or bool(header["calls"] or header["commits"])
         if header["what"] == "not me":
             self._declined.add(peer.id)
             if self._download is not None:
@@ -216,7 +223,7 @@ class Follower:
         source, download = self._source, self._download
         assert source is not None
         if not self._asked:
-            self._asked = True
+            self._asked, self._answered = True, time.monotonic()
             source.send({"kind": "ask", **request})
         for offset in download.to_ask_for() if download else ():
             source.send({"kind": "pull", "offset": offset, "near": self._hurried and self._how()})
@@ -240,7 +247,8 @@ class Follower:
             self._download, self._replayed = Download(header, self._path), 0
             self._copied = self._download.size
             self._tell(f"copying a snapshot of {self._copied / 1e6:,.1f} MB from node {source.name}", True)
-        return None
+            return None
+        raise ValueError("it is not the one expected")
 
     def _judge_download(self, download: Download) -> None:
         rate, needed = download.bytes_per_second, float(download.offer["bytes_per_second"])
@@ -268,10 +276,10 @@ class Follower:
         assert source is not None
         while first in self._commits:
             first += 1
-        # With commits in stock, one beyond all that there are asks for none.
-        wanted = first if first == self._history.commits else 1 << 62
+        wanted = first if first == self._history.commits else None  # it has some in stock
         near = calls is not None and (self._hurried or (bool(self._gaps) and self._gaps[-1][2] <= _NEAR_CALLS))
         source.send({"kind": "recall", "calls": calls, "commits": wanted, "near": near and self._how()})
+        self._answered = time.monotonic()
         while (answer := self._answer()) is None:
             if self._source is None or not self._is_fit(source):
                 return
@@ -279,7 +287,7 @@ class Follower:
         if header["what"] == "forgotten":
             return self._start_over("the run has gone further than its history reaches")
         start = 0
-        for number, (before, senders, size) in enumerate(header["commits"], wanted):
+        for number, (before, senders, size) in enumerate(header["commits"], first):
             bodies = [body[start + place * size :][:size] for place in range(len(senders))]
             self._commits[number] = Commit(str(before), dict(zip(map(str, senders), bodies, strict=True)))
             start += size * len(senders)

@@ -17,7 +17,7 @@ from .peer import Peer
 from .presence import Presence
 
 PART_BYTES = 120 << 10
-_BATCH_BYTES = 1 << 22
+_BATCH_BYTES, _MOST_AHEAD = 1 << 22, 1 << 16
 # The run's own payloads go first, for at most this long at a time.
 _YIELDING_SECONDS = 0.5
 
@@ -119,8 +119,11 @@ class Source:
         history = self._history
         self.tidy(done=peer.id)
         self._admit_if_near(peer, header)
-        first = history.calls if header["calls"] is None else _whole(header["calls"], 0, 1 << 62)
-        if (found := history.since(first, _whole(header["commits"], 0, 1 << 62), _BATCH_BYTES)) is None:
+        first = history.calls if header["calls"] is None else _whole(header["calls"], 0, history.calls + _MOST_AHEAD)
+        # Another member may have had a little more, but the commits in flight are few.
+        wanted = None if header["commits"] is None else _whole(header["commits"], 0, history.commits + _MOST_AHEAD)
+        found = history.since(first, *((history.commits, 0) if wanted is None else (wanted, _BATCH_BYTES)))
+        if found is None:
             peer.send({"kind": "answer", "what": "forgotten"})
             return
         calls, commits = found

@@ -20,8 +20,8 @@ from .callbacks import flexdemo_in
 from .checkpointing import PREFIX, Checkpointing
 from .split_batches import SplitBatches
 
-# The processes of a replica find that a peer has gone at nearly the same time, or one waits in FSDP for ever.
-_MEETING_SECONDS = 15.0
+# A process hears of the failure when its own peer ends, and that one's launcher may take 30 s to kill it.
+_MEETING_SECONDS = 45.0
 
 
 class _Mark(NamedTuple):

@@ -7,6 +7,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -231,6 +232,9 @@ class Cluster:
         """They then reach each other alone."""
         self._ip(None, *(f"link set port{node.place} master island" for node in nodes))
 
+    def is_cut(self, node):
+        return "master island" in subprocess.check_output(["ip", "link", "show", f"port{node.place}"], text=True)
+
     def limit(self, mbit, places=None, inward=False):
         """What the nodes at those places can send, or receive."""
         for place in range(len(self._holders)) if places is None else places:
@@ -279,9 +283,10 @@ class Cluster:
         return [f"port{place}" for place in range(len(self._holders))]
 
     def _tail(self, node):
-        text, _, stacks = node.log.partition("Thread 0x")
-        current = [each[:2500] for each in f"Thread 0x{stacks}".split("\n\n") if "Current" in each or "fork" in each]
-        return "\n".join([text[-3500:], *current[-2:]])
+        """The end of its log, and where its main threads stand."""
+        text, *stacks = re.split("(?:Current t|T)hread 0x", node.log)
+        places = ["\n".join(re.findall("hf_detonation/.*", each)[:8]) for each in stacks if " in _work" in each]
+        return "\n\n".join([text[-3500:], *places])
 
     def _ip(self, place, *commands, program="ip"):
         inside = [] if place is None else ["nsenter", f"--target={self._holders[place].pid}", "--net"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -17,30 +18,26 @@ def die(*unused):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def shared_weights_at(step, found):
-    def look(state, model, optimizer, **unused):
-        if state.global_step == step:
-            with optimizer.shared_weights():
-                found.update(weights(model))
-
-    return look
-
-
 def die_in_step_eight(root, settings, victim, shared_disk=False):
-    def fault(state, **unused):
-        if state.global_step == 7:
-            torch.save(found, root / f"weights{rank()}")
-            if rank() == victim:
-                die()
+    def keep(state, model, optimizer, **unused):
+        with optimizer.shared_weights():
+            torch.save(weights(model), root / f"weights{rank()}")
 
-    found = {}
-    callbacks = [OnEvents(step_end=shared_weights_at(7, found), step_begin=fault)]
+    def fault(state, **unused):
+        if (state.global_step, rank()) == (7, victim):
+            time.sleep(0.2)  # amid its compute, when all that it has sent has arrived
+            die()
+
+    callbacks = [OnEvents(step_end=keep, step_begin=fault)]
     train(root / "all" if shared_disk else disk(root), None, settings, callbacks)
 
 
 def resume(root, settings, shared_disk=False):
-    found = {}
-    callbacks = [OnEvents(train_begin=shared_weights_at(7, found))]
+    def look(state, model, optimizer, **unused):
+        with optimizer.shared_weights():
+            found.update(weights(model))
+
+    found, callbacks = {}, [OnEvents(train_begin=look)]
     return found, train(root / "all" if shared_disk else disk(root), True, settings, callbacks)
 
 
@@ -49,12 +46,13 @@ def resume(root, settings, shared_disk=False):
 )
 def test_a_restart_goes_on_from_the_survivors_last_step(tmp_path, settings, victim):
     layout, first = {"nodes": 2, "per_node": 2}, victim - victim % 2
+    step = 7 + settings.get("delay", 0)  # whose exchange is not waited for
     failures = run(die_in_step_eight, tmp_path, settings, victim, may_fail=True, **layout)
     assert_all_refuse([failures[victim ^ 1]], "Step 7 could not be saved", "shard is missing", kind="RuntimeError")
-    assert_all_refuse(failures[2 - first :][:2], "No answer", "has saved step 7 in", kind="RuntimeError")
+    assert_all_refuse(failures[2 - first :][:2], "No answer", f"has saved step {step} in", kind="RuntimeError")
     resumed, results = zip(*run(resume, tmp_path, settings, **layout), strict=True)
     assert_identical([torch.load(tmp_path / f"weights{2 - first}"), *resumed])
-    assert all(each.steps == [8, 9, 10] and "left after a failure" in each.said for each in results)
+    assert all(each.steps == [*range(step + 1, 11)] and "left after a failure" in each.said for each in results)
     assert_trained(resumed[0], [each.weights for each in results])
     assert [each["step"] for each in results[0].history if "loss" in each] == [5, 10]
 
