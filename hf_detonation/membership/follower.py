@@ -137,16 +137,20 @@ class Follower:
             raise RunOver("finished")
         if presence.view is not None and source is not None and not self._history.whole:
             self._start_over(f"its source, node {source.name}, has gone")
-        with presence.lock:
-            fit = [each for each in presence.peers.values() if self._is_fit(each) and each.id not in self._declined]
-            holders = presence.view["holders"] if presence.view else ()
-        if not fit:
+        if not (candidates := self._candidates()):
             self._declined.clear()
             self._enter()
             return False
-        self._source, self._asked = self._chance.choice([each for each in fit if each.id in holders] or fit), False
+        self._source, self._asked = self._chance.choice(candidates), False
         self._answered = time.monotonic()
         return True
+
+    def _candidates(self) -> list[Peer]:
+        """A node may have become a member since the view was made."""
+        presence = self._presence
+        with presence.lock:
+            fit = [each for each in presence.peers.values() if self._is_fit(each) and each.id not in self._declined]
+            return [each for each in fit if presence.view and each.id in presence.view["holders"]] or fit
 
     def _is_fit(self, peer: Peer) -> bool:
         return self._presence.peers.get(peer.id) is peer and peer.id not in self._presence.suspects and not peer.goodbye
@@ -284,8 +288,10 @@ class Follower:
             if self._source is None or not self._is_fit(source):
                 return
         header, body = answer
-        if header["what"] == "forgotten":
-            return self._start_over("the run has gone further than its history reaches")
+        if header["what"] == "forgotten":  # a member that has been there for longer may remember
+            self._declined.add(source.id)
+            self._source = None
+            return None if self._candidates() else self._start_over("the run has gone further than its history reaches")
         start = 0
         for number, (before, senders, size) in enumerate(header["commits"], first):
             bodies = [body[start + place * size :][:size] for place in range(len(senders))]

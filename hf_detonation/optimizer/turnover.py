@@ -135,6 +135,7 @@ class Turnover:
 
         round, members = self._rounds[-1], self._roster.members
         if round.outcome().out:
+            self._roster.step_aside()
             self.pass_boundary()
             return None if call == Call.STEP else self._again(call)
         elders = [each for each in members[: members.index(self._roster.own)] if each.cohort != self._roster.own.cohort]

@@ -17,7 +17,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 import torch
@@ -270,8 +270,8 @@ class Cluster:
         """At every step all had the same weights, and none was left out or taken twice. Gives the last."""
         weights = {}
         for node in nodes or self.nodes:
-            steps = [own["step"] for own in node.journal]
-            assert steps == sorted(set(steps)), f"node {node.name} has gone back"
+            for own, later in pairwise(node.journal):
+                assert own["step"] < later["step"], f"node {node.name} has gone from {own} to {later}\n{node.log}"
             for own in node.journal:
                 assert weights.setdefault(own["step"], own["weights"]) == own["weights"], f"{node.name} differs: {own}"
         assert sorted(weights) == list(range(min(weights), max(weights) + 1)), "a step is missing"
