@@ -9,6 +9,7 @@ import signal
 import time
 from argparse import ArgumentParser
 from collections import Counter
+from importlib import import_module
 from itertools import count, cycle
 
 import network
@@ -131,6 +132,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the number of the first run")
     arguments = parser.parse_args()
     network.isolate()
+    import_module("preload")  # so that a new node has nothing left to import
     hasten(arguments.haste)
     fired, steps, returns = Counter(), 0, 0
     for number, (script, settings) in enumerate(cycle(RUNS)):

@@ -8,7 +8,8 @@ import statistics
 import tempfile
 import threading
 import time
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
+from importlib import import_module
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -170,6 +171,7 @@ def run_open(arguments, seed, seconds_per_row, kills):
             (victim := nodes.pop(0)).kill()
             nodes.append(cluster.start(f"n{step}", args=(*script, arguments.start_seconds)))
             ended[victim] = started[nodes[-1]] = time.monotonic()
+        nodes[0].wait(1000)
         (loss,) = {own for node in nodes for own in node.results()}
         cluster.check_journals()
         first, last = cluster.nodes[0].journal[4]["time"], nodes[0].journal[-1]["time"]
@@ -216,7 +218,7 @@ def run_launched(arguments, seconds_per_row, kills):
 
 def churn(arguments):
     kills, pace, found = range(KILL_STEPS, arguments.steps - KILL_STEPS + 1, KILL_STEPS), arguments.seconds_per_row, []
-    rows, seconds, *_ = run_open(arguments, 0, pace, ())
+    rows, seconds, *_ = run_open(Namespace(steps=60), 0, pace, ())
     rate = rows / seconds
     for seed in range(arguments.seeds):
         (rows, ready, running, loss), calm = run_open(arguments, seed, pace, kills), run_open(arguments, seed, 0, ())[3]
@@ -259,6 +261,7 @@ def main():
     parser.add_argument("--start_seconds", type=float, default=5, help="until a new node's script trains")
     arguments = parser.parse_args()
     network.isolate()
+    import_module("preload")  # so that a new node has nothing left to import
     parts = pauses, lambda: loaded_link(120), joining, lambda: churn(arguments), lambda: flat(200)
     for name, part in zip(PARTS, parts, strict=True):
         if name in arguments.only:

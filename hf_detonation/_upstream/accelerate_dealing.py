@@ -1,13 +1,16 @@
 """Accelerate deals a loader's batches to the processes as it prepares it. In an open run those change later."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import wrapt
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, IterableDatasetShard
 from torch.utils.data import IterableDataset
 
-_GOLDEN = 0.618034
+from .patching import replace_method
+
+_GOLDEN, _EPOCHS_APART = 0.618034, 1 << 20
 
 
 class _Turned(wrapt.ObjectProxy):
@@ -21,6 +24,13 @@ class _Turned(wrapt.ObjectProxy):
         batches = list(self.__wrapped__)
         start = round(self._self_turn * _GOLDEN % 1 * len(batches))
         return iter(batches[start:] + batches[:start])
+
+
+def remember_stream(loader: Any, whole: Any) -> None:
+    """Of a stream of `datasets` with enough files, a prepared `loader` has only those of its process."""
+    own = getattr(loader, "dataset", None)
+    if isinstance(own, IterableDataset) and own is not whole and type(own) is type(whole):
+        loader.detonation_whole_stream = whole
 
 
 def deal(loader: Any, rank: int, processes: int) -> None:
@@ -37,8 +47,14 @@ def deal(loader: Any, rank: int, processes: int) -> None:
 
 
 def deal_slot(loader: Any, slot: int, slots: int) -> None:
-    """A process beyond the `slots` takes the batches of another, but at other steps. The epoch keeps its length."""
+    """A process beyond the `slots` takes the batches of another, but in another order. The epoch keeps its length."""
     turn, rank = divmod(slot, slots)
+    if (whole := getattr(loader, "detonation_whole_stream", None)) is not None:
+        vars(loader.base_dataloader)["dataset"] = whole.shard(num_shards=slots, index=rank)
+    elif isinstance(getattr(loader, "dataset", None), IterableDatasetShard):
+        loader.dataset.process_index = rank
+    if isinstance(dataset := getattr(loader, "dataset", None), IterableDataset) and hasattr(dataset, "set_epoch"):
+        replace_method(dataset, "set_epoch", partial(_set_other_epoch, dataset, turn))  # which orders a stream's files
     if isinstance(loader, DataLoaderShard) and _has_length(base := loader.base_dataloader):
         name = "sampler" if base.batch_sampler is None else "batch_sampler"
         sampler = getattr(base, name)
@@ -46,6 +62,10 @@ def deal_slot(loader: Any, slot: int, slots: int) -> None:
         if getattr(sampler, "num_processes", None) == slots:
             sampler.process_index = rank
         vars(base)[name] = _Turned(sampler, turn) if turn else sampler
+
+
+def _set_other_epoch(dataset: Any, turn: int, epoch: int) -> None:
+    type(dataset).set_epoch(dataset, epoch + turn * _EPOCHS_APART)
 
 
 def _has_length(loader: Any) -> bool:

@@ -188,8 +188,10 @@ def _train(arguments: Namespace, client: "Client", seat: "Seat", folder: Path) -
                 stopping.set()
     code = child.wait() if child.wait() >= 0 else 128 - child.returncode
     signal.signal(signal.SIGTERM, before)
-    if stopping.is_set() or signs.left.exists():
-        return _Outcome(code and EXIT_CODE, "left" if code or signs.left.exists() else "finished", False, False, False)
+    if signs.left.exists():
+        return _Outcome(int(signs.left.read_text() or EXIT_CODE), "left", False, False, False)
+    if stopping.is_set():
+        return _Outcome(code and EXIT_CODE, "left" if code else "finished", False, False, False)
     if signs.again.exists():
         return _Outcome(code, "left", True, False, False)
     if code == 0 and not signs.connected.exists():

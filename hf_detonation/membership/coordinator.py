@@ -103,7 +103,8 @@ class Coordinator:
                 return {"over": self._how_it_ended() if own.id == run else "stopped"}
             entering, launch = Node(**node), launch_of(node["id"])
             others = [each for each in own.everyone() if launch_of(each.id) != launch and each.ending is None]
-            if any(slot in each.slots for each in others for slot in entering.slots):
+            is_spare = launch in own.late and max(entering.slots) >= own.view["founding"]  # a place may be free by now
+            if is_spare or any(slot in each.slots for each in others for slot in entering.slots):
                 entering.slots = own.free_slots(entering.processes, launch)
             entering.name = _free_name(entering.name, others)
             own.enter(entering)

@@ -240,7 +240,8 @@ class Follower:
                 return None
             self._download, self._asked = None, False
             self._history.restart(int(download.offer["calls"]), int(download.offer["commits"]))
-            return {"snapshot": str(download.path), "state": download.offer["state"], "commits": self._history.commits}
+            told = {"state": download.offer["state"], "commits": self._history.commits, "slots": self.slots}
+            return {"snapshot": str(download.path), **told}
         if header["what"] == "difference":
             raise TurnedAway(difference(header["name"], header["value"], request["facts"][header["name"]]))
         if header["what"] == "refusal":

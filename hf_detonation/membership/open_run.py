@@ -205,15 +205,15 @@ class OpenRun:
         self._signs.start_again()
 
     def leave(self, why: str, code: int) -> NoReturn:
-        """Every process of the node must call this."""
+        """Every process of the node must call this. Its `launch` exits with the `code`, which torchrun would decry."""
         self._say(why)
-        if self._signs:
-            self._signs.left.touch()
+        if self._signs and self.process == 0:
+            self._signs.left.write_text(str(code))
         self.close("it has left")
         if self.process == 0:
             with suppress(OSError, ValueError):
                 self._client.call("end", node=self.seat.id, ending="left")
-        raise SystemExit(code)
+        raise SystemExit(0 if self._signs else code)
 
     def close(self, cause: str | None = None) -> None:
         if self._closed or self._connections is None:

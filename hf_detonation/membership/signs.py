@@ -19,6 +19,7 @@ class Signs:
         self.trained = self._folder / "trained"
         """It has taken part in the run, or followed it."""
         self.left = self._folder / "left"
+        """It holds the exit code."""
         self._leash = self._folder / "leash"
 
     def running(self, process: int) -> Path:

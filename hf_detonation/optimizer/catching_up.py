@@ -47,6 +47,7 @@ def describe(optimizer: Stepper) -> dict[str, Any]:
     return {
         "terms": optimizer._terms,
         "steps": optimizer._meter.steps,
+        "place": json_values.pack_text(optimizer._script.place()),
         "progress": schedule.progress.state_dict(),
         "params": [[param.state["step"], "anchor" in param.state] for param in schedule.params],
         "peaks": [[each.peak for each in own.screenings] for own in _exchanges(schedule)],
@@ -79,6 +80,8 @@ class CatchingUp:
                 self._run.outrank(self._optimizer._meter.steps)
             if "snapshot" in event:
                 self._load(Path(event["snapshot"]), event["state"], event["commits"])
+                self._run.slots = event["slots"]
+                self._script.draw_near(json_values.unpack_text(event["state"]["place"]))
             elif "call" in event:
                 self._replay(event["call"])
             elif "welcome" in event and self._enter(event["welcome"], event["id"], event["slots"]):
@@ -132,6 +135,8 @@ class CatchingUp:
         set_rates(self._optimizer.param_groups, rates)
         if self._run.contacts is not None:
             self._run.contacts.history.add_call(call)
+        if kind == Call.STEP:
+            self._script.pass_step()
         return self._optimizer._perform(Call(kind), terms and Terms(*terms))
 
     def _enter(self, welcome: Mapping[str, Any], own: str, slots: list[int]) -> bool:

@@ -19,21 +19,38 @@ class ScriptState:
 
     def __init__(self, optimizer: Callable[[], Any]) -> None:
         self._optimizer, self.sigterm = optimizer, Sigterm()
-        self.others: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
-        """By name, how to get and how to set more of it."""
+        self.loaders: Any = None
+        self.scaler: Any = None
+        """With `loaders`, those of the accelerator that has prepared the optimizer."""
         self._schedulers: list[Any] | None = None
+
+    def place(self) -> Any:
+        """In the data. It goes with a snapshot."""
+        return self.loaders and self.loaders.places()
+
+    def draw_near(self, place: Any) -> None:
+        """On every process of a node that has loaded a snapshot."""
+        if self.loaders:
+            self.loaders.draw_near(place)
+
+    def pass_step(self) -> None:
+        """It has replayed one."""
+        if self.loaders:
+            self.loaders.pass_step()
 
     def values(self) -> Any:
         """On every process of every member."""
-        own = {name: get() for name, (get, _) in self.others.items()}
+        own = {"place": self.place(), "scaler": self.scaler and self.scaler.state_dict()}
         return own | {"schedulers": [each.state_dict() for each in self._found()]}
 
     def adopt(self, values: Any) -> None:
         """On every process of a node that is about to be a member."""
         for scheduler, state in zip(self._found(), values["schedulers"], strict=False):
             scheduler.load_state_dict(state)
-        for name, (_, put) in self.others.items():
-            put(values[name])
+        if self.loaders:
+            self.loaders.go_to(values["place"])
+        if self.scaler:
+            self.scaler.load_state_dict(values["scaler"])
 
     def refusal(self) -> str | None:
         """Why no node can join."""

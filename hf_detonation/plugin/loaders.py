@@ -22,9 +22,9 @@ from ..distributed.topology import Topology
 from ..distributed.waiting import WAITS
 from ..membership import open_run
 from ..membership.figures import FIGURES
+from .approach import Approach
 from .data_position import DataPosition, EpochReader, shuffler_of
 from .lockstep import Lockstep
-from .open_world import position_for_slot
 from .streams import Stream
 
 
@@ -37,8 +37,10 @@ class Loaders:
         self._trackers: WeakValueDictionary[int, _Tracker] = WeakValueDictionary()
         self._numbers = count(1)
 
-    def prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loader = original(*args, **kwargs)
+    def prepare(self, original: Callable[..., Any], data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = original(data_loader, *args, **kwargs)
+        if self._topology.link.whole_nodes:
+            accelerate_dealing.remember_stream(loader, getattr(data_loader, "dataset", None))
         if self._topology.link.size > 1 and isinstance(loader, DataLoaderDispatcher):
             if self._topology.link.whole_nodes:
                 raise ValueError("An open run does not support dispatch_batches=True; leave it out.")
@@ -68,6 +70,14 @@ class Loaders:
     def places(self) -> dict[int, Any]:
         """Of the loaders that train, for a node that joins an open run."""
         return {n: vars(each.position) for n, each in self._trackers.items() if each.trains and each.position}
+
+    def draw_near(self, places: dict[int, Any]) -> None:
+        for number in places.keys() & self._trackers.keys():
+            self._trackers[number].approach.draw_near(DataPosition(**places[number]))
+
+    def pass_step(self) -> None:
+        for tracker in (each for each in self._trackers.values() if each.trains):
+            tracker.approach.pass_step()
 
     def go_to(self, places: dict[int, Any]) -> None:
         for number in places.keys() & self._trackers.keys():
@@ -110,7 +120,7 @@ class _Tracker:
         """Of the latest pass."""
         self.restored: DataPosition | None = None
         """Where the next pass takes up."""
-        self.trains = False
+        self.trains, self.approach = False, Approach(prepared, 1, _beneath)
         self.target: DataPosition | None = None
         """Where the open run stands that this node has joined. The passes before that give nothing."""
 
@@ -137,9 +147,8 @@ class _Tracker:
             if self.target is not None:
                 if self.target.epoch > loader.iteration:
                     return
-                self.position, self.target = position_for_slot(self._prepared, self.target), None
-                _, rest = self.position.replay(self._prepared, 1, _beneath)
-                batches = self._read_on(rest, self.position)
+                self.position, self.target = self.target, None
+                batches = self._read_on(self.approach.go_to(self.position), self.position)
             if not (batch := list(islice(batches, 1))):
                 return
             yield batch[0]
@@ -188,6 +197,7 @@ class _Tracker:
             start.rewind(loader)
 
     def _read_on(self, rest: Iterator[Any], position: DataPosition) -> Iterator[Any]:
+        rest = self.approach.watch(rest, position)
         reader = EpochReader(rest, position, self._topology, isinstance(self._prepared.dataset, IterableDataset))
         while batch := list(islice(reader.fetch(1), 1)):
             yield batch[0]

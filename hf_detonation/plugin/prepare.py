@@ -123,9 +123,8 @@ class Preparing:
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))
             if self._own_loop and self._topology.link.whole_nodes:
                 wrapper.optimizer.register_step_pre_hook(self._loaders.note_step)
-                others, scaler = wrapper.optimizer._script.others, self._accelerator.scaler
-                others["loaders"] = self._loaders.places, self._loaders.go_to
-                others |= {} if scaler is None else {"scaler": (scaler.state_dict, scaler.load_state_dict)}
+                script = wrapper.optimizer._script
+                script.loaders, script.scaler = self._loaders, self._accelerator.scaler
         if self._accelerator.scaler is not None:
             torch_internals.agree_on_overflow(
                 self._accelerator.scaler, wrapper.optimizer, self._topology.world.anywhere

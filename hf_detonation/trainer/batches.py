@@ -8,8 +8,8 @@ from typing import Any
 from transformers.trainer_utils import has_length
 
 from ..distributed.topology import Topology
+from ..plugin.approach import Approach
 from ..plugin.data_position import DataPosition, EpochReader
-from ..plugin.open_world import position_for_slot
 from .preemption import shelter_worker
 
 
@@ -17,7 +17,7 @@ class Batches:
     def __init__(self, loader: Any, topology: Topology, rows_per_batch: int, position: DataPosition, accumulation: int):
         self._loader, self._topology, self.position = loader, topology, position
         self.sized, self.rows_per_batch = loader, rows_per_batch
-        self._accumulation, self.node_rows = accumulation, None
+        self.approach, self.node_rows = Approach(loader, accumulation), None
         self._reader: EpochReader | None = None
         if getattr(loader, "num_workers", 0):
             base = getattr(loader, "base_dataloader", loader)
@@ -39,9 +39,8 @@ class Batches:
 
     def move_to(self, position: DataPosition, shared_state: Any) -> None:
         """To where the members are, on a node that is still alone."""
-        self.position = position_for_slot(self._loader, position)
-        _, rest = self.position.replay(self._loader, self._accumulation)
-        self._reader = self._read(rest)
+        self.position = position
+        self._reader = self._read(self.approach.go_to(position))
 
     def fetch(self, get_batch_samples: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
         """Around Trainer's method. After `resume_epoch`, the `batches` that it offers stay unread."""
@@ -58,4 +57,5 @@ class Batches:
         """Nothing depends on how long it took."""
 
     def _read(self, batches: Iterator[Any]) -> EpochReader:
+        batches = self.approach.watch(batches, self.position)
         return EpochReader(batches, self.position, self._topology, is_stream=not has_length(self._loader))

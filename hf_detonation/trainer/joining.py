@@ -41,6 +41,17 @@ class TrainerScript(ScriptState):
         self.has_moved = False
         """Whether Trainer's loop is yet to be entered again, at the adopted place."""
 
+    def place(self) -> Any:
+        return vars(self._batches.position)
+
+    def draw_near(self, place: Any) -> None:
+        if isinstance(self._batches, Batches):
+            self._batches.approach.draw_near(DataPosition(**place))
+
+    def pass_step(self) -> None:
+        if isinstance(self._batches, Batches):
+            self._batches.approach.pass_step()
+
     def values(self) -> Any:
         trainer, scaler = self._trainer, self._trainer.accelerator.scaler
         trainer._training_logs.share_losses()
@@ -54,7 +65,7 @@ class TrainerScript(ScriptState):
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": None if scaler is None else scaler.state_dict(),
             "integration": trainer._integration.shared_state(),
-            "position": vars(self._batches.position),
+            "position": self.place(),
             "batches": self._batches.shared_state(),
             "flags": self._flags.state_dict(),
         }

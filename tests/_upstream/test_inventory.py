@@ -49,6 +49,7 @@ PINS = {
     "trl.prepare_fsdp": (f"{DPO}.__init__", "= prepare_fsdp(self.ref_model, self.accelerator)"),
     "Accelerator.is_main_process": (f"{DPO}._precompute_ref_logps", "if self.accelerator.is_main_process:"),
     "Dataset._get_cache_file_path": (f"{DPO}._precompute_ref_logps", "cache_file = dataset._get_cache_file_path("),
+    "IterableDataset.set_epoch": ("datasets:IterableDataset", "_data_sources(np.random.default_rng(self.epoch))"),
     "Dataset._fingerprint": ("datasets:Dataset.__init__", "self._fingerprint"),
     "Trainer.training_step": (f"{TRAINER}._run_epoch", "tr_loss_step = self.training_step("),
     "Accelerator.reduce": (f"{ACCELERATOR}.reduce", '(self, tensor, reduction="sum", scale=1.0)'),

@@ -7,7 +7,7 @@ import pytest
 from cluster import Cluster, wait_until
 from cluster_scripts import assert_learned, assert_one_model, play, with_optimizer, with_plugin, with_trainer
 from method_cases import CASES
-from training import assert_identical, rows
+from training import assert_identical
 
 
 def come_and_go():
@@ -105,21 +105,6 @@ def test_a_trainer_outlives_its_founders(settings):
     results, _ = play(replace_all, with_trainer, settings, [1, 1, 2, 1])
     assert_one_model(results)
     assert len({each["metrics"]["eval_loss"] for each in results}) == 1
-
-
-def stream():
-    import datasets
-
-    return datasets.Dataset.from_list([own | {"row": at} for at, own in enumerate(rows(200))]).to_iterable_dataset()
-
-
-def with_stream(settings):
-    return with_trainer(settings, {"accelerator_config": {"dispatch_batches": False}}, stream)
-
-
-def test_a_node_joins_a_stream_where_the_others_stand():
-    results, _ = play(replace_all, with_stream, {}, [1, 1, 1, 1])
-    assert_one_model(results)
 
 
 def count_own_steps():

@@ -329,7 +329,7 @@ class Cluster:
             with suppress(OSError):
                 client.call("end", node=seat.id, ending=ending)
             if not again:
-                return code % 256
+                return int(signs.left.read_text()) if signs.left.exists() else code % 256
             signs.again.unlink()
 
     def _work(self, seat, rank, port, args):

@@ -8,6 +8,7 @@ import cluster
 import torch
 from accelerate import Accelerator
 from processes import run
+from torch.utils.data import DataLoader
 from training import arguments, assert_identical, assert_trained, language_model, rows, weights
 from transformers import PrinterCallback, TrainerCallback, default_data_collator, get_linear_schedule_with_warmup
 
@@ -88,14 +89,14 @@ def with_trainer(settings=(), changes=(), data=60, build=small_model, kind=Deton
     return {"weights": weights(model), "state": trainer.state, "metrics": trainer.evaluate()}
 
 
-def with_plugin(settings=(), epochs=10**4):
+def with_plugin(settings=(), data=None):
     accelerator, model = Accelerator(fsdp_plugin=DetonationPlugin()), small_model()
     optimizer = FlexDeMo(model, lr=3e-3, weight_decay=0.1, **dict(settings))
     scheduler = get_linear_schedule_with_warmup(optimizer, 0, 10**4 * accelerator.num_processes)
     numbered = [each | {"row": number} for number, each in enumerate(rows(96))]
-    loaders = torch.utils.data.DataLoader(numbered, 2, shuffle=True), torch.utils.data.DataLoader(numbered[:7], 2)
+    loaders = DataLoader(data() if data else numbered, 2, shuffle=not data), DataLoader(numbered[:7], 2)
     model, optimizer, scheduler, loader, held_out = accelerator.prepare(model, optimizer, scheduler, *loaders)
-    for epoch in range(epochs):
+    for epoch in range(10**4):
         for batch in loader:
             accelerator.backward(model(input_ids=batch["input_ids"], labels=batch["labels"]).loss)
             before = optimizer.steps()

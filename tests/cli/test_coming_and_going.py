@@ -1,0 +1,74 @@
+"""`launch` and `leave` as users type them, while a run goes on."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+import torch
+from cluster import wait_until
+from open_runs import coordinating
+
+from hf_detonation.cli import main
+
+SCRIPT = """
+import os, sys, time, torch
+from hf_detonation import FlexDeMo
+
+name, model = sys.argv[1], torch.nn.Linear(70, 70)
+optimizer, losses = FlexDeMo(model, lr=3e-3), []
+while optimizer.steps() < (int(open("last").read()) if os.path.exists("last") else 10**9):
+    inputs = torch.randn(64, 70)
+    losses.append((model(inputs) - inputs).square().mean())
+    losses[-1].backward(), optimizer.step(), optimizer.zero_grad()
+    if len(losses) == 1:
+        open(f"{name}.pid", "w").write(str(os.getpid()))
+    time.sleep(0.1)
+optimizer.finish()
+torch.save([model.weight.detach(), losses[-1].item()], f"{name}.pt")
+"""
+
+
+def test_a_crashed_node_is_started_again_and_two_leave(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    with coordinating(silent_seconds=15) as client, ExitStack() as stack:
+
+        def launch(name):
+            flags = "--join", str(client.address), "--name", name
+            log = stack.enter_context((tmp_path / f"{name}.log").open("w"))
+            command = [sys.executable, "-m", "hf_detonation.cli", "launch", *flags, "train.py", name]
+            options = {"stdout": log, "stderr": log, "cwd": tmp_path, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+            process = stack.enter_context(subprocess.Popen(command, **options))
+            stack.callback(process.kill)
+            return process
+
+        def events(count):
+            found = client.call("status")["events"]
+            return len(found) >= count and [(each["name"], each["event"]) for each in found]
+
+        def pid_of(name):
+            with suppress(OSError, ValueError):
+                return int((tmp_path / f"{name}.pid").read_text())
+
+        a = launch("a")
+        wait_until(lambda: client.call("status")["state"] == "starting", "the start")
+        b, c = launch("b"), launch("c")
+        wait_until(lambda: events(2) and pid_of("a"), "two joins")
+        os.kill(pid_of("a"), signal.SIGKILL)
+        assert wait_until(lambda: events(4), "a return")[2:] == [("a", "was lost"), ("a", "joined")]
+        main(["leave", str(client.address), "--name", "b"])
+        c.terminate()
+        assert (b.wait(60), c.wait(60)) == (143, 143)
+        (tmp_path / "next").write_text(str(client.call("status")["step"] + 20))
+        (tmp_path / "next").rename(tmp_path / "last")
+        assert a.wait(60) == 0
+        assert "Node b has left" in capsys.readouterr().out
+        main(["status", str(client.address), "--json"]), main(["status", str(client.address)])
+    as_json, _, table = capsys.readouterr().out.partition("\n")
+    left = [(each["name"], each["rows"]) for each in json.loads(as_json)["events"] if each["event"] == "left"]
+    assert left == [("b", 0), ("c", 0)] and "Node a was lost after step" in table
+    assert "It starts again" in (tmp_path / "a.log").read_text() and torch.load(tmp_path / "a.pt")[1] < 0.7
+    said = (tmp_path / "b.log").read_text() + (tmp_path / "c.log").read_text()
+    assert said.count("has handed over") == 2 and "Traceback" not in said, said
