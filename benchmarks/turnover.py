@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import threading
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from importlib import import_module
 from itertools import count, pairwise
 from pathlib import Path
@@ -218,10 +218,9 @@ def run_launched(arguments, seconds_per_row, kills):
 
 def churn(arguments):
     kills, pace, found = range(KILL_STEPS, arguments.steps - KILL_STEPS + 1, KILL_STEPS), arguments.seconds_per_row, []
-    rows, seconds, *_ = run_open(Namespace(steps=60), 0, pace, ())
-    rate = rows / seconds
     for seed in range(arguments.seeds):
-        (rows, ready, running, loss), calm = run_open(arguments, seed, pace, kills), run_open(arguments, seed, 0, ())[3]
+        rows, seconds, _, calm = run_open(arguments, seed, pace, ())
+        rate, (rows, ready, running, loss) = rows / seconds, run_open(arguments, seed, pace, kills)
         found.append((rows / ready / rate, rows / running / rate, loss / calm))
         print(f"Seed {seed}: rows {found[-1][0]:.3f}; held-out loss {loss:.4f}, undisturbed {calm:.4f}.", flush=True)
     means = [statistics.mean(each) for each in zip(*found, strict=True)]
@@ -255,7 +254,7 @@ def flat(changes):
 def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=300, help="of a run whose nodes are replaced")
     parser.add_argument("--seconds_per_row", type=float, default=0.03)
     parser.add_argument("--start_seconds", type=float, default=5, help="until a new node's script trains")

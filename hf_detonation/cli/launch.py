@@ -68,11 +68,11 @@ def run(arguments: Namespace) -> None:
     nodes = max(check_whole(f"--{flag}", getattr(arguments, flag), 1) for flag in ("start_nodes", "min_nodes"))
     client = Client(Address.parse(arguments.join))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    only, code, crashes = None, 1, _Crashes()
+    founds, code, crashes = "always", 1, _Crashes()
     while True:
         applicant, ending = Applicant(client, name, processes, nodes, arguments.min_nodes), "left"
         try:
-            seat = applicant.wait_for_seat(_say, only)
+            seat = applicant.wait_for_seat(_say, founds)
             with tempfile.TemporaryDirectory() as folder:
                 outcome = _train(arguments, client, seat, Path(folder))
             code, ending = outcome.code, outcome.ending
@@ -85,10 +85,10 @@ def run(arguments: Namespace) -> None:
             step = _end(client, applicant.id, ending)
         if outcome.again:
             _say("This node waits again.")
-            only = None if crashes.is_past(step) else only
-        elif outcome.crashed and crashes.allow(step):
+            founds = "never" if founds == "never" and not crashes.is_past(step) else "unless finished"
+        elif outcome.crashed and crashes.allow(step, outcome.settled):
             # A script that has raised an error would most likely do so again in a run of its own.
-            only = None if outcome.killed else seat.run
+            founds = "unless finished" if outcome.killed else "never"
             _say(f"This node has {ending}. It starts again" + ("." if outcome.killed else ", if the run goes on."))
             time.sleep(_SETTLING_SECONDS)
         else:
@@ -98,11 +98,12 @@ def run(arguments: Namespace) -> None:
 class _Outcome(NamedTuple):
     code: int
     ending: str
-    again: bool
+    again: bool = False
     """Whether it is to wait for other nodes."""
-    crashed: bool
-    """Whether it has failed after it had begun to train."""
-    killed: bool
+    crashed: bool = False
+    """Whether it has failed after it had begun to train, and might do better another time."""
+    killed: bool = False
+    settled: bool = False
 
 
 class _Crashes:
@@ -113,9 +114,9 @@ class _Crashes:
         """Whether the run has come well beyond the last crash."""
         return step >= self._furthest + _STEPS_OF_PROGRESS
 
-    def allow(self, step: int) -> bool:
+    def allow(self, step: int, settled: bool) -> bool:
         """Whether to start again."""
-        self._in_a_row = 1 if self.is_past(step) else self._in_a_row + 1
+        self._in_a_row = 1 if settled and self.is_past(step) else self._in_a_row + 1
         self._furthest = max(self._furthest, step)
         return self._in_a_row <= _MOST_RESTARTS
 
@@ -167,8 +168,11 @@ def _train(arguments: Namespace, client: "Client", seat: "Seat", folder: Path) -
     stopping = threading.Event()
 
     def stop(*unused: Any) -> None:
+        """torchrun would kill the processes after 30 seconds, so only a second signal goes through it."""
+        for pid in ([] if stopping.is_set() else signs.processes) or [child.pid]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
         stopping.set()
-        child.send_signal(signal.SIGTERM)
 
     def keep_calling() -> None:
         while child.poll() is None:
@@ -189,18 +193,19 @@ def _train(arguments: Namespace, client: "Client", seat: "Seat", folder: Path) -
     code = child.wait() if child.wait() >= 0 else 128 - child.returncode
     signal.signal(signal.SIGTERM, before)
     if signs.left.exists():
-        return _Outcome(int(signs.left.read_text() or EXIT_CODE), "left", False, False, False)
+        return _Outcome(int(signs.left.read_text() or EXIT_CODE), "left")
     if stopping.is_set():
-        return _Outcome(code and EXIT_CODE, "left" if code else "finished", False, False, False)
+        return _Outcome(code and EXIT_CODE, "left" if code else "finished")
     if signs.again.exists():
-        return _Outcome(code, "left", True, False, False)
+        return _Outcome(code, "left", again=True)
     if code == 0 and not signs.connected.exists():
         _say(
             "The script has ended without joining the other nodes, so whatever it trained, it trained alone. "
             "It must use DetonationTrainer, DetonationPlugin or FlexDeMo."
         )
     ending = f"failed with exit code {code}" if code else "finished"
-    return _Outcome(code, ending, False, code != 0 and signs.trained.exists(), signs.killed)
+    crashed = code != 0 and signs.trained.exists() and not signs.unfit.exists()
+    return _Outcome(code, ending, False, crashed, bool(signs.processes), signs.settled.exists())
 
 
 def _end(client: "Client", node: str, ending: str) -> int:

@@ -48,6 +48,7 @@ class Coordinator:
         self._arrivals: list[str] = []
         """The founding nodes, in the order in which they came."""
         self._called_off: set[str] = set()
+        self._outranked: list[str] = []
 
     def serve(self) -> None:
         """Until `stop`, or an interrupt."""
@@ -61,16 +62,16 @@ class Coordinator:
         self._server.shutdown()
 
     def join(
-        self, node: str, name: str, processes: int, start_nodes: int, min_nodes: int = 1, only: str | None = None
+        self, node: str, name: str, processes: int, start_nodes: int, min_nodes: int = 1, founds: str = "always"
     ) -> dict[str, Any]:
-        """The node's seat; or else how many are waiting, and it must call again. It may want `only` one run."""
+        """The node's seat; or else how many are waiting, and it must call again. `founds` is that of `Applicant`."""
         own = Node(node, name, int(processes), int(start_nodes), int(min_nodes))
         with self._changed:
             if self._run is not None and not self._run.is_over:
                 return self._seat(self._run, own)
             if time.monotonic() < self._founding_from:
                 return {"waiting": 1}
-            if only is not None:
+            if founds == "never" or (founds == "unless finished" and self._how_it_ended() == "finished"):
                 return {"over": self._how_it_ended()}
             self._waiting = {key: each for key, each in self._waiting.items() if not each.is_gone}
             if node not in self._waiting:
@@ -232,6 +233,7 @@ class Coordinator:
             self._say(f"Node {name} has a checkpoint of step {step}, and the run is at {own.step}, so all start again.")
             own.called_off, self._founding_from = True, time.monotonic() + _REGATHERING_SECONDS
             self._called_off.add(run)
+            self._outranked.append(run)
 
     def leave(self, name: str) -> str:
         """Gives the id of its `launch`."""
@@ -282,7 +284,7 @@ class Coordinator:
             self._changed.wait(left if run.changing_since is None else _TICK_SECONDS)
 
     def _seat(self, run: Run, node: Node) -> dict[str, Any]:
-        seat = {name: run.view[name] for name in ("run", "lineage", "founding")}
+        seat = {name: run.view[name] for name in ("run", "lineage", "founding")} | {"outranked": self._outranked}
         if node.id in run.nodes:
             return seat | {"nodes": run.view["members"]}
         if node.id not in run.late:

@@ -23,15 +23,15 @@ class Applicant:
         self._client, self.id = client, secrets.token_hex(8)
         self._own = {"name": name, "processes": processes, "start_nodes": start_nodes, "min_nodes": min_nodes}
 
-    def wait_for_seat(self, say: Callable[[str], None], only: str | None = None) -> Seat:
+    def wait_for_seat(self, say: Callable[[str], None], founds: str = "always") -> Seat:
         """For as long as it takes: the coordinator and the other nodes may be started later.
 
-        With `only`, raises `RunOver` where the node would found another run than that.
+        Where no run goes on, it `founds` one "always", "unless finished" or "never"; otherwise it raises `RunOver`.
         """
         said = ""
         while True:
             try:
-                answer = self._client.call("join", node=self.id, only=only, **self._own)
+                answer = self._client.call("join", node=self.id, founds=founds, **self._own)
                 if "over" in answer:
                     raise RunOver(answer["over"])
                 if "run" in answer:

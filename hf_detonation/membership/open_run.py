@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .contacts import Contacts
 
 FIRST_STEP = "the step at which it began"
-_FAREWELL_SECONDS = 10.0
+_FAREWELL_SECONDS, _SETTLING_STEPS = 10.0, 10
 _PAYLOADS = "payloads"
 _Value = TypeVar("_Value")
 # In these a script may keep the others waiting for as long as it likes.
@@ -73,6 +73,8 @@ class OpenRun:
         """How many have begun to train."""
         self.is_over = False
         """Whether the run has ended, while this node's own loop has not."""
+        self.is_finished, self._steps = True, 0
+        """The former, whether `finish` has followed the last step."""
         self._client, self._signs = Client(Address.parse(seat.coordinator)), seat.folder and Signs(seat.folder)
         self._lanes: dict[str, Lane] = {}
         self._connections: Connections | None = None
@@ -134,10 +136,20 @@ class OpenRun:
             self._tell("start_training")
         if not self._training and self._signs:
             self._signs.trained.touch()
-            self._signs.running(self.process).touch()
+            self._signs.running(self.process).write_text(str(os.getpid()))
         if self.contacts is not None:
             self.contacts.presence.patience.training = True
         self._training = self.roster.tolerant = True
+
+    def note_step(self) -> None:
+        """This node has taken one as a member."""
+        self._steps, self.is_finished = self._steps + 1, False
+        if self._steps == _SETTLING_STEPS and self._signs:
+            self._signs.settled.touch()
+
+    def note_unfit(self) -> None:
+        if self._signs:
+            self._signs.unfit.touch()
 
     def admit(self, facts: Mapping[str, Any]) -> None:
         """The founding nodes leave their facts with the coordinator, and a later node compares its own with those."""
@@ -225,7 +237,8 @@ class OpenRun:
         for lane in self._lanes.values():
             lane.drain(deadline - time.monotonic())
         if self.contacts is not None:
-            self.contacts.close(cause or (FINISHED if error is None else "its script has failed"))
+            ending = FINISHED if self.is_finished else "its script has stopped"
+            self.contacts.close(cause or (ending if error is None else "its script has failed"))
         if self._connections.inside is not None:
             # gloo drops what it has not sent yet as it closes a connection.
             with suppress(RuntimeError):

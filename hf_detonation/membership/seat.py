@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ class Seat:
     lineage: str
     """The `run` of which this one is a restart, or else its own."""
     late: bool = False
+    outranked: Sequence[str] = ()
+    """The runs that were called off for a later checkpoint. Theirs are newer by the clock, and must not be taken."""
     interface: str | None = None
     """That of the link."""
     folder: str | None = None

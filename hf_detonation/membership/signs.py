@@ -18,17 +18,24 @@ class Signs:
         self.connected = self._folder / "connected"
         self.trained = self._folder / "trained"
         """It has taken part in the run, or followed it."""
+        self.settled = self._folder / "settled"
+        """It has taken some steps as a member."""
+        self.unfit = self._folder / "unfit"
+        """It was turned away or is sick, and would be again."""
         self.left = self._folder / "left"
         """It holds the exit code."""
         self._leash = self._folder / "leash"
 
     def running(self, process: int) -> Path:
-        """A process removes this as it ends, unless it is killed."""
+        """It holds the process's id. The process removes it as it ends, unless it is killed."""
         return self._folder / f"running-{process}"
 
     @property
-    def killed(self) -> bool:
-        return any(self._folder.glob("running-*"))
+    def processes(self) -> list[int]:
+        """Those that train; or once all have ended, those that were killed."""
+        with suppress(FileNotFoundError, ValueError):
+            return [int(path.read_text()) for path in self._folder.glob("running-*")]
+        return []
 
     @contextmanager
     def holding_leash(self) -> Iterator[None]:

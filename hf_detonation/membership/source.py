@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -44,15 +44,19 @@ class Source:
             wishes, self.wishes = self.wishes, {}
             return wishes
 
-    def offer(self, nodes: Collection[str], path: Path, description: Mapping[str, Any]) -> None:
-        """The file is removed once none of them needs it."""
+    def offer(self, nodes: Collection[str], path: Path, written: Callable[[], str], description: Header) -> None:
+        """`written` waits for the file, and gives any error. The file is removed once none of the nodes needs it."""
 
         def hash_and_offer() -> None:
-            with file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            self.tell(nodes, {"what": "offer", "sha256": digest, **description})
+            try:
+                if error := written():
+                    raise OSError(error)
+                with path.open("rb") as file:
+                    answer = {"what": "offer", "sha256": hashlib.file_digest(file, "sha256").hexdigest(), **description}
+            except OSError as failure:
+                answer = {"what": "refusal", "why": f"its source could not write a snapshot in TMPDIR ({failure})."}
+            self.tell(nodes, answer)
 
-        file = path.open("rb")
         with self._presence.lock:
             self._snapshots |= dict.fromkeys(nodes, path)
             self.tidy()

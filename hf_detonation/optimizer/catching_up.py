@@ -71,6 +71,7 @@ class CatchingUp:
             if self._replica.anywhere(is_leaving()):
                 self._run.leave("This node leaves before it has joined.", EXIT_CODE)
             if "error" in event:
+                self._run.note_unfit()
                 raise ValueError(event["error"])
             if "over" in event:
                 if event["over"] != "finished" and event["whole"] and self._untouched:

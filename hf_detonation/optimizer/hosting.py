@@ -92,21 +92,16 @@ class Hosting:
             return str(path)
 
         path = Path(from_gateway(self._replica, new_file))
-        errors = self._replica.gather_json(str(shared_state.write(path, schedule.params, self._replica) or ""))
+        written = shared_state.start_writing(path, schedule.params, self._replica)
         if contacts is None:
-            return
-        if error := next(filter(None, errors), None):
-            path.unlink()
-            contacts.source.tell(nodes, {"what": "refusal", "why": f"its source has no room for a snapshot ({error})."})
             return
         history, pending = contacts.history, schedule.progress.pending
         history.most_bytes = max(history.most_bytes, size)
         unapplied = sum(schedule.exchanges[each.fragment].rounds for each in pending)
         rate = 0 if waited_for else self._bytes_per_step() / self._log.step_seconds
         place = {"calls": history.calls, "commits": self._link.exchanges.started - unapplied}
-        contacts.source.offer(
-            nodes, path, {"bytes": size, "bytes_per_second": rate, **place, "state": describe(self._optimizer)}
-        )
+        description = {"bytes": size, "bytes_per_second": rate, **place, "state": describe(self._optimizer)}
+        contacts.source.offer(nodes, path, written, description)
 
     def _admit(self, wishes: Wishes, script: ScriptState) -> None:
         contacts, roster, optimizer = self._run.contacts, self._run.roster, self._optimizer

@@ -3,7 +3,12 @@
 It has no private state and no frozen weights. The exchanges that are still to be applied are in the run's history.
 """
 
-from collections.abc import Iterator, Sequence
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +21,45 @@ from ..distributed.channel import Channel, as_bytes
 from ..distributed.parameters import local
 from .trained_params import TrainedParam
 
-_PART_BYTES = 1 << 26
+_POLL_SECONDS = 0.01
 
 
 def nbytes(params: Sequence[TrainedParam]) -> int:
     return 4 * sum(entries for param in params for _, entries in _tensors_of(param))
 
 
-def write(path: Path, params: Sequence[TrainedParam], replica: Channel) -> OSError | None:
-    """A collective of the node. Gives this process's error."""
-    placed = list(_placed(params, replica))
-    try:
-        with path.open("r+b") as file:
-            for tensor, offset, _ in (each for each in placed if each[2]):
-                file.seek(offset)
-                for part in as_bytes(tensor.contiguous()).split(_PART_BYTES):
-                    file.write(part.cpu().numpy().data)
-    except OSError as error:
-        return error
-    return None
+def start_writing(path: Path, params: Sequence[TrainedParam], replica: Channel) -> Callable[[], str]:
+    """A collective of the node. It copies to host memory, and a thread moves that to the file.
+
+    One process must call the result, which waits for the threads of all, and gives an error's text if there was one.
+    """
+    copies = deque((tensor.to("cpu", copy=True), offset) for tensor, offset, own in _placed(params, replica) if own)
+    outcomes = [path.with_suffix(f".{process}") for process in range(replica.size)]
+
+    def write() -> None:
+        error = ""
+        try:
+            with path.open("r+b") as file:
+                while copies:
+                    tensor, offset = copies.popleft()
+                    file.seek(offset)
+                    file.write(as_bytes(tensor.contiguous()).numpy().data)
+        except OSError as failure:
+            error = str(failure)
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            outcomes[replica.index].symlink_to(f"error: {error}")  # which appears whole, and takes no room
+
+    def wait() -> str:
+        while not all(map(Path.is_symlink, outcomes)) and path.parent.exists():
+            time.sleep(_POLL_SECONDS)
+        errors = [os.readlink(each).removeprefix("error: ") for each in outcomes]
+        for each in outcomes:
+            each.unlink()
+        return max(errors)
+
+    threading.Thread(target=write, name="hf_detonation snapshot", daemon=True).start()
+    return wait
 
 
 def read(path: Path, params: Sequence[TrainedParam], replica: Channel) -> None:

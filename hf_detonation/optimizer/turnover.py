@@ -74,6 +74,7 @@ class Turnover:
                 return True
             self._optimizer._perform(theirs)
             self.end(theirs)
+        self._optimizer._meter.steps += call == Call.STEP  # or a loop that counts by them would never end
         return False
 
     def end(self, call: Call, dropped: bool = False) -> None:
@@ -81,8 +82,10 @@ class Turnover:
         if call == Call.FINISH:
             return self._end_of_finish()
         self._log.end_step()
+        self._run.note_step()
         self._dropped_in_a_row = (self._dropped_in_a_row + 1) * dropped
         if self._dropped_in_a_row >= MAX_DROPPED_IN_A_ROW // 2 and self._link.size > 1:
+            self._run.note_unfit()
             raise FloatingPointError(
                 f"This node's gradient has not been finite for {self._dropped_in_a_row} steps in a row, so it leaves "
                 "the run. Check its data and hardware; if the other nodes say the same, lower the learning rate."
@@ -208,7 +211,7 @@ class Turnover:
         self._roster.drop([each.id for each in leaving])
 
     def _end_of_finish(self) -> None:
-        contacts, self._roster.paced = self._run.contacts, False
+        contacts, self._roster.paced, self._run.is_finished = self._run.contacts, False, True
         if not self.script.is_whole:
             self.script.sigterm.release()
             if self.script.sigterm.received:

@@ -1,6 +1,9 @@
 """Under a launcher, turns SIGTERM on any process into a step at which all know to stop."""
 
+import ctypes
 import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,6 +12,8 @@ import torch
 from ..distributed.channel import Transfer
 from ..distributed.topology import Topology
 from ..membership.sigterm import Sigterm
+
+_DIE_WITH_PARENT = 1
 
 
 class Preemption:
@@ -42,5 +47,7 @@ class Preemption:
 def shelter_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
     """The launcher signals a whole process group, and a data loader whose workers die fails before the save."""
     os.setpgid(0, 0)
+    if sys.platform == "linux":  # or it would keep a killed process's connections open, and the others would wait
+        ctypes.CDLL(None).prctl(_DIE_WITH_PARENT, signal.SIGKILL)
     if own_start is not None:
         own_start(worker)

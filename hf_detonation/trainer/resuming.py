@@ -30,8 +30,12 @@ def choose_checkpoint(args: Any, topology: Topology, launch: Launch, asked: Any)
     world, root = topology.world, Path(args.output_dir)
     asked = _agree_on_request(world, root, asked)
     restarted = {name for names in world.gather_json(launch.restarted) for name in names}
+
+    def counts(saved: checkpoint.Manifest) -> bool:
+        return launch.outranked.isdisjoint(saved.launches)
+
     if restarted and asked is not True:
-        choice = checkpoint.choose(topology, root, lambda saved: not restarted.isdisjoint(saved.launches))
+        choice = checkpoint.choose(topology, root, lambda saved: counts(saved) and bool(restarted & {*saved.launches}))
         if choice is not None:
             return choice
     if asked is False:
@@ -43,7 +47,7 @@ def choose_checkpoint(args: Any, topology: Topology, launch: Launch, asked: Any)
             )
         return None
     path = root if asked is True else asked
-    if choice := checkpoint.choose(topology, path):
+    if choice := checkpoint.choose(topology, path, counts):
         return choice
     states = [path / STATE_FILE] * (asked is not True) + list(path.glob(f"{PREFIX}*/{STATE_FILE}"))
     if world.anywhere(any(state.exists() and not checkpoint.is_ours(state.parent) for state in states)):

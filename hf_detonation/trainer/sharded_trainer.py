@@ -50,7 +50,8 @@ class ShardedTrainer(TrainerOverrides):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # First, so that the user's callbacks see our metrics, and the final weights at the end.
-        ours = [FinishAndLog(), *[KeepBestModel()] * (self.args.load_best_model_at_end and self.args.save_only_model)]
+        keeps_best = self.args.load_best_model_at_end and self.args.save_only_model
+        ours = [FinishAndLog(), *[KeepBestModel(self._topology.link)] * keeps_best]
         # We always do what enable_jit_checkpoint asks. Its own callback would save on the signalled process alone.
         theirs = [each for each in self.callback_handler.callbacks if type(each).__name__ != "JITCheckpointCallback"]
         self.callback_handler.callbacks[:] = ours + theirs

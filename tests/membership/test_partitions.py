@@ -90,14 +90,14 @@ def all_die():
         a, b = cluster.found(1, 1)
         wait_until(lambda: saved_steps(a), "a checkpoint")
         a.kill()
-        wait_until(lambda: b.step > max(saved_steps(a)) + 100, "later checkpoints")
+        wait_until(lambda: b.step > max(saved_steps(a)) + 60, "later checkpoints")
         b.kill()
         newest = max(saved_steps(b))
         wait_until(lambda: cluster.status()["state"] == "stopped", "the end of the run")
         # The node with the older disk is back first.
-        early = cluster.start("a", disk=a)
-        wait_until(lambda: early.step, "a step")
+        early, oldest = cluster.start("a", disk=a), max(saved_steps(a))
         early.order(slow_down)
+        wait_until(lambda: max(saved_steps(early)) > oldest, "a checkpoint that is newer only by the clock")
         late = cluster.start("b", disk=b)
         wait_until(lambda: late.step, "a step of the later disk's")
         assert late.journal[0]["step"] == newest + 1
@@ -108,7 +108,7 @@ def all_die():
 def slow_down():
     import cluster_scripts
 
-    cluster_scripts.STEP_SECONDS = 0.1
+    cluster_scripts.STEP_SECONDS = 0.15
 
 
 def test_when_all_have_died_the_newest_checkpoint_on_any_disk_wins():

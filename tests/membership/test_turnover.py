@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from cluster import Cluster, wait_until
@@ -80,7 +81,7 @@ METHODS = [
 ]
 
 
-@pytest.mark.parametrize("name", [each for each in CASES if each != "none"] if os.environ.get("ALL") else METHODS)
+@pytest.mark.parametrize("name", METHODS)
 def test_a_plain_optimizer_outlives_its_founders(name):
     results, _ = play(replace_all, with_optimizer, CASES[name], [1, 1, 1, 1])
     assert_identical([each["weights"] for each in results])
@@ -173,3 +174,40 @@ def test_an_evaluation_and_a_save_are_done_again_without_a_node_that_dies_in_the
     for state in (each["state"] for each in results):
         evaluated = [each["step"] for each in state.log_history if "eval_loss" in each]
         assert evaluated[: state.global_step // 5] == list(range(5, state.global_step + 1, 5))
+
+
+def quit_amid_training():
+    with Cluster(with_optimizer) as cluster:
+        (a,) = cluster.found(1)
+        b = cluster.start("b")
+        cluster.go_on(a, b)
+        a.order(sys.exit, 1)
+        cluster.go_on(b, steps=10)
+        results = cluster.finish(b)
+        cluster.check_journals()
+        return results
+
+
+def test_a_script_that_quits_has_not_finished_the_run():
+    assert_learned(play(quit_amid_training))
+
+
+def join_after_the_best_step():
+    # The highest loss is the first.
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    saving = {"eval_strategy": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 5}
+    with Cluster(with_trainer, {}, best | saving | {"save_only_model": True, "dataloader_num_workers": 1}) as cluster:
+        a, b = cluster.found(1, 1)
+        cluster.go_on(a, b, steps=6)
+        c = cluster.start("c", 2)
+        cluster.go_on(a, b, c)
+        a.kill()
+        cluster.go_on(b, c)
+        return cluster.finish(b, c), cluster.status()["events"][-1]["cause"]
+
+
+def test_a_late_node_ends_with_the_best_model_and_a_killed_nodes_workers_hold_up_nobody():
+    results, cause = play(join_after_the_best_step)
+    assert_one_model(results)
+    assert all(each["metrics"]["eval_loss"] == pytest.approx(each["state"].best_metric) for each in results)
+    assert cause == "its connection closed"

@@ -28,7 +28,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _TIMES = {
     "patience": ("SILENCE_SECONDS", "HOLDING_UP_SECONDS", "_CONFIRMING_SECONDS"),
     "presence": ("_TICK_SECONDS", "_PULSE_SECONDS", "_OVERSLEPT_SECONDS"),
-    "views": ("LEASE_SECONDS", "_FOR_OUTVOTED", "_FOR_SUSPECT", "_FOR_ANY"),
+    "views": ("LEASE_SECONDS", "SILENT_SECONDS", "_FOR_OUTVOTED", "_FOR_SUSPECT", "_FOR_ANY"),
     "reporter": ("LEASE_SECONDS", "_RETRY_SECONDS"),
     "coordinator": ("BEAT_SECONDS", "_REGATHERING_SECONDS"),
     "contacts": ("_CALL_SECONDS",),
@@ -317,7 +317,7 @@ class Cluster:
                     pids.remove(ended[0])
                     codes.append(os.waitstatus_to_exitcode(ended[1]))
                 time.sleep(0.05)
-                if time.monotonic() > called + 3 and not signs.connected.exists():
+                if time.monotonic() > called + 0.5 and not signs.connected.exists():
                     called = time.monotonic()
                     with suppress(OSError):
                         client.call("alive", node=seat.id)
@@ -341,6 +341,7 @@ class Cluster:
         places = {name: str(value) for name, value in places.items()} | {"MASTER_ADDR": "127.0.0.1"}
         os.environ.update(seat.as_environment() | (places if size > 1 else {}))
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        torch.set_num_threads(1)  # after a fork, threads would race to make torch's pool again
         hf_detonation._prepare_for_open_run()
         try:
             torch.save(self._script(*args), f"result-{rank}")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
+import torch
 from workers import Failure, Workers
 
 KEY = {"HF_DETONATION_KEY": "the tests' key"}
@@ -74,6 +75,7 @@ def _as_launched(function, *args):
     import hf_detonation
     from hf_detonation.membership import open_run
 
+    torch.set_num_threads(torch.get_num_threads())  # after a fork, threads would race to make torch's pool again
     hf_detonation._prepare_for_open_run()
     try:
         return function(*args)
