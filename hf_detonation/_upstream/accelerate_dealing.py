@@ -16,13 +16,15 @@ _GOLDEN, _EPOCHS_APART = 0.618034, 1 << 20
 class _Turned(wrapt.ObjectProxy):
     """A batch sampler that starts some way into the epoch, and wraps around."""
 
+    turn = 0  # wrapt keeps an attribute that the class has on the proxy
+
     def __init__(self, sampler: Any, turn: int) -> None:
         super().__init__(sampler)
-        self._self_turn = turn
+        self.turn = turn
 
     def __iter__(self) -> Iterator[Any]:
         batches = list(self.__wrapped__)
-        start = round(self._self_turn * _GOLDEN % 1 * len(batches))
+        start = round(self.turn * _GOLDEN % 1 * len(batches))
         return iter(batches[start:] + batches[:start])
 
 

@@ -60,7 +60,7 @@ class _Distributed:
         tensor.detach().copy_(everyone.amax(0) if op == dist.ReduceOp.MAX else everyone.sum(0))
 
     def broadcast(self, tensor: Tensor, src: int) -> None:
-        self._from(src, lambda world, chain: world.relay(tensor, chain))
+        self.pass_from(src, lambda world, chain: world.relay(tensor, chain))
 
     def all_gather_object(self, outputs: list[Any], own: Any) -> None:
         outputs[:] = map(json_values.unpack_text, self._world().gather_json(_packed(own)))
@@ -71,9 +71,9 @@ class _Distributed:
             if world.index != chain[0]:
                 objects[:] = json_values.unpack_text(text.decode())
 
-        self._from(src, pass_on)
+        self.pass_from(src, pass_on)
 
-    def _from(self, source: int, pass_on: Callable[[Channel, list[int]], None]) -> None:
+    def pass_from(self, source: int, pass_on: Callable[[Channel, list[int]], None]) -> None:
         """If its node goes meanwhile, the process that then has its rank takes its place."""
         world = self._world()
         world.surviving(lambda: pass_on(world, sorted(range(world.size), key=lambda rank: rank != source)))

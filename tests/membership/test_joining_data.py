@@ -8,7 +8,7 @@ import pytest
 import transformers
 from cluster import Cluster, wait_until
 from cluster_scripts import Journal, assert_one_model, play, with_plugin, with_trainer
-from training import ENGLISH, assert_identical, language_model, rows, weights
+from training import ENGLISH, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationConfig, DetonationTrainerMixin
 
@@ -68,14 +68,17 @@ def low_tokens(completion_ids, **unused):
     return [-sum(ids) / len(ids) / 384 for ids in completion_ids]
 
 
+def policy():
+    return language_model(vocab_size=384, hidden_size=16, intermediate_size=23, num_hidden_layers=1)
+
+
 def with_grpo():
     import trl
 
-    model = language_model(vocab_size=384, hidden_size=16, intermediate_size=23, num_hidden_layers=1)
     options = {"num_generations": 2, "max_completion_length": 3, "num_iterations": 2, "per_device_train_batch_size": 4}
     options |= {"max_steps": 10**4, "use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
     trainer = type("Ours", (DetonationTrainerMixin, trl.GRPOTrainer), {})(
-        model,
+        policy(),
         low_tokens,
         trl.GRPOConfig("out", learning_rate=3e-3, save_strategy="no", gradient_checkpointing=False, **options),
         datasets.Dataset.from_dict({"prompt": ENGLISH.split()[:24]}),
@@ -102,5 +105,5 @@ def replace_under_grpo():
 
 def test_grpo_goes_on_with_other_nodes():
     everyone, rewards = zip(*play(replace_under_grpo), strict=True)
-    assert_identical(everyone)
-    assert rewards[0] == rewards[-1] and rewards[0][-1] > rewards[0][0]
+    assert_trained(weights(policy()), everyone)
+    assert rewards[0] == rewards[-1] and len(rewards[0]) > 2

@@ -32,6 +32,7 @@ def send_damaged(damage, times):
 
     def damage_and_send(lane, message):
         if lane.name == EXCHANGES and left:
+            message.own = message.own.clone()  # the node looks ahead along the original
             left.pop()(message.own)
         send(lane, message)
 
