@@ -41,7 +41,7 @@ class Burst:
     def __init__(self, cluster, chance, new_node):
         self._cluster, self._chance, self._new_node = cluster, chance, new_node
         self._spared, *self._victims = chance.sample(cluster.alive, len(cluster.alive))
-        self._mending, self._has_restarted = [], False
+        self._mending = []
 
     def choose(self):
         nodes = len(self._cluster.alive)

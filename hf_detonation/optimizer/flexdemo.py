@@ -134,7 +134,7 @@ class FlexDeMo(torch.optim.Optimizer):
         topology, schedule = self._plan()
         if self._overflowed(schedule.params, topology) or not self._begin(Call.STEP):
             return loss
-        topology, schedule = self._plan()
+        schedule = self._schedule or schedule  # an open run may have rebuilt it meanwhile
         share = self._share or Share.by_processes(topology)
         weights = Weights.of(share, topology.link.size)
         with schedule.changing(), self._meter.measuring(topology, schedule, steps=1):

@@ -33,9 +33,14 @@ class Checkpointing:
         self.resumed = False
         self._setup = describe_arguments(trainer)  # now, as a resumed run does, since a callback may change them
 
+    @property
+    def folder(self) -> Path:
+        """Of the present step."""
+        return trainer_internals.output_dir(self._trainer) / f"{PREFIX}{self._trainer.state.global_step}"
+
     def save(self, position: DataPosition, rows_per_batch: float) -> None:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
-        root, name = trainer_internals.output_dir(trainer), f"{PREFIX}{state.global_step}"
+        root, name = self.folder.parent, self.folder.name
         trainer.store_flos()
         self._write(self._topology, self._values(position, rows_per_batch), self._launch.names)
         self.saved_step = state.global_step
@@ -54,8 +59,7 @@ class Checkpointing:
         """Before a save: the best step may be one that is never saved."""
         state = self._trainer.state
         if state.best_global_step == state.global_step:
-            folder = trainer_internals.output_dir(self._trainer) / f"{PREFIX}{state.global_step}"
-            state.best_model_checkpoint = os.fspath(folder)
+            state.best_model_checkpoint = os.fspath(self.folder)
 
     def load_best(self) -> None:
         run, path = run_of(self._trainer), Path(self._trainer.state.best_model_checkpoint)
@@ -81,8 +85,7 @@ class Checkpointing:
                 processor.save_pretrained(folder)
             state.save_to_json(os.fspath(folder / STATE_FILE))
 
-        folder = trainer_internals.output_dir(trainer) / f"{PREFIX}{state.global_step}"
-        checkpoint.save(topology, folder, run_of(trainer, model_files.left_out), values, write, launches)
+        checkpoint.save(topology, self.folder, run_of(trainer, model_files.left_out), values, write, launches)
         set_random_state(values["random"], trainer.args.device)
 
     def _values(self, position: DataPosition, rows_per_batch: float) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from transformers import Trainer
 
 from .. import checkpoint
-from .._upstream import trainer_internals
 from ..checkpoint.random_state import get_random_state
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
@@ -17,7 +16,7 @@ from ..distributed.waiting import OTHER_NODES, is_silence
 from ..membership import launcher
 from .batches import Batches
 from .callbacks import flexdemo_in
-from .checkpointing import PREFIX, Checkpointing
+from .checkpointing import Checkpointing
 from .split_batches import SplitBatches
 
 # A process hears of the failure when its own peer ends, and that one's launcher may take 30 s to kill it.
@@ -76,7 +75,7 @@ class Rescue:
             return f"{failed} a part of the weights had taken the next update when the link failed."
         schedule.go_back()
         dropped = schedule.keep_pending(replica.least(schedule.arrived_pending()))
-        folder = trainer_internals.output_dir(trainer) / f"{PREFIX}{step}"
+        folder = self._checkpointing.folder
         if replica.anywhere(replica.index == 0 and not checkpoint.claim(folder, self._began)):
             return f"Another replica saves step {step} in {folder}."
         if mark is not None:

@@ -25,7 +25,8 @@ class Launch:
         self.restarted = [name for counter, name in by_counter.items() if os.environ.get(counter, "0") != "0"]
         self.of_open_run, self.outranked = "", set[str]()
         if seat := Seat.taken():  # a coordinator knows which stopped run a new one follows
-            self.of_open_run, first = (f"open run {each}, run {_runs[output_dir]}" for each in (seat.run, seat.lineage))
-            self.outranked = {f"open run {each}, run {_runs[output_dir]}" for each in seat.outranked}
+            runs = seat.run, seat.lineage, *seat.outranked
+            self.of_open_run, first, *outranked = (f"open run {each}, run {_runs[output_dir]}" for each in runs)
+            self.outranked = set(outranked)
             self.names += {self.of_open_run, first}
             self.restarted += [first] * (seat.run != seat.lineage)
