@@ -13,7 +13,7 @@ from .tasks import TASKS
 from .training import time_steps, train
 
 SEEDS = 3
-_OWN = ("peer", "rank", "overrides", "rest")
+_OWN = ("peer", "rank", "overrides", "rest", "merge_in_stages")
 
 
 def spelled_out(settings):
@@ -34,6 +34,8 @@ class Runs:
         self._kept = {json.dumps(row["run"], sort_keys=True): row for row in rows}
 
     def one(self, task, layout, settings, lr, seed=0):
+        if layout[0] > 2 and "peer" not in settings:  # a tiny model would not choose them on a few replicas
+            settings = {"merge_in_stages": True} | settings
         run = {"task": task, "layout": layout, "settings": spelled_out(settings), "lr": lr, "seed": seed}
         return self._result(run, train, run["settings"], lr, seed)
 

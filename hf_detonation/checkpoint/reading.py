@@ -26,7 +26,7 @@ from .files import Damaged
 from .manifest import FELLOWS
 from .model_facts import compare_models, describe_models
 from .shards import Layout, SavedReplica
-from .snapshot import Run, state_key
+from .snapshot import ERRORS, Run, state_key
 
 _NAMED = 4
 
@@ -162,7 +162,15 @@ class Checkpoint:
                 if kind != "anchor" and not is_private(kind, settings):
                     shared.append((tensor, name))
         progress = values["progress"] | ({} if self._owns_state else {"unreported_drops": 0})
-        return values | {"state": states, "progress": progress}
+        return values | {"state": states, "progress": progress, "errors": self._read_errors(saved, index)}
+
+    def _read_errors(self, saved: SavedReplica | None, index: int) -> dict[str, Tensor]:
+        """Their names say which buckets they belong to, and the optimizer drops those that it does not have."""
+        shard, prefix = self._topology.replica.index, state_key(index, ERRORS, "")
+        if saved is None or not self._owns_state or shard >= saved.shard_size:
+            return {}
+        file = saved.file(shard)
+        return {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
 
     def _check_models(self, run: Run) -> None:
         def described(tensors: Mapping[str, Any], base: Mapping[str, int]) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from ..optimizer import FlexDeMo
 from ..optimizer.shared_state import fingerprint_frozen
 from .manifest import TensorInfo
 
+ERRORS = "errors"
+
 
 @dataclass
 class Run:
@@ -79,6 +81,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
             if "anchor" in state:  # `weights` are always the shared ones
                 tensors[f"own-weights/{name}"] = tensors[f"weights/{name}"]
                 tensors[f"weights/{name}"] = tensors.pop(state_key(index, "anchor", name))
+        tensors |= {state_key(index, ERRORS, key): each for key, each in saved["errors"].items()}
         values.append(
             {
                 "state": {name: {"step": own["step"], "tensors": _tensor_kinds(own)} for name, own in states.items()},

@@ -23,7 +23,11 @@ def runs_of(part: Any) -> list[list[int]]:
         runs, entries = wire.group_records(part.keep, part.bits), 0
     else:  # only its own replicator can read it
         return [[1, part.nbytes, *[0] * (_COLUMNS - 2)]]
-    return [[records, own.nbytes, entries, *vars(own).values()] for records, own in runs]
+    return [run_of(records, own, entries) for records, own in runs]
+
+
+def run_of(records: int, record: wire.Record, entries: int) -> list[int]:
+    return [records, record.nbytes, entries, *vars(record).values()]
 
 
 def table_of(runs: Iterable[Sequence[int]]) -> np.ndarray:

@@ -104,20 +104,34 @@ def close(payload: Tensor, dropped: int, fingerprint: int, summed: bool, notes: 
     mark = fingerprint % (251 if summed else 1 << 24)
     raw[-TRAILER_BYTES:].view(np.float32)[:] = dropped, mark, mark * mark
     if not summed:
-        raw[-4:].view(np.uint32)[0] = zlib.crc32(raw[:-4].data)
+        seal(raw)
+
+
+def seal(raw: np.ndarray) -> None:
+    raw[-4:].view(np.uint32)[0] = zlib.crc32(raw[:-4].data)
+
+
+def check_seal(raw: np.ndarray, replica: int) -> None:
+    if raw[-4:].view(np.uint32)[0] != zlib.crc32(raw[:-4].data):
+        raise malformed(f"The payload of replica {replica} does not match its checksum")
 
 
 def read_gathered(payloads: Tensor) -> Report:
     """`payloads` is on the host, with a row per replica."""
     for replica, raw in enumerate(payloads.numpy()):
-        if raw[-4:].view(np.uint32)[0] != zlib.crc32(raw[:-4].data):
-            raise malformed(f"The payload of replica {replica} does not match its checksum")
+        check_seal(raw, replica)
     return read_trailers(payloads)
 
 
 def read_trailers(payloads: Tensor) -> Report:
     counts, marks, _ = np.ascontiguousarray(payloads.numpy()[:, -TRAILER_BYTES:]).view(np.float32).T
     return Report(_count(counts.sum()), bool((marks != marks[0]).any()))
+
+
+def read_merged(payload: Tensor) -> Report:
+    """Of one that was merged in stages, whose owners have compared the fingerprints."""
+    count, drifted = np.frombuffer(payload.numpy()[0, -TRAILER_BYTES:].tobytes(), np.float32, 2).tolist()
+    return Report(_count(count), bool(drifted))
 
 
 def read_summed(total: Tensor, replicas: int) -> Report:

@@ -59,6 +59,7 @@ class DetonationConfig:
     fragments: int | None = _setting("Parts of the model that take turns to be exchanged.")
     delay: int | None = _setting("Steps by which an exchange is applied late, to hide it behind them.")
     look_ahead: bool | None = _setting("Under delay, compute gradients where the replica's own payload would lead.")
+    merge_in_stages: bool | None = _setting("Let each replica merge a share of the blocks. Default: where faster.")
     timeout_seconds: float | None = _setting("How long a process waits for a peer.")
     shard_size: int | None = _setting("Processes that share one replica. Default: all on a machine.")
     global_batch_size: int | None = _setting(

@@ -63,9 +63,11 @@ UPDATE_SETTINGS = {
 _LOCAL_SETTINGS: Settings = {"outer_lr": 1.0, "outer_momentum": 0.0, "fragments": 1}
 
 # These hold for a whole run; the others may differ between parameter groups.
-RUN_SETTINGS = ("method", "sync_every", "delay", "fragments", "timeout_seconds")
+RUN_SETTINGS = ("method", "sync_every", "delay", "fragments", "merge_in_stages", "timeout_seconds")
 _GROUP_SETTINGS = ("replicator", "update", *_BLOCKS, "rate", "seed", *ADAM_SETTINGS, "outer_lr", "outer_momentum")
 SETTING_NAMES = RUN_SETTINGS + _GROUP_SETTINGS + LATER_SETTINGS
+# A resumed run may have other values.
+_FREE_TO_CHANGE = ("merge_in_stages", "timeout_seconds")
 # `DetonationConfig` has these too.
 TRAINER_SETTINGS = ("shard_size", "global_batch_size", "overrides")
 
@@ -91,7 +93,7 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
         del wanted["update"]
     replicator, update = wanted["replicator"], wanted.setdefault("update", "adamw" if local else "sign")
 
-    defaults = dict.fromkeys(("method", "replicator", "update", "sync_every", "delay", "timeout_seconds"))
+    defaults = dict.fromkeys(("method", "replicator", "update", "sync_every", "delay", *_FREE_TO_CHANGE))
     defaults |= _replicator_row(replicator) | _row("update", update, UPDATE_SETTINGS)
     if local:
         defaults |= _LOCAL_SETTINGS | (ADAM_SETTINGS if update == "muon" else {})
@@ -139,8 +141,9 @@ def as_in_first_release(replicator: Any) -> Settings:
 
 def looks_like_setting(key: Any) -> bool:
     """A parameter group may hold keys of the user's own. A misspelt setting must not pass for one."""
-    first_names = (*RUN_SETTINGS, *_GROUP_SETTINGS, "shard_size")  # a key like a later name may be older than that
-    return key in LATER_SETTINGS or bool(get_close_matches(str(key).lower(), first_names, cutoff=0.85))
+    later = (*LATER_SETTINGS, "merge_in_stages")  # a key like one of these may be older than it
+    first_names = [name for name in (*SETTING_NAMES, "shard_size") if name not in later]
+    return key in later or bool(get_close_matches(str(key).lower(), first_names, cutoff=0.85))
 
 
 def takes_local_steps(resolved: Mapping[str, Any]) -> bool:
@@ -149,7 +152,7 @@ def takes_local_steps(resolved: Mapping[str, Any]) -> bool:
 
 def describe(resolved: Mapping[str, Any]) -> Settings:
     """What must be the same on all processes and across a resume, as plain values."""
-    described = {name: value for name, value in resolved.items() if name not in ("timeout_seconds", *ADAM_SETTINGS)}
+    described = {name: value for name, value in resolved.items() if name not in (*_FREE_TO_CHANGE, *ADAM_SETTINGS)}
     if not isinstance(replicator := described["replicator"], str):
         own = getattr(replicator, "__dict__", {})
         plain = {name: value for name, value in own.items() if isinstance(value, int | float | str)}
@@ -235,6 +238,8 @@ def _checked(settings: Settings) -> Settings:
         check(check_number, name, positive=True)
     for name in ("grad_scaling", "look_ahead"):
         check(check_flag, name)
+    if settings["merge_in_stages"] is not None:
+        check(check_flag, "merge_in_stages")
     _row("merge_rule", settings.get("merge_rule", "all"), {name: {} for name in MERGES})
     if "betas" in settings:
         settings["betas"] = check_betas(settings["betas"])

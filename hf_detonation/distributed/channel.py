@@ -52,6 +52,10 @@ class Transfer:
                 self.work.wait()
         return self.result.to(self.device, non_blocking=True)
 
+    def is_merged(self) -> bool:
+        """After `wait`: whether the result is one payload that was merged in stages."""
+        return False
+
     def real_rows(self) -> Tensor:
         """As `wait` for a gather, without the rows that stand in for nodes that are gone."""
         return self.wait()
@@ -94,6 +98,13 @@ class Channel:
         work = dist.all_reduce(total, group=self.group, async_op=True)
         self.bytes_sent += sum_bytes(payload.nbytes, self.size)
         return Transfer(self.peers, work, total, payload.device)
+
+    def start_all_to_all(self, outgoing: Tensor, sizes_out: list[int], sizes_in: list[int]) -> Transfer:
+        """Send each member its own run of bytes on the host. The result holds theirs, end to end."""
+        received = torch.empty(sum(sizes_in), dtype=torch.uint8, device="cpu")
+        work = dist.all_to_all_single(received, outgoing, sizes_in, sizes_out, group=self.group, async_op=True)
+        self.bytes_sent += sum(sizes_out) - sizes_out[self.index]
+        return Transfer(self.peers, work, received, received.device)
 
     def gather_to_first(self, tensor: Tensor) -> Tensor | None:
         """On the first member, every member's `tensor` along a new first axis. Each sends its own once."""

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .commit import Round
 from .roster import Member, Roster
+from .staged_rounds import Merged, StagedRounds, Stages, is_merged
 from .waiting import THIS_NODE, WAITS, NoAnswer
 
 EXCHANGES = "exchanges"
@@ -48,7 +49,7 @@ class Outside(Protocol):
     def record(self, messages: Mapping[str, np.ndarray]) -> None:
         """The next commit of an exchange."""
 
-    def recall(self, nbytes: int) -> Mapping[str, np.ndarray] | None:
+    def recall(self, nbytes: int, merged_bytes: int) -> Mapping[str, np.ndarray] | None:
         """For a node that is no member, that commit as a member has recorded it, if it is to be had."""
 
 
@@ -84,6 +85,10 @@ class Route:
     """From the messages that count, in the members' order and with this node's own, to the result of one process."""
     screen: Callable[[Mapping[str, np.ndarray], bool], Mapping[str, str]] | None = None
     """Of an exchange: what is wrong with which messages. It is told whether they are recalled ones."""
+    merged_size: int = -1
+    """Of an exchange's one message, if it was merged in stages."""
+    stages: Callable[[np.ndarray], Stages] | None = None
+    """If it is to be: from this node's message, what travels in its place."""
 
 
 class Result(NamedTuple):
@@ -124,6 +129,7 @@ class _Message:
     arrival: Arrival
     inside: dict[int, tuple[Tensor, Any]]
     failure: Exception | None = None
+    merged: "Future[Merged | None] | None" = None
 
 
 class Lane:
@@ -135,6 +141,7 @@ class Lane:
         """Its rounds so far; for the exchanges, counted from the run's first."""
         self._tag, self._key = crc32(name.encode()) >> 1, (0, 0)
         self._latest: Arrival | None = None
+        self._staged = None if connections.outside is None else StagedRounds(connections.outside.start)
         self._to_send: SimpleQueue[_Message | None] = SimpleQueue()
         self._to_receive: SimpleQueue[_Message | None] = SimpleQueue()
         # Daemons: a process that fails must not wait for the other nodes as it ends.
@@ -174,6 +181,8 @@ class Lane:
         self._to_send.put(None)
         for thread in self._threads:
             thread.join(2)
+        if self._staged is not None:
+            self._staged.close()
 
     def _keep_sending(self) -> None:
         while message := self._to_send.get():
@@ -193,7 +202,9 @@ class Lane:
             handed_in[process] = buffer
         message.own = route.join(handed_in)
         assert outside is not None and len(message.own) == route.size
-        if message.round is not None:
+        if message.round is not None and route.stages is not None and self._staged is not None:
+            message.merged = self._staged.begin(route.stages(message.own.numpy()), message.round)
+        elif message.round is not None:
             outside.start(message.round, dict.fromkeys(route.to, message.own.numpy()))
 
     def _keep_receiving(self) -> None:
@@ -228,7 +239,7 @@ class Lane:
                     work.wait(timedelta(seconds=2))
             raise
         assert self.connections.outside is not None
-        absent = [each.id for each in route.members if each.id not in messages and not out]
+        absent = [each.id for each in route.members if each.id not in messages and not (out or is_merged(messages))]
         told = list(messages), {each: self.connections.outside.cause_of(each) for each in absent}, out
         handing = []
         for process in others:
@@ -245,18 +256,22 @@ class Lane:
         return [_posted(self.connections.inside.send, part, process, self._tag) for part in parts]
 
     def _take_from_nodes(self, message: _Message) -> tuple[dict[str, Tensor], bool]:
-        outside, own = self.connections.outside, {message.sender: message.own.numpy()}
+        """The messages that count, and whether this node was no member."""
+        route, outside, own = message.route, self.connections.outside, {message.sender: message.own.numpy()}
         assert outside is not None
-        route, arrived = message.route, None if message.round is None else message.round.outcome.result()
+        arrived = None if message.round is None else (message.merged or message.round.outcome).result()
         messages: Mapping[str, np.ndarray]
-        if arrived is None:
-            messages = (route.screen and outside.recall(route.size)) or own
+        if isinstance(arrived, Merged):
+            messages, faults = {arrived.name: arrived.message}, arrived.faults
         else:
-            arrived |= own
-            messages = {each.id: arrived[each.id] for each in route.members if each.id in arrived}
-        faults = route.screen(messages, arrived is None) if route.screen else {}
-        if len(faults) == len(messages):
-            raise NoAnswer(f"No node has sent a payload that can be used: {next(iter(faults.values()))}.")
+            if arrived is None:
+                messages = (route.screen and outside.recall(route.size, route.merged_size)) or own
+            else:
+                arrived |= own
+                messages = {each.id: arrived[each.id] for each in route.members if each.id in arrived}
+            faults = route.screen(messages, arrived is None) if route.screen else {}
+            if len(faults) == len(messages):
+                raise NoAnswer(f"No node has sent a payload that can be used: {next(iter(faults.values()))}.")
         for member in (each for each in route.members if each.id in faults):
             outside.leave_out(member.id, member.name, faults[member.id])
         messages = {node: body for node, body in messages.items() if node not in faults}

@@ -17,6 +17,7 @@ from torch import Tensor
 from .channel import RELAY_BYTES, Channel, Transfer, as_bytes, on_host, rows_per_part
 from .gateway import Arrival, Lane, Result, Route
 from .roster import Departed, Member
+from .staged_rounds import is_merged
 from .waiting import OTHER_NODES, waiting_for
 
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -52,6 +53,14 @@ class NodeTransfer(Transfer):
         counts = [1 if len(rows) == len(self.members) else each.processes for each in self.members]
         real = [each.id in senders for each, count in zip(self.members, counts, strict=True) for _ in range(count)]
         return rows[torch.tensor(real, device=rows.device)]
+
+
+class _Exchanged(NodeTransfer):
+    def wait(self) -> Tensor:
+        return super().wait().view(len(self.outcome().senders), -1)
+
+    def is_merged(self) -> bool:
+        return is_merged(self.outcome().senders)
 
 
 class _GatewayChannel(Channel):
@@ -235,10 +244,10 @@ class Link(_GatewayChannel):
     def start_gather(self, payload: Tensor) -> NodeTransfer:
         return self._start_gather(payload, lambda _: 1)
 
-    def start_exchange(self, payload: Tensor, route: Route) -> NodeTransfer:
-        """The result has a row for each message that counts."""
-        self.bytes_sent += route.size * len(route.to) * (self._process == 0)
-        return NodeTransfer(self.exchanges.start(payload, route), route, (-1, len(payload)), payload)
+    def start_exchange(self, payload: Tensor, route: Route, bytes_sent: int) -> NodeTransfer:
+        """The result has a row for each message that counts. `bytes_sent` are those of the gateway."""
+        self.bytes_sent += bytes_sent * (self._process == 0)
+        return _Exchanged(self.exchanges.start(payload, route), route, (-1,), payload)
 
     def common_parts(self, tensors: Sequence[Tensor], sharded: Sequence[bool], most_entries: int) -> list[Tensor]:
         """Cut wherever any node's shards end, so that each part lies on one process of every node."""

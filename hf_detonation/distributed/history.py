@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .agreement import text_checksum
+from .staged_rounds import is_merged
 
 LEAST_BYTES = 1 << 26
 _MOST_CALLS = 1 << 14
@@ -25,6 +26,11 @@ class Commit(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(map(len, self.messages.values()))
+
+    def fits(self, nbytes: int, merged_bytes: int) -> bool:
+        """Whether it holds messages of the first size, or one that was merged in stages of the second."""
+        sizes = list(map(len, self.messages.values()))
+        return sizes == [merged_bytes] if is_merged(self.messages) else set(sizes) == {nbytes}
 
     @property
     def after(self) -> str:

@@ -1,6 +1,7 @@
 """The nodes that take part in an open run's rounds. It changes only at points that all of them reach together."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 
@@ -12,10 +13,12 @@ class Member(NamedTuple):
     min_nodes: int
     cohort: str
     """Shared by the nodes whose scripts stand at the same place. A plain loop that came late has its own."""
+    seat: int
+    """A small number that no other member has, and that decides which blocks it owns when they are merged in stages."""
 
     @classmethod
-    def of(cls, described: Mapping[str, Any], cohort: str = "") -> "Member":
-        return cls(described["id"], described["name"], described["processes"], described["min_nodes"], cohort)
+    def of(cls, described: Mapping[str, Any], seat: int, cohort: str = "") -> "Member":
+        return cls(described["id"], described["name"], described["processes"], described["min_nodes"], cohort, seat)
 
 
 class Departed(RuntimeError):
@@ -55,6 +58,9 @@ class Roster:
     @property
     def is_mixed(self) -> bool:
         return any(each.cohort != self.own.cohort for each in self.members)
+
+    def free_seats(self) -> Iterator[int]:
+        return (seat for seat in count() if all(each.seat != seat for each in self.members))
 
     def drop(self, absent: Collection[str], known_to_all: bool = True) -> None:
         """Those of other cohorts do not know what this one's script has found."""

@@ -63,8 +63,8 @@ class Contacts:
     def record(self, messages: Mapping[str, np.ndarray]) -> None:
         self.history.add_commit(Commit(self.history.hash or "", messages))
 
-    def recall(self, nbytes: int) -> Mapping[str, np.ndarray] | None:
-        return self.follower.recall(nbytes)
+    def recall(self, nbytes: int, merged_bytes: int) -> Mapping[str, np.ndarray] | None:
+        return self.follower.recall(nbytes, merged_bytes)
 
     def leave_out(self, node: str, name: str, fault: str) -> None:
         warnings.warn(f"A payload of node {name} is left out by all, since {fault}.", stacklevel=1)

@@ -72,7 +72,7 @@ class Follower:
                     return event
         return {}
 
-    def recall(self, nbytes: int) -> Mapping[str, np.ndarray] | None:
+    def recall(self, nbytes: int, merged_bytes: int) -> Mapping[str, np.ndarray] | None:
         """The next commit. Without it, this node's state is no longer the run's."""
         history, began = self._history, time.monotonic()
         while history.whole:
@@ -84,7 +84,7 @@ class Follower:
                         self._guarded(self._fetch, None)
                     except (RunOver, TurnedAway, TimeoutError):  # the next event raises it again
                         history.whole = False
-                elif history.hash in (None, commit.before) and {*map(len, commit.messages.values())} == {nbytes}:
+                elif history.hash in (None, commit.before) and commit.fits(nbytes, merged_bytes):
                     history.add_commit(commit)
                     return commit.messages
                 else:

@@ -60,7 +60,7 @@ class OpenRun:
         from .calls import Address, Client  # these need the extra `open`
 
         self.seat, self.process = seat, int(os.environ.get("LOCAL_RANK", "0"))
-        members = [Member.of(each) for each in seat.nodes]
+        members = [Member.of(each, place) for place, each in enumerate(seat.nodes)]
         self.roster = Roster(members, members[seat.node], following=seat.late)
         self.node_size, self.slots = self.roster.own.processes, list(seat.nodes[seat.node]["slots"])
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS

@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression import wire
+from ..compression import stages, wire
 from ..compression.buckets import Bucket
 from ..compression.kernels.contract import Kernel, Shards
 from ..compression.kernels.portable import scaled_gradient
 from ..compression.tiling import Shape
-from ..distributed.channel import Transfer, gather_bytes, on_host, sum_bytes
+from ..distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from ..replicators import BucketReplicator
 from .bands import Bands
 from .marks import Marks, News
+from .staging import StagedBucket, Staging
 from .trained_params import TrainedParam
 
 # Buckets travel while later ones are encoded. This many at most, so that temporaries do not grow with the model.
@@ -40,6 +41,14 @@ class Header(NamedTuple):
     """Their rows that are not zero get marked."""
 
 
+class Arrived(NamedTuple):
+    payloads: Tensor
+    """On the host, with a row per replica, or one for their sum or for what was merged in stages."""
+    report: wire.Report
+    bucket: Bucket[Any]
+    """What they are records of."""
+
+
 @dataclass
 class Sending:
     """An exchange in flight."""
@@ -50,7 +59,7 @@ class Sending:
     transfers: deque[Transfer] = field(default_factory=deque)
     own: list[Tensor] = field(default_factory=list)
     """This replica's payloads, for looking ahead."""
-    first: tuple[Tensor, wire.Report] | None = None
+    first: Arrived | None = None
     """The first payloads, once they are checked."""
 
     def send(self, buckets: int | None = None) -> None:
@@ -67,8 +76,9 @@ class Sending:
 
 
 class Exchange:
-    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology) -> None:
-        self.params, self.kernel, self.link = params, kernel, topology.link
+    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology, staging: Staging):
+        """Every process must call this."""
+        self.params, self.kernel, self.link, self._staging = params, kernel, topology.link, staging
         self.device = local(next(iter(params.values())).tensor).device
         shapes: dict[BucketReplicator, dict[int, Shape]] = defaultdict(dict)
         for number, param in params.items():
@@ -83,12 +93,37 @@ class Exchange:
         self.looks_ahead = any(param.looks_ahead for param in params.values())
         self.wait_seconds = 0.0
         self.before_waiting: Callable[[], None] = lambda: None
+        self._merged = {
+            index: Bucket(tuple(map(stages.as_merged, bucket.parts)))
+            for index, (replicator, bucket) in enumerate(self.buckets)
+            if self._can_stage(replicator)
+        }
+        wholes = [
+            part
+            for replicator in filter(self._can_stage, shapes)
+            for bucket in replicator.plan({n: params[n].tensor.shape for n in shapes[replicator] if n >= 0}, 1 << 30)
+            for part in bucket.parts
+        ]
+        self._whole_bytes = sum(part.nbytes for part in wholes), sum(stages.as_merged(part).nbytes for part in wholes)
+        self._staged = self._stage_buckets(topology.replica)
+
+    @property
+    def mergers(self) -> list[stages.Merger]:
+        return [each.merger for each in self._staged.values()]
+
+    def in_stages(self, replicas: int) -> bool:
+        """The same on all processes, and for any `shard_size`."""
+        return stages.stages_pay(*self._whole_bytes, replicas, self._staging.chosen)
 
     def predicted_bytes(self, replicas: int) -> int:
         """What this process would send in one exchange among `replicas`."""
         notes = self.marks.nbytes
         return sum(
-            (sum_bytes if replicator.summed else gather_bytes)(bucket.payload_bytes + notes * (index == 0), replicas)
+            self._staged[index].bytes_sent
+            if index in self._staged and replicas == self.link.size
+            else (sum_bytes if replicator.summed else gather_bytes)(
+                bucket.payload_bytes + notes * (index == 0), replicas
+            )
             for index, (replicator, bucket) in enumerate(self.buckets)
             if not replicator.silent
         )
@@ -110,18 +145,16 @@ class Exchange:
 
     def read_notes(self, sending: Sending) -> News:
         """Waits for the first bucket."""
-        payloads, _ = sending.first = sending.first or self._receive(self.buckets[0][0], sending.transfers.popleft())
-        start = self.buckets[0][1].payload_bytes - wire.TRAILER_BYTES
+        payloads, _, bucket = sending.first = sending.first or self._receive(0, sending.transfers.popleft())
+        start = bucket.payload_bytes - wire.TRAILER_BYTES
         return self.marks.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES])
 
     def apply(self, sending: Sending, segments: Shards, again: bool = False) -> wire.Report:
         """After `read_notes`. With `again`, the payloads are kept for another call."""
         report, transfers = wire.Report(0, False), sending.transfers.copy() if again else sending.transfers
         assert sending.first is not None
-        payloads, own = sending.first
-        for index, (replicator, bucket) in enumerate(self.buckets):
-            if index:
-                payloads, own = self._receive(replicator, transfers.popleft())
+        for index, (replicator, _) in enumerate(self.buckets):
+            payloads, own, bucket = self._receive(index, transfers.popleft()) if index else sending.first
             report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
             on_device = payloads.to(self.device, non_blocking=True)
             shards = self._shards_for(replicator, bucket, segments)
@@ -146,7 +179,22 @@ class Exchange:
     def _is_summed(self, replicator: BucketReplicator) -> bool:
         return replicator.summed
 
+    def _can_stage(self, replicator: BucketReplicator) -> bool:
+        return replicator.merge is not None and not self._is_summed(replicator)
+
+    def _stage_buckets(self, replica: Channel) -> dict[int, StagedBucket]:
+        if not self.in_stages(self.link.size):
+            return {}
+        second_link, staged = self._staging.second_link(), {}
+        for index in self._merged:
+            replicator, bucket = self.buckets[index]
+            merger = self._staging.merger(replicator, (replica.index, replica.size, bucket.parts))
+            staged[index] = StagedBucket(bucket, self.marks.nbytes * (not index), self.link, second_link, merger)
+        return staged
+
     def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
+        if index in self._staged:
+            return self._staged[index].start(payload)
         if self.buckets[index][0].summed:
             return self.link.start_sum(payload.view(torch.float32))
         return self.link.start_gather(payload)
@@ -166,13 +214,15 @@ class Exchange:
             notes = notes[:0]
             yield Transfer.arrived(payload) if replicator.silent else self._start_transfer(index, payload)
 
-    def _receive(self, replicator: BucketReplicator, transfer: Transfer) -> tuple[Tensor, wire.Report]:
-        """The payloads on the host, with a row per replica or one for their sum."""
-        began = time.perf_counter()
+    def _receive(self, index: int, transfer: Transfer) -> Arrived:
+        (replicator, bucket), began = self.buckets[index], time.perf_counter()
         if transfer.work is not None:
             self.before_waiting()
         payloads = transfer.wait().view(torch.uint8)
         self.wait_seconds += time.perf_counter() - began
+        if transfer.is_merged():
+            return Arrived(payloads, wire.read_merged(payloads), self._merged[index])
         if self._is_summed(replicator):
-            return payloads[None], wire.read_summed(payloads, 1 if replicator.silent else self.link.size)
-        return payloads, self._read_gathered(payloads)
+            report = wire.read_summed(payloads, 1 if replicator.silent else self.link.size)
+            return Arrived(payloads[None], report, bucket)
+        return Arrived(payloads, self._read_gathered(payloads), bucket)

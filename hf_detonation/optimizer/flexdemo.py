@@ -46,6 +46,7 @@ from .schedule import Schedule
 from .script_state import ScriptState
 from .share import Share, Weights
 from .shared_weights import SharedWeights
+from .staging import Staging
 from .state_kinds import is_amid
 from .terms import Terms
 from .trained_params import Group, TrainedParam, build_trained_params
@@ -96,6 +97,8 @@ class FlexDeMo(torch.optim.Optimizer):
         self._terms: Terms | None = None
         """With `_own_terms`, which this node alone would choose, those of an open run."""
         self._own_terms: Terms | None = None
+        self._errors: dict[str, Tensor] = {}
+        """On the host, the error memory of the blocks that this process merges in stages."""
         self._meter = Meter()
         self._shared = SharedWeights(self)
         if isinstance(params, nn.Module):
@@ -195,7 +198,7 @@ class FlexDeMo(torch.optim.Optimizer):
         for param, name, tensor in self._schedule.pending_state() if self._schedule else ():
             saved["state"][indices[id(param.tensor)]][name] = tensor
         own = {"owner": self._owner(), "progress": self._progress.state_dict(), "meter": self._meter.state_dict()}
-        return saved | own | {"tiles_shards": self._tiles_shards}
+        return saved | own | {"tiles_shards": self._tiles_shards, "errors": dict(self._errors)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_not_showing("load_state_dict()")
@@ -221,6 +224,8 @@ class FlexDeMo(torch.optim.Optimizer):
         fresh = Progress.start(self._settings.get("fragments", 1)).state_dict()
         self._progress.load_state_dict(state_dict["progress"] if state_dict["state"] else fresh)
         self._tiles_shards = state_dict.get("tiles_shards", True)
+        errors = state_dict.get("errors", {}) if state_dict["state"] else {}
+        self._errors = {key: each.to("cpu", copy=True) for key, each in errors.items()}
         self._schedule = None  # the next step checks the sizes, and that the replicas' weights are equal
         if state_dict["state"]:
             self._show_shared_weights_by_itself()
@@ -371,7 +376,8 @@ class FlexDeMo(torch.optim.Optimizer):
     def _build(self, topology: Topology, params: Sequence[TrainedParam], kernel: Kernel) -> Schedule:
         kernel = self._terms.kernel(kernel, local(params[0].tensor).device) if self._terms else kernel
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
-        schedule = kind(params, self._settings, self._progress, kernel, topology, self._terms)
+        staging = Staging.of(self._settings, self._errors, topology)
+        schedule = kind(params, self._settings, self._progress, kernel, topology, self._terms, staging)
         if roll := self._roll():
             for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come
                 exchange.before_waiting = partial(roll.settle, schedule.delay)
@@ -385,7 +391,7 @@ class FlexDeMo(torch.optim.Optimizer):
     def _facts(self, params: list[TrainedParam]) -> dict[str, Any]:
         """All that must be equal for replicas to stay identical."""
         facts = agreement.versions() | self._run.describe()
-        facts |= {"the number of trainable tensors": len(params)}
+        facts |= {"merge_in_stages": self._settings["merge_in_stages"], "the number of trainable tensors": len(params)}
         for index, own in enumerate(self._run.groups):
             facts |= {f"{name} of parameter group {index} at the start": rate for name, rate in own.first_rates.items()}
         return facts | {f"the shape of trainable tensor {i}": list(each.tensor.shape) for i, each in enumerate(params)}

@@ -81,7 +81,7 @@ class Hosting:
     def _bytes_per_step(self) -> float:
         """What a follower must get."""
         schedule = self._optimizer._schedule
-        return sum(each.message_bytes for each in schedule.exchanges) * self._link.size / schedule.sync_every
+        return sum(each.history_bytes(self._link.size) for each in schedule.exchanges) / schedule.sync_every
 
     def _offer(self, nodes: list[str], size: int, waited_for: bool) -> None:
         contacts, schedule = self._run.contacts, self._optimizer._schedule
@@ -107,7 +107,10 @@ class Hosting:
         contacts, roster, optimizer = self._run.contacts, self._run.roster, self._optimizer
         fingerprint = drift.fingerprint_of(optimizer._schedule.params, self._link, self._replica)
         values, cohort = json_values.pack_text(script.values()), roster.members[0].cohort
-        new = [Member.of(wish["member"], cohort if script.is_whole else node) for node, wish in wishes.items()]
+        new = [
+            Member.of(wish["member"], seat, cohort if script.is_whole else node)
+            for (node, wish), seat in zip(wishes.items(), roster.free_seats(), strict=False)
+        ]
         members = [*roster.members, *new]
         if contacts is not None:
             welcome = {"calls": contacts.history.calls, "epoch": roster.epoch + 1, "members": members}

@@ -17,25 +17,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression import inspection, wire
+from ..compression import inspection, stages, wire
 from ..compression.buckets import Bucket, Piece, Whole, fill
 from ..compression.kernels.contract import Kernel, Shard, Shards
 from ..compression.splice import Runs, Splice
 from ..compression.tiling import Shape, rows_of
-from ..distributed.channel import Transfer, rows_per_part
+from ..distributed.channel import Channel, Transfer, rows_per_part
 from ..distributed.gateway import Route
 from ..distributed.gateway_channels import Link
+from ..distributed.staged_rounds import is_merged
 from ..distributed.topology import Topology
 from ..replicators import BucketReplicator
 from ..replicators.index_free import IndexFree
 from ..replicators.top_k import TopK
 from .exchange import Exchange
+from .node_staging import TOLD_BYTES, NodeStages
 from .screening import Screening
+from .staging import StagedBucket, Staging
 from .trained_params import TrainedParam
 
 # A message is never cut inside a cell, so this bounds the dense ones.
 _CELL_ENTRIES = 1 << 21
-_TOLD_BYTES = 8
 
 
 class _Cell(NamedTuple):
@@ -49,7 +51,8 @@ class _Message:
 
     def __init__(self, records: Sequence[Runs], notes: Sequence[Runs], payload_sizes: Sequence[int]) -> None:
         self._records, self._notes, self.payload_sizes = Splice(records), Splice(notes), payload_sizes
-        self.size = self._records.size + wire.whole_bytes(self._notes.size) + _TOLD_BYTES
+        self.notes_bytes = wire.whole_bytes(self._notes.size)
+        self.size = self._records.size + self.notes_bytes + TOLD_BYTES
 
     def join(self, payloads: list[Tensor]) -> Tensor:
         arrays, message = [payload.numpy() for payload in payloads], np.empty(self.size, np.uint8)
@@ -57,8 +60,8 @@ class _Message:
         bits = np.empty(self._notes.size, np.uint8)
         notes = [np.unpackbits(self._notes_in(own, process), bitorder="little") for process, own in enumerate(arrays)]
         self._notes.join(notes, bits)
-        message[self._records.size : -_TOLD_BYTES] = np.packbits(bits, bitorder="little")
-        message[-_TOLD_BYTES:] = arrays[0][-wire.TRAILER_BYTES :][:_TOLD_BYTES]
+        message[self._records.size : -TOLD_BYTES] = np.packbits(bits, bitorder="little")
+        message[-TOLD_BYTES:] = arrays[0][-wire.TRAILER_BYTES :][:TOLD_BYTES]
         return torch.from_numpy(message)
 
     def split(self, messages: Mapping[str, Tensor], process: int) -> Tensor:
@@ -66,10 +69,10 @@ class _Message:
         bits = np.empty(self._notes.sizes[process], np.uint8)
         for row, message in zip(rows, map(Tensor.numpy, messages.values()), strict=True):
             self._records.split(message, process, row)
-            notes = np.unpackbits(message[self._records.size : -_TOLD_BYTES], bitorder="little")
+            notes = np.unpackbits(message[self._records.size : -TOLD_BYTES], bitorder="little")
             self._notes.split(notes, process, bits)
             self._notes_in(row, process)[: wire.whole_bytes(len(bits))] = np.packbits(bits, bitorder="little")
-            row[-wire.TRAILER_BYTES :][:_TOLD_BYTES] = message[-_TOLD_BYTES:]
+            row[-wire.TRAILER_BYTES :][:TOLD_BYTES] = message[-TOLD_BYTES:]
         return torch.from_numpy(rows).view(-1)
 
     def _notes_in(self, payload: np.ndarray, process: int) -> np.ndarray:
@@ -81,31 +84,67 @@ class NodeExchange(Exchange):
 
     link: Link
 
-    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology, sizes: Sequence[int]):
+    def __init__(
+        self,
+        params: Mapping[int, TrainedParam],
+        kernel: Kernel,
+        topology: Topology,
+        staging: Staging,
+        sizes: Sequence[int],
+    ) -> None:
         """`sizes` are those of `Terms`."""
         self._topology, self._sizes = topology, sizes
         self._layouts: list[list[Any]] = []
         self._cells: dict[int, _Cell] = {}
         self._cells_so_far = 0
-        self._runs: list[Runs] = []
-        super().__init__(params, kernel, topology)
-        notes = [((-1,), len(params))]
-        notes += [((n, p.held.start), len(p.state["marks"])) for n, p in params.items() if "marks" in p.state]  # type: ignore[misc]
-        own = [bucket.payload_bytes + self.marks.nbytes * (not i) for i, (_, bucket) in enumerate(self.buckets)]
-        everyone = topology.replica.gather_json([self._runs, notes, own, self._layouts])
-        runs, all_notes, all_sizes, layouts = zip(*everyone, strict=True)
-        self.screenings = [Screening(_table_of(each)) for each in zip(*layouts, strict=True)]
-        self._messages = [
-            _Message(records, [[]] * len(records) if index else all_notes, payload_sizes)
-            for index, (records, payload_sizes) in enumerate(
-                zip(zip(*runs, strict=True), zip(*all_sizes, strict=True), strict=True)
-            )
-        ]
-        sent = [own.size for own, (each, _) in zip(self._messages, self.buckets, strict=True) if not each.silent]
-        self.rounds, self.message_bytes = len(sent), sum(sent)
+        super().__init__(params, kernel, topology, staging)
+        self._messages = self._describe(dict(enumerate(bucket for _, bucket in self.buckets)))
+        self._merged_messages = self._describe(self._merged)
+        layouts = list(zip(*topology.replica.gather_json(self._layouts), strict=True))
+        tables = list(map(_table_of, layouts))
+        self.screenings = list(map(Screening, tables))
+        self._stages: dict[int, NodeStages] = {}
+        for index in () if topology.replica.index else self._merged:
+            identity = sorted({key[0] for own in layouts[index] for key, _ in own}), stages.runs_in(tables[index])
+            merger = staging.merger(self.buckets[index][0], identity)
+            self._stages[index] = NodeStages(tables[index], self._messages[index].notes_bytes, merger)
+        self._sent = [index for index, (replicator, _) in enumerate(self.buckets) if not replicator.silent]
+        self.rounds = len(self._sent)
+
+    @property
+    def mergers(self) -> list[stages.Merger]:
+        return [each.merger for each in self._stages.values()]
 
     def predicted_bytes(self, replicas: int) -> int:
-        return 0 if self._topology.replica.index else self.message_bytes * (replicas - 1)
+        if self._topology.replica.index:
+            return 0
+        staged, place = self._stages if self.in_stages(replicas) else {}, min(self.link.index, replicas - 1)
+        return sum(
+            staged[index].ranges_among(range(replicas)).bytes_sent_by(place)
+            if index in staged
+            else self._messages[index].size * (replicas - 1)
+            for index in self._sent
+        )
+
+    def history_bytes(self, replicas: int) -> int:
+        """What a node that follows the run must get of one exchange."""
+        merged = self._merged_messages if self.in_stages(replicas) else {}
+        return sum(merged[at].size if at in merged else self._messages[at].size * replicas for at in self._sent)
+
+    def _describe(self, buckets: Mapping[int, Bucket[Any]]) -> dict[int, _Message]:
+        """A collective of the node."""
+        notes = [((-1,), len(self.params))]
+        notes += [((n, p.held.start), len(p.state["marks"])) for n, p in self.params.items() if "marks" in p.state]  # type: ignore[misc]
+        own = [
+            (
+                [(self._key_of(part), part.nbytes) for part in bucket.parts],
+                [] if index else notes,
+                bucket.payload_bytes + self.marks.nbytes * (not index),
+            )
+            for index, bucket in buckets.items()
+        ]
+        everyone = zip(*self._topology.replica.gather_json(own), strict=True)
+        return {index: _Message(*zip(*each, strict=True)) for index, each in zip(buckets, everyone, strict=True)}
 
     def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterator[Bucket[Any]]:
         numbers = [number for number in shapes if number >= 0]
@@ -122,7 +161,6 @@ class NodeExchange(Exchange):
             own = {key: shape for unit in message.parts for key, shape in units[unit.shard].items()}
             parts = self._parts(replicator, own, self.kernel.piece_entries)
             parts.sort(key=lambda part: part.block if isinstance(part, Piece) else ())
-            self._runs.append([(self._key_of(part), part.nbytes) for part in parts])
             self._layouts.append([(self._key_of(part), inspection.runs_of(part)) for part in parts if part.nbytes])
             yield Bucket(tuple(parts))
 
@@ -167,20 +205,40 @@ class NodeExchange(Exchange):
     def _is_summed(self, replicator: BucketReplicator) -> bool:
         return replicator.summed and replicator.silent
 
+    def _stage_buckets(self, replica: Channel) -> dict[int, StagedBucket]:
+        return {}  # the gateway does that, whenever the members are many enough
+
     def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
-        message, link = self._messages[index], self.link
+        message, merged, link = self._messages[index], self._merged_messages.get(index), self.link
+        own, members, bytes_sent = self._stages.get(index), list(link.members), message.size * len(link.others)
+        in_stages = None
+        if own and self.in_stages(len(members)):
+            ranges = own.ranges_among([each.seat for each in members])
+            in_stages = partial(own.stages, members=members, own=link.roster.own.id, ranges=ranges)
+            bytes_sent = ranges.bytes_sent_by(link.index)
+        elif own:
+            own.forget()
+
+        def split(messages: Mapping[str, Tensor], process: int) -> Tensor:
+            return (merged if merged and is_merged(messages) else message).split(messages, process)
+
+        def screen(messages: Mapping[str, np.ndarray], trusted: bool) -> Mapping[str, str]:
+            return (own.merged_screening if own and is_merged(messages) else self.screenings[index])(messages, trusted)
+
         route = Route(
-            link.members,
+            members,
             f"bucket {index}",
             message.payload_sizes,
             message.join,
             message.size,
             link.others,
             dict.fromkeys(link.others, message.size),
-            message.split,
-            self.screenings[index],
+            split,
+            screen,
+            merged.size if merged else -1,
+            in_stages,
         )
-        return link.start_exchange(payload, route)
+        return link.start_exchange(payload, route, bytes_sent)
 
     def _read_gathered(self, payloads: Tensor) -> wire.Report:
         return wire.read_trailers(payloads)  # the seal has done what the checksum would

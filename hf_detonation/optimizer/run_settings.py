@@ -18,8 +18,8 @@ from ..config.settings import (
     resolve,
 )
 
-# The Trainer fills these in, so they do not show that a script chose anything.
-_FROM_TRAINER = ("timeout_seconds", *ADAM_SETTINGS)
+# The Trainer fills these in, or they are not saved, so they do not show that a script chose anything.
+_FROM_TRAINER = ("timeout_seconds", "merge_in_stages", *ADAM_SETTINGS)
 # Their defaults have changed since the first release.
 _CHANGED = ("method", *LATER_SETTINGS)
 

@@ -20,6 +20,7 @@ from .marks import News
 from .node_exchange import NodeExchange
 from .progress import Pending, Progress
 from .share import Share, Weights
+from .staging import Staging
 from .terms import Terms
 from .trained_params import TrainedParam
 from .updater import Gradients, Updater
@@ -34,6 +35,7 @@ class Schedule(ABC):
         kernel: Kernel,
         topology: Topology,
         terms: Terms | None,
+        staging: Staging,
     ) -> None:
         """Every process must call this. With the `terms` of an open run, it is a collective of the node alone."""
         self.params, self.progress, self.kernel = params, progress, kernel
@@ -49,9 +51,12 @@ class Schedule(ABC):
         """Of the latest step."""
         kind: Callable[..., Exchange] = partial(NodeExchange, sizes=terms.sizes) if terms else Exchange
         self.exchanges = [
-            kind({number: params[number] for number in fragment}, kernel, topology)
+            kind({number: params[number] for number in fragment}, kernel, topology, staging)
             for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1))
         ]
+        used = {key for exchange in self.exchanges for merger in exchange.mergers for key in merger.keys}
+        for key in staging.errors.keys() - used:
+            del staging.errors[key]
 
     @contextmanager
     def changing(self) -> Iterator[None]:

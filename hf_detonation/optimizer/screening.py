@@ -26,7 +26,11 @@ class Screening:
     def __call__(self, messages: Mapping[str, np.ndarray], trusted: bool) -> dict[str, str]:
         """By node, what is wrong. `trusted` ones were let through by the members."""
         sizes = {node: inspection.largest_value(self._table, message) for node, message in messages.items()}
-        faults = {node: fault for node in messages if (fault := _damage(sizes[node], messages[node]))}
+        return self.judge(sizes, messages, trusted)
+
+    def judge(self, sizes: Mapping[str, float], messages: Mapping[str, np.ndarray], trusted: bool) -> dict[str, str]:
+        """With the largest value of each."""
+        faults = {node: fault for node in messages if (fault := damage(sizes[node], messages[node]))}
         sound = {node: size for node, size in sizes.items() if node not in faults}
         for node, size in () if trusted else sound.items():
             others = [own for other, own in sound.items() if other != node and own]
@@ -36,7 +40,7 @@ class Screening:
         return faults
 
 
-def _damage(size: float, message: np.ndarray) -> str | None:
+def damage(size: float, message: np.ndarray) -> str | None:
     dropped, mark = np.frombuffer(message[-8:].tobytes(), np.float32).tolist()
     if math.isnan(size):
         return "it holds positions outside their blocks"

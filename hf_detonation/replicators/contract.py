@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compression.buckets import Bucket, Shapes
-from ..compression.kernels.contract import Kernel, Shards
+from ..compression.kernels.contract import Kernel, Merge, Shards
 
 
 class Replicator(ABC):
@@ -50,6 +50,11 @@ class BucketReplicator(ABC):
     def silent(self) -> bool:
         """Whether nothing at all crosses the link."""
         return False
+
+    @property
+    def merge(self) -> Merge | None:
+        """How an owner merges its records, if they are those of `wire.py` and so can go through stages."""
+        return None
 
     @abstractmethod
     def plan(self, shapes: Shapes, piece_entries: int) -> list[Bucket[Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..compression.buckets import Bucket, Shapes, Span, plan_spans
-from ..compression.kernels.contract import Kernel, Sampling, Shards
+from ..compression.kernels.contract import Kernel, Merge, Sampling, Shards
 from .contract import BucketReplicator
 
 
@@ -29,6 +29,10 @@ class IndexFree(BucketReplicator):
     @property
     def silent(self) -> bool:
         return self.rate == 0
+
+    @property
+    def merge(self) -> Merge | None:
+        return None if self.silent else Merge.ALL
 
     def plan(self, shapes: Shapes, piece_entries: int) -> list[Bucket[Span]]:
         return plan_spans(shapes, self.rate, self.value_bits, self.seed)

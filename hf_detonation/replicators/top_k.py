@@ -19,6 +19,10 @@ class TopK(BucketReplicator):
     subtract: float
     merge_rule: str
 
+    @property
+    def merge(self) -> Merge:
+        return Merge[self.merge_rule.upper()]
+
     def plan(self, shapes: Shapes, piece_entries: int) -> list[Bucket[Piece]]:
         # DeMo keeps `topk` of each run of a vector, as its published code does.
         vector_topk = min(self.topk, self.chunk) * self.chunk if self.dct else self.topk
@@ -40,4 +44,4 @@ class TopK(BucketReplicator):
         exchange_index: int,
         replicas: int,
     ) -> None:
-        kernel.apply_blocks(bucket, shards, payloads, self.dct, Merge[self.merge_rule.upper()])
+        kernel.apply_blocks(bucket, shards, payloads, self.dct, self.merge)

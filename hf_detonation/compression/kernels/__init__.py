@@ -60,3 +60,10 @@ def choose_kernel(device: torch.device, world: Channel) -> Kernel:
             )
             return TorchKernel(device)
     return kernel
+
+
+def host_kernel(least_threads: int) -> Kernel:
+    """For work on the host whose bits need not be those of other processes."""
+    kernel = choose_kernel(torch.device("cpu"), Channel(None, ""))
+    kernel.least_threads = least_threads
+    return kernel

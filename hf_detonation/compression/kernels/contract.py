@@ -100,6 +100,8 @@ class Kernel(ABC):
     name: str
     piece_entries: int
     """The size of piece that it works on best."""
+    least_threads = 1
+    """On a CPU, it may use so many even if torch is set to fewer."""
 
     @property
     def private(self) -> "Kernel":

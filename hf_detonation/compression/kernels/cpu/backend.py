@@ -98,7 +98,7 @@ class CpuKernel(Kernel):
     def _share(self, rows: np.ndarray, entries: np.ndarray, work: Callable[[np.ndarray], int]) -> int:
         """The largest result of `work` on even shares of `rows`. Rows are independent, so threads change no bit."""
         total = int(entries.sum())
-        threads = min(torch.get_num_threads(), total // self.piece_entries)
+        threads = min(max(torch.get_num_threads(), self.least_threads), total // self.piece_entries)
         if threads <= 1:
             return work(rows)
         own, *others = np.split(
