@@ -15,10 +15,9 @@ from ...tiling import fold
 from ...update_rules import Rates, Rule
 from ...wire import GROUP, malformed
 from ..contract import GRADIENT_LIMIT, Kernel, Merge, Sampling, Shard, Shards, dct_basis
-from .blocks import OWN_ROWS
+from .blocks import SCRATCH_ROWS
 from .butterfly import SIDE
 from .compiled import load_steps
-from .dct import STRIP
 from .lanes import LANES, MASK_BITS
 from .tables import PIECE, SHARD, SPAN
 
@@ -49,7 +48,7 @@ class CpuKernel(Kernel):
         runs = np.array(
             [
                 (gradient.data_ptr() + 4 * start, min(length, gradient.numel() - start))
-                for gradient in gradients
+                for gradient in reversed(gradients)  # the first is encoded first, and may then still be in the cache
                 for start in range(0, gradient.numel(), length)
             ],
             dtype=np.int64,
@@ -125,7 +124,7 @@ def _describe_bucket(bucket: Bucket[Any], shards: Shards) -> _Table:
     rows = [(numbers[piece.shard], at, *_describe_piece(piece, shards[piece.shard])) for piece, at in bucket.placed]
     side = max(SIDE, *(max(piece.block[:2]) for piece in bucket.parts))
     side += -side % LANES
-    scratch_shape = OWN_ROWS + STRIP * (side == SIDE), side * side + 2 * MASK_BITS
+    scratch_shape = SCRATCH_ROWS, side * side + 2 * MASK_BITS
     return _Table(np.array(rows, dtype=PIECE), entries, list(numbers), scratch_shape)
 
 

@@ -6,27 +6,20 @@ import numpy as np
 
 from ..contract import Merge
 from .butterfly import SIDE
-from .dct import (
-    STRIP,
-    add_coefficient,
-    begin_strip,
-    fetch_rows,
-    finish_forward,
-    finish_inverse,
-    forward,
-    invert_sent,
-    tile_stride,
-)
-from .lanes import MASK_BITS, Pointer, floats, ints, jit, magnitude, shifted
-from .records import all_finite, read_positions, read_values, write_positions, write_values
+from .dct import add_coefficient, fetch_rows, forward, multiply_columns, tile_stride
+from .full_blocks import TOGETHER, add_to_slabs, invert_columns, invert_few, invert_slabs, take_in
+from .lanes import MASK_BITS, Pointer, floats, ints, jit, shifted
+from .record_positions import read_positions, write_positions
+from .records import all_finite, largest_of, read_values, write_values
 from .rows import accumulate_rows, clear, copy_rows, sum_of_squares
 from .rules import clear_unmarked, update
 from .scaling import scale
 from .selection import pad, select
 from .tables import FADED, Array, scratch_row
 
-# Scratch memory has this many rows, and then, unless a block is larger, a tile for each block of a strip.
-OWN_ROWS = 6
+SCRATCH_ROWS = 6
+# Up to so many coefficients, inverting each by itself is quicker than a whole transform.
+_FEW = 150
 _SENDERS, _AGREEMENT = int(Merge.SENDERS), int(Merge.AGREEMENT)
 _FADED = int(FADED.view(np.int32))
 
@@ -35,6 +28,13 @@ _FADED = int(FADED.view(np.int32))
 def _corner(piece: Any, block: int) -> int:
     """The index in its shard of a block's first entry."""
     return piece.first + block // piece.across * piece.height * piece.stride + block % piece.across * piece.width
+
+
+@jit
+def _ahead(tensor: int, piece: Any, block: int) -> Pointer:
+    """As `full_blocks.py` wants it."""
+    place = block % TOGETHER
+    return shifted(floats(tensor), _corner(piece, block - place + TOGETHER) + place * SIDE // TOGETHER * piece.stride)
 
 
 @jit
@@ -52,23 +52,20 @@ def _take_in(piece: Any, block: int, shard: Any, scratch: Array, momentum: Point
     if not shard.gradient:
         if shard.scales:
             clear(tiles[0], height * step)
+            clear(tiles[1], height)
             scale(tiles[0], step, height, width, _scales_of(shard, piece, block), shard, tiles[1])
         for i in range(height * width):
             momentum[i] *= decay
-    elif dct and height == SIDE and width == SIDE and len(scratch) > OWN_ROWS:
-        column = block % piece.across
-        tile = floats(scratch_row(scratch, OWN_ROWS + column % STRIP))
-        if column % STRIP == 0:
-            begin_strip(tile, scratch.shape[1], source, stride, min(STRIP, piece.across - column), not shard.scales)
-        if shard.scales:
-            scale(tile, SIDE, SIDE, SIDE, _scales_of(shard, piece, block), shard, tiles[1])
-        finish_forward(tile, momentum, shard.scales != 0)
-        accumulate_rows(momentum, decay, tile, SIDE, SIDE, SIDE)
+    elif dct and height == SIDE and width == SIDE:
+        gradient = source, stride, _ahead(shard.gradient, piece, block)
+        take_in(momentum, decay, gradient, _scales_of(shard, piece, block), shard, tiles)
     else:
         if shard.scales:
             scaled = floats(scratch_row(scratch, 4))
             copy_rows(scaled, step, source, stride, height, width, decay, decay)
             fetch_rows(shifted(source, width), stride, height, width)
+            for row in range(height):
+                tiles[1][row] = sum_of_squares(shifted(scaled, row * step), width)
             scale(scaled, step, height, width, _scales_of(shard, piece, block), shard, tiles[1])
             source, stride = scaled, step
         if dct:
@@ -98,17 +95,24 @@ def encode_blocks(
                 pad(padded, entries)
             select(padded, entries, piece.keep, chosen, tiles[0], places)
 
-            largest = 0
             for i in range(piece.keep):
                 values[i] = momentum[chosen[i]]
-                largest = max(largest, magnitude(values[i]))
+            largest = largest_of(values, piece.keep)
             at = payload + piece.at + block * piece.record_bytes
-            write_positions(write_values(at, values, piece.keep, piece.bits, places), chosen, piece)
+            write_positions(write_values(at, values, piece.keep, piece.bits, places), scratch_row(scratch, 3), piece)
             for i in range(piece.keep):
                 momentum[chosen[i]] -= subtract * values[i]
             if 0 < largest < _FADED and decay < 1:
                 clear(momentum, entries)
     return 0
+
+
+@jit
+def _divisor(replicas: int, merge: int, of_sum: Any, of_each: Any) -> Any:
+    """From the squares of the summed coefficients, and those of each replica's."""
+    if merge == _AGREEMENT and replicas > 1:
+        return np.sqrt(np.float32(replicas) * max(np.float32(1), of_sum / max(of_each, FADED)))
+    return np.float32(replicas)
 
 
 def apply_blocks(
@@ -119,19 +123,27 @@ def apply_blocks(
     values, positions, touched = tiles[1], ints(scratch_row(scratch, 2)), ints(scratch_row(scratch, 3))
     # These two rows come zeroed, and every block leaves them so.
     senders, sums = ints(scratch_row(scratch, 4)), floats(scratch_row(scratch, 5))
-    agreeing = merge == _AGREEMENT and replicas > 1
     for piece in pieces:
         shard, height, width, step = shards[piece.shard], piece.height, piece.width, tile_stride(piece.width)
+        keep, full = piece.keep, dct and height == SIDE and width == SIDE
+        dense = full and replicas * keep > _FEW
+        # Then the coefficients are added up in the tile, and divided once they are inverted.
+        in_tile = dense and (merge != _SENDERS or replicas == 1)
         for block in range(piece.down * piece.across):
-            found, squares = 0, np.float32(0)
+            tile, corner, found, squares = tiles[0], _corner(piece, block), 0, np.float32(0)
+            ahead = _ahead(shard.weight, piece, block)
+            clear(tile, height * step)
             for replica in range(replicas):
                 at = payloads + replica * gap + piece.at + block * piece.record_bytes
-                at = read_values(at, values, piece.keep, piece.bits)
-                if not (all_finite(values, piece.keep) and read_positions(at, positions, piece)):
+                at = read_values(at, values, keep, piece.bits)
+                if not (all_finite(values, keep) and read_positions(at, positions, piece)):
                     return 1
-                if agreeing:
-                    squares += sum_of_squares(values, piece.keep)
-                for i in range(piece.keep):
+                if merge == _AGREEMENT:
+                    squares += sum_of_squares(values, keep)
+                if in_tile:
+                    add_to_slabs(tile, positions, values, keep)
+                    continue
+                for i in range(keep):
                     if values[i] != 0:
                         position = touched[found] = positions[i]
                         found += senders[position] == 0
@@ -142,18 +154,20 @@ def apply_blocks(
                 position = touched[i]
                 values[i] = sums[position] / np.float32(senders[position]) if merge == _SENDERS else sums[position]
                 sums[position], senders[position] = 0, 0
-            if merge != _SENDERS:
-                divisor = np.float32(replicas)
-                if agreeing:
-                    divisor = np.sqrt(divisor * max(np.float32(1), sum_of_squares(values, found) / max(squares, FADED)))
+            if merge != _SENDERS and found:
+                divisor = _divisor(replicas, merge, sum_of_squares(values, found), squares)
                 for i in range(found):
                     values[i] /= divisor
 
-            tile = tiles[0]
-            clear(tile, height * step)
-            if dct and height == SIDE and width == SIDE:
-                invert_sent(tile, touched, values, found, floats(piece.basis_along))
+            divisor = np.float32(1)
+            if dense:
+                add_to_slabs(tile, touched, values, found)
+                of_sum = invert_slabs(tile, tiles[1], ahead, piece.stride)
+                divisor = _divisor(replicas, merge, of_sum, squares) if in_tile else divisor
+            elif full:
+                invert_few(tile, (touched, values, found), floats(piece.basis_along), ahead, piece.stride)
             else:
+                fetch_rows(shifted(floats(shard.weight), corner + width), piece.stride, height, width)
                 for i in range(found):
                     row = touched[i] // SIDE if width == SIDE else np.int64(np.uint32(touched[i]) // np.uint32(width))
                     if dct:
@@ -162,13 +176,10 @@ def apply_blocks(
                         )
                     else:
                         tile[touched[i] + row * (step - width)] = values[i]
-
-            corner = _corner(piece, block)
-            weight = shifted(floats(shard.weight), corner)
-            if dct:
-                tile = finish_inverse(tiles, (height, width), floats(piece.basis_down), weight, piece.stride)
-            else:
-                fetch_rows(shifted(weight, width), piece.stride, height, width)
+            if dct and height == SIDE and step == SIDE:
+                invert_columns(tile, width, np.float32(1) / divisor, ahead, piece.stride)
+            elif dct:
+                tile = multiply_columns(tiles, height, width, floats(piece.basis_down))
             clear_unmarked(shard, corner, piece.stride, tile, step, height, width)
             update(shard, corner, piece.stride, tile, step, height, width)
     return 0

@@ -6,14 +6,11 @@ of a side, followed by its transpose, both with their rows padded with zeros to 
 
 import numpy as np
 
-from .butterfly import SIDE, WIDE, forward_columns, forward_eight_rows, forward_rows, inverse_columns, inverse_rows
+from .butterfly import SIDE
 from .lanes import LANES, Pointer, fma, jit, load, prefetch, round_up, shifted, splat, store
-from .rows import add_multiple, copy_rows
+from .passes import WIDE, forward_columns, forward_eight_rows
 
 _LINE = 16  # floats in a cache line
-_FEW = 448
-_ZERO = np.float32(0)
-STRIP = 12  # blocks; their tiles stay in the second-level cache
 
 
 @jit
@@ -66,11 +63,9 @@ def forward(
     (height, width), (down, along), (tile, spare) = size, bases, tiles
     step, padded = tile_stride(width), round_up(width, LANES)
     done = height // LANES * LANES if width == SIDE else 0
-    for row in range(0, done - WIDE + 1, WIDE):
-        fetch_rows(shifted(momentum, row * SIDE), SIDE, WIDE, SIDE)
-        forward_rows(shifted(tile, row * SIDE), shifted(source, row * stride), stride)
-    if WIDE > LANES and done % WIDE:
-        forward_eight_rows(shifted(tile, (done - LANES) * SIDE), shifted(source, (done - LANES) * stride), stride)
+    for row in range(0, done, LANES):
+        fetch_rows(shifted(momentum, row * SIDE), SIDE, LANES, SIDE)
+        forward_eight_rows(shifted(tile, row * SIDE), shifted(source, row * stride), stride)
     rest, transposed = shifted(source, done * stride), shifted(along, width * padded)
     _multiply(shifted(tile, done * step), step, rest, stride, transposed, padded, (height - done, width, width))
     if height == SIDE and step == SIDE:
@@ -83,31 +78,6 @@ def forward(
 
 
 @jit
-def begin_strip(tiles: Pointer, gap: int, source: Pointer, stride: int, blocks: int, transform: bool) -> None:
-    """Read neighbouring full blocks into tiles `gap` apart; with `transform`, as the DCT along their rows.
-
-    The processor fetches a few rows ahead by itself, while the butterflies run, if they are read far enough along.
-    """
-    if not transform:
-        for row in range(SIDE):
-            copy_rows(shifted(tiles, row * SIDE), gap, shifted(source, row * stride), SIDE, blocks, SIDE, _ZERO, _ZERO)
-        return
-    for row in range(0, SIDE, WIDE):
-        for block in range(blocks):
-            forward_rows(shifted(tiles, block * gap + row * SIDE), shifted(source, row * stride + block * SIDE), stride)
-
-
-@jit
-def finish_forward(tile: Pointer, momentum: Pointer, rows_too: bool) -> None:
-    """The DCT down the columns of one of a strip's tiles. Meanwhile fetches its `momentum`."""
-    for row in range(0, SIDE * rows_too, WIDE):
-        forward_rows(shifted(tile, row * SIDE), shifted(tile, row * SIDE), SIDE)
-    for column in range(0, SIDE, WIDE):
-        fetch_rows(shifted(momentum, column * SIDE), SIDE, WIDE, SIDE)
-        forward_columns(shifted(tile, column))
-
-
-@jit
 def add_coefficient(tile: Pointer, row: int, column: int, value: float, width: int, along: Pointer) -> None:
     """The inverse along the rows, for one coefficient: few are sent, so this beats a whole transform."""
     step, padded, factor = tile_stride(width), round_up(width, LANES), splat(value)
@@ -116,30 +86,8 @@ def add_coefficient(tile: Pointer, row: int, column: int, value: float, width: i
 
 
 @jit
-def invert_sent(tile: Pointer, positions: Pointer, values: Pointer, count: int, along: Pointer) -> None:
-    """The inverse along the rows of a zeroed 64 x 64 tile. From many replicas, a whole transform is quicker."""
-    if count <= _FEW:
-        for i in range(count):
-            column = positions[i] & (SIDE - 1)
-            add_multiple(shifted(tile, positions[i] - column), shifted(along, column * SIDE), values[i])
-        return
-    for i in range(count):
-        tile[positions[i]] = values[i]
-    for row in range(0, SIDE, WIDE):
-        inverse_rows(shifted(tile, row * SIDE), shifted(tile, row * SIDE), SIDE)
-
-
-@jit
-def finish_inverse(
-    tiles: tuple[Pointer, Pointer], size: tuple[int, int], down: Pointer, weight: Pointer, stride: int
-) -> Pointer:
-    """The tile that holds the inverse down the columns of the first. Meanwhile fetches the block at `weight`."""
-    (height, width), (tile, spare) = size, tiles
+def multiply_columns(tiles: tuple[Pointer, Pointer], height: int, width: int, down: Pointer) -> Pointer:
+    """The tile that holds the inverse down the columns of the first."""
     step, padded = tile_stride(width), round_up(height, LANES)
-    if height == SIDE and step == SIDE:
-        for column in range(0, width, WIDE):
-            fetch_rows(shifted(weight, column * stride), stride, WIDE, width)
-            inverse_columns(shifted(tile, column))
-        return tile
-    _multiply(spare, step, shifted(down, height * padded), padded, tile, step, (height, height, width))
-    return spare
+    _multiply(tiles[1], step, shifted(down, height * padded), padded, tiles[0], step, (height, height, width))
+    return tiles[1]

@@ -23,7 +23,7 @@ jit = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wr
 
 I32 = ir.IntType(32)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
-FLOATS = types.CPointer(types.float32)
+FLOATS, INTS = types.CPointer(types.float32), types.CPointer(types.int32)
 
 
 class _VectorType(types.Type):
@@ -54,6 +54,8 @@ def primitive(signature: Any) -> Callable[[Callable[..., Any]], Any]:
             2: lambda context, a, b: (signature, generate),
             3: lambda context, a, b, c: (signature, generate),
             4: lambda context, a, b, c, d: (signature, generate),
+            5: lambda context, a, b, c, d, e: (signature, generate),
+            6: lambda context, a, b, c, d, e, f: (signature, generate),
         }
         typing = typings[len(signature.args)]
         typing.__name__ = emit.__name__
@@ -159,6 +161,13 @@ def mask_at_least(builder: Any, pointer: Any, index: Any, threshold: Any) -> Any
     return builder.bitcast(builder.icmp_signed(">", emit_magnitudes(builder, values), below), ir.IntType(64))
 
 
+@primitive(types.int64(FLOATS, types.int64))
+def mask_negative(builder: Any, pointer: Any, index: Any) -> Any:
+    """A bit for each of the 8 floats from `index` on."""
+    below = builder.fcmp_ordered("<", emit_load(builder, pointer, index), ir.Constant(VECTOR, None))
+    return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(64))
+
+
 @primitive(types.int64(types.int64))
 def count_bits(builder: Any, mask: Any) -> Any:
     return builder.ctpop(mask)
@@ -170,13 +179,27 @@ def lowest_bit(builder: Any, mask: Any) -> Any:
     return builder.cttz(mask, ir.IntType(1)(0))
 
 
-@primitive(types.void(FLOATS, types.int64))
-def prefetch(builder: Any, pointer: Any, index: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any, index: Any) -> None:
     """Start to fetch a cache line. Any address is safe."""
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(2), I32(1)])  # for reading, into L2, data
+    builder.call(
+        function, [address, I32(0), I32(int(__import__("os").environ.get("HINT", 2))), I32(1)]
+    )  # for reading, into L2, data
+
+
+prefetch = primitive(types.void(FLOATS, types.int64))(emit_prefetch)
+
+
+def emit_aligned_frame(builder: Any) -> None:
+    """LLVM spills vectors to wherever the stack happens to end, unless the frame holds something that must be aligned.
+
+    A spill that straddles a boundary of its own size makes a DCT more than half as slow again.
+    """
+    slot = cgutils.alloca_once(builder, ir.FloatType())
+    slot.align = 64
+    emit_prefetch(builder, slot, I32(0))  # or it would be optimised away
 
 
 @jit

@@ -1,4 +1,4 @@
-"""Writes and reads one record of `wire.py`. `at` is an address; each function returns the one after what it did."""
+"""Writes and reads a record's values. `at` is an address, and each function returns the one after what it did."""
 
 from typing import Any
 
@@ -10,14 +10,15 @@ from ... import wire
 from .lanes import (
     FLOATS,
     I32,
+    LANES,
     Pointer,
     bits_of,
     emit_splat,
     emit_store,
     from_bits,
     jit,
-    lowest_bit,
     magnitude,
+    mask_negative,
     octets,
     primitive,
     read_float,
@@ -25,9 +26,19 @@ from .lanes import (
     shifted,
     write_half_word,
 )
+from .rows import sum_of_magnitudes
 
 _RUN = 16
 levels, whole_bytes = jit(wire.levels), jit(wire.whole_bytes)
+
+
+@jit
+def largest_of(values: Pointer, count: int) -> int:
+    """As a `magnitude`."""
+    largest = np.int32(0)
+    for i in range(count):
+        largest = max(largest, np.int32(magnitude(values[i])))
+    return int(largest)
 
 
 @jit
@@ -38,7 +49,7 @@ def _to_bf16(value: Any) -> int:
 
 
 @jit
-def _write_fields(at: int, fields: Pointer, count: int, width: int) -> int:
+def write_fields(at: int, fields: Pointer, count: int, width: int) -> int:
     word = filled = 0
     for i in range(count):
         word |= (fields[i] & ((1 << width) - 1)) << filled
@@ -52,7 +63,7 @@ def _write_fields(at: int, fields: Pointer, count: int, width: int) -> int:
 
 
 @jit
-def _read_field(at: int, index: int, width: int) -> int:
+def read_field(at: int, index: int, width: int) -> int:
     return read_word(at + (index * width >> 3)) >> (index * width & 7) & ((1 << width) - 1)
 
 
@@ -65,10 +76,8 @@ def _multiple(code: int, bits: int) -> Any:
 def _quantise(values: Pointer, count: int, bits: int, codes: Pointer) -> int:
     """Fills `codes`, and returns the bits of the scale."""
     if bits >= 4:
-        largest, most = 0, np.float32(levels(bits))
-        for i in range(count):
-            largest = max(largest, magnitude(values[i]))
-        scale_bits = _to_bf16(from_bits(largest) / most)
+        most = np.float32(levels(bits))
+        scale_bits = _to_bf16(from_bits(largest_of(values, count)) / most)
         scale = from_bits(scale_bits << 16) if scale_bits else np.float32(1)
         for i in range(count):
             codes[i] = np.int32(min(max(np.rint(values[i] / scale), -most), most) + most)
@@ -76,10 +85,6 @@ def _quantise(values: Pointer, count: int, bits: int, codes: Pointer) -> int:
     total = 0.0
     for i in range(count):
         total += abs(values[i])
-    if bits == 1:
-        for i in range(count):
-            codes[i] = values[i] < 0
-        return _to_bf16(np.float32(total / count))
     # The nearer of once and twice the mean, and then the scale that fits those best.
     threshold, weight = 1.5 * total / count, count
     for i in range(count):
@@ -88,6 +93,20 @@ def _quantise(values: Pointer, count: int, bits: int, codes: Pointer) -> int:
         total += doubled * abs(values[i])
         weight += 3 * doubled
     return _to_bf16(np.float32(total / weight))
+
+
+@jit
+def _write_signs(at: int, values: Pointer, count: int) -> int:
+    scale_bits, done = _to_bf16(sum_of_magnitudes(values, count) / np.float32(count)), count - count % LANES
+    raw, scale, last = octets(at), from_bits(scale_bits << 16), 0
+    raw[0], raw[1] = scale_bits, scale_bits >> 8
+    for i in range(0, done, LANES):
+        raw[2 + i // LANES] = mask_negative(values, i)
+    for i in range(done, count):
+        raw[2 + i // LANES] = last = last | (values[i] < 0) << i - done
+    for i in range(count):
+        values[i] = -scale if values[i] < 0 else scale
+    return at + 2 + whole_bytes(count)
 
 
 @jit
@@ -101,12 +120,14 @@ def write_values(at: int, values: Pointer, count: int, bits: int, codes: Pointer
         for i in range(count):
             codes[i] = _to_bf16(values[i])
             values[i] = from_bits(codes[i] << 16)
-        return _write_fields(at, codes, count, bits)
+        return write_fields(at, codes, count, bits)
+    if bits == 1:
+        return _write_signs(at, values, count)
     scale_bits = _quantise(values, count, bits, codes)
     octets(at)[0], octets(at)[1] = scale_bits, scale_bits >> 8
     for i in range(count):
         values[i] = _multiple(codes[i], bits) * from_bits(scale_bits << 16)
-    return _write_fields(at + 2, codes, count, bits)
+    return write_fields(at + 2, codes, count, bits)
 
 
 @primitive(types.void(FLOATS, types.int64, types.int64, types.float32))
@@ -130,53 +151,18 @@ def read_values(at: int, values: Pointer, count: int, bits: int) -> int:
             values[i] = read_float(at + 4 * i)
     elif bits == 16:
         for i in range(count):
-            values[i] = from_bits(_read_field(at, i, 16) << 16)
+            values[i] = from_bits(read_field(at, i, 16) << 16)
     else:
-        scale = from_bits(_read_field(at, 0, 16) << 16)
+        scale = from_bits(read_field(at, 0, 16) << 16)
         at += 2
         done = count - count % _RUN if bits <= 2 else 0
         for i in range(0, done, _RUN):
             _unpack_signs(shifted(values, i), read_word(at + i * bits // 8), bits, scale)
         for i in range(done, count):
-            values[i] = _multiple(_read_field(at, i, bits), bits) * scale
+            values[i] = _multiple(read_field(at, i, bits), bits) * scale
     return at + whole_bytes(count * bits)
 
 
 @jit
 def all_finite(values: Pointer, count: int) -> bool:
-    largest = 0
-    for i in range(count):
-        largest = max(largest, magnitude(values[i]))
-    return largest < 0x7F800000
-
-
-@jit
-def write_positions(at: int, positions: Pointer, piece: Any) -> None:
-    marks = octets(_write_fields(at, positions, piece.keep, piece.low_bits))
-    low_bits, spread, bits, last = piece.low_bits, piece.spread, 0, 0
-    for byte in range(piece.mark_bytes):
-        marks[byte] = 0
-    for i in range(piece.keep):  # reading a byte back would wait for its store
-        mark = (positions[i] >> low_bits) + i * spread
-        bits, last = bits & -int(mark >> 3 == last) | 1 << (mark & 7), mark >> 3
-        marks[last] = bits
-
-
-@jit
-def read_positions(at: int, positions: Pointer, piece: Any) -> bool:
-    """Whether the record holds as many positions as it should, ascending inside the block."""
-    keep, low_bits, spread, entries = piece.keep, piece.low_bits, piece.spread, piece.height * piece.width
-    marks, found, last = at + whole_bytes(keep * low_bits), 0, -1
-    for byte in range(0, piece.mark_bytes, 7):
-        word = read_word(marks + byte) & ((1 << 8 * min(7, piece.mark_bytes - byte)) - 1)
-        while word:
-            if found == keep:
-                return False
-            high = 8 * byte + lowest_bit(word) - found * spread
-            position = high << low_bits | _read_field(at, found, low_bits)
-            if not last < position < entries:
-                return False
-            positions[found] = last = position
-            found += 1
-            word &= word - 1
-    return found == keep
+    return largest_of(values, count) < 0x7F800000

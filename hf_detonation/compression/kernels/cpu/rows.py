@@ -11,6 +11,7 @@ from .lanes import (
     FLOATS,
     LANES,
     MASK_BITS,
+    VECTOR,
     Pointer,
     emit_fma,
     emit_load,
@@ -122,6 +123,40 @@ def sum_of(builder: Any, values: Any) -> Any:
 @_summing
 def sum_of_squares(builder: Any, values: Any) -> Any:
     return builder.fmul(values, values)
+
+
+@_summing
+def sum_of_magnitudes(builder: Any, values: Any) -> Any:
+    return builder.bitcast(emit_magnitudes(builder, values), values.type)
+
+
+@primitive(types.void(FLOATS, FLOATS, types.int64, FLOATS))
+def copy_eight_rows(builder: Any, tile: Any, source: Any, stride: Any, squares: Any) -> None:
+    """Of 64 entries each. `squares` gets the sum of each row's."""
+    sums = []
+    for row in range(LANES):
+        start, total = builder.gep(source, [builder.mul(stride, stride.type(row))]), ir.Constant(VECTOR, None)
+        for column in range(0, MASK_BITS, LANES):
+            vector = emit_load(builder, start, stride.type(column))
+            emit_store(builder, tile, stride.type(row * MASK_BITS + column), vector)
+            total = emit_fma(builder, vector, vector, total)
+        sums.append(total)
+    for picks in ([0, 2, 8, 10, 4, 6, 12, 14], [0, 2, 8, 10, 4, 6, 12, 14], [0, 1, 2, 3, 8, 9, 10, 11]):
+        halves = picks, [pick + (1 if len(sums) > 2 else 4) for pick in picks]
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        sums = [builder.fadd(*(emit_shuffle(builder, *pair, half) for half in halves)) for pair in pairs]
+    emit_store(builder, squares, _START, sums[0])
+
+
+@primitive(types.void(FLOATS, FLOATS, FLOATS))
+def add_squares_of_eight_rows(builder: Any, sums: Any, tile: Any, factors: Any) -> None:
+    """As `add_squares` for each row of 64 entries, with its own factor."""
+    total = emit_load(builder, sums, _START, MASK_BITS)
+    for row in range(LANES):
+        factor = emit_splat(builder, builder.load(builder.gep(factors, [_START.type(row)])), MASK_BITS)
+        product = builder.fmul(emit_load(builder, tile, _START.type(row * MASK_BITS), MASK_BITS), factor)
+        total = emit_fma(builder, product, product, total)
+    emit_store(builder, sums, _START, total)
 
 
 @_entry_by_entry

@@ -4,30 +4,31 @@ from typing import Any
 
 import numpy as np
 
-from .lanes import Pointer, jit, shifted
-from .rows import add_squares, clear, divide, sum_of, sum_of_squares
+from .lanes import LANES, MASK_BITS, Pointer, jit, shifted
+from .rows import add_squares, add_squares_of_eight_rows, clear, divide, sum_of
 from .tables import FADED
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 @jit
-def scale(tile: Pointer, step: int, height: int, width: int, scales: Pointer, shard: Any, spare: Pointer) -> None:
-    """In place. The rows of `tile` are `step` apart, and `spare` is scratch."""
-    keep, rest = shard.beta2, shard.rest2
+def scale(tile: Pointer, step: int, height: int, width: int, scales: Pointer, shard: Any, sizes: Pointer) -> None:
+    """In place. The rows of `tile` are `step` apart. `sizes` is scratch, and begins with each row's sum of squares."""
+    keep, rest, damping = shard.beta2, shard.rest2, shard.damping
     rows, columns = shifted(scales, 1), shifted(scales, 1 + height)
-    row_sizes, inverses, sums = spare, shifted(spare, height), shifted(spare, 2 * height)
+    sums, inverses = shifted(sizes, height), shifted(sizes, height + width)
     seen = scales[0] = keep * scales[0] + rest
     for row in range(height):
-        inverses[row] = sum_of_squares(shifted(tile, row * step), width)
-    for row in range(height):
-        mean = keep * rows[row] + rest * (inverses[row] / np.float32(width))
+        mean = keep * rows[row] + rest * (sizes[row] / np.float32(width))
         mean = rows[row] = mean if mean >= FADED else _ZERO
-        row_sizes[row] = np.sqrt(mean / seen)
-        inverses[row] = _ONE / row_sizes[row] if mean > _ZERO else _ZERO
+        size = np.sqrt(mean / seen)
+        sizes[row], inverses[row] = size * damping, _ONE / size if mean > _ZERO else _ZERO
 
     clear(sums, width)
-    for row in range(height):
+    done = height - height % LANES if width == step == MASK_BITS else 0
+    for row in range(0, done, LANES):
+        add_squares_of_eight_rows(sums, shifted(tile, row * step), shifted(inverses, row))
+    for row in range(done, height):
         add_squares(sums, 0, shifted(tile, row * step), 0, 1, width, inverses[row], _ZERO)
     for column in range(width):
         mean = keep * columns[column] + rest * (sums[column] / np.float32(height))
@@ -35,7 +36,6 @@ def scale(tile: Pointer, step: int, height: int, width: int, scales: Pointer, sh
     typical = max(sum_of(columns, width) / np.float32(width), FADED)
     for column in range(width):
         sums[column] = np.sqrt(columns[column] / typical)
+    eps = shard.eps * damping
     for row in range(height):
-        divide(
-            shifted(tile, row * step), 0, sums, 0, 1, width, row_sizes[row] * shard.damping, shard.eps * shard.damping
-        )
+        divide(shifted(tile, row * step), 0, sums, 0, 1, width, sizes[row], eps)

@@ -19,6 +19,7 @@ from .lanes import (
     splat,
     store,
 )
+from .records import largest_of
 from .rows import column_maxima
 
 _A_SIXTEENTH = 4 << 23  # what dividing by 16 takes from the bits of a float
@@ -42,10 +43,7 @@ def _count_at_least(values: Pointer, length: int, threshold: int) -> int:
 @jit
 def _threshold(values: Pointer, length: int, low: int, least: int, most: int) -> int:
     """A threshold from `low` up that `least` to `most` values reach; failing that, the highest that `least` reach."""
-    largest = np.int32(0)
-    for i in range(length):
-        largest = max(largest, np.int32(magnitude(values[i])))
-    high = int(largest) + 1
+    high = largest_of(values, length) + 1
     middle = max((low + high) >> 1, high - _A_SIXTEENTH)  # most blocks span far less than floats can
     while high - low > 1:
         count = _count_at_least(values, length, middle)
@@ -108,8 +106,15 @@ def select(values: Pointer, length: int, keep: int, chosen: Pointer, spare: Poin
 
     pad(spare, found)
     threshold = _threshold(spare, found, floor, keep, keep)
-    ties = keep - _count_at_least(spare, found, threshold + 1)
     taken = i = 0
+    if _count_at_least(spare, found, threshold) == keep:
+        for start in range(0, found, MASK_BITS):
+            mask = mask_at_least(spare, start, threshold)
+            for _ in range(count_bits(mask)):
+                chosen[taken] = places[start + lowest_bit(mask)]
+                taken, mask = taken + 1, mask & mask - 1
+        return
+    ties = keep - _count_at_least(spare, found, threshold + 1)
     while taken < keep:  # no branch on the data: a position that is not taken is overwritten
         size = magnitude(spare[i])
         tied = (size == threshold) & (ties > 0)

@@ -1,0 +1,78 @@
+"""The DCT and its inverse for blocks of 64 x 64, which hold nearly all entries of a large model.
+
+A block's rows lie far apart, and no processor foresees a walk down them. So the blocks go by fours, and while one is
+transformed, a quarter of the rows of the next four is prefetched. `ahead` is the start of that quarter.
+"""
+
+from typing import Any
+
+from .butterfly import SIDE
+from .lanes import LANES, Pointer, jit, prefetch, shifted
+from .passes import RUN, RUNS, WIDE, forward_from_slabs, forward_to_slab, inverse_columns, inverse_from_slab
+from .rows import add_multiple, copy_eight_rows, sum_of
+from .scaling import scale
+
+TOGETHER = RUN // SIDE
+_ROWS_PER_PASS, _LINE = SIDE // LANES, 16
+
+
+@jit
+def take_in(
+    momentum: Pointer,
+    decay: float,
+    gradient: tuple[Pointer, int, Pointer],
+    scales: Pointer,
+    shard: Any,
+    scratch: tuple[Pointer, Pointer],
+) -> None:
+    """Decay a block's momentum, and add its scaled and transformed `gradient`: its corner, its stride and `ahead`."""
+    (source, stride, ahead), (tile, sizes) = gradient, scratch
+    for row in range(0, SIDE, LANES):
+        copy_eight_rows(shifted(tile, row * SIDE), shifted(source, row * stride), stride, shifted(sizes, row))
+    if shard.scales:
+        scale(tile, SIDE, SIDE, SIDE, scales, shard, sizes)
+    following = shifted(momentum, SIDE * SIDE)
+    for row in range(0, SIDE, WIDE):
+        forward_to_slab(shifted(tile, row * SIDE), ahead, stride, following)
+        ahead, following = shifted(ahead, RUNS * stride), shifted(following, RUNS * RUN)
+    for column in range(0, SIDE, WIDE):
+        forward_from_slabs(shifted(momentum, column), shifted(tile, column * WIDE), decay, ahead, stride, following)
+        ahead, following = shifted(ahead, RUNS * stride), shifted(following, RUNS * RUN)
+
+
+@jit
+def add_to_slabs(slabs: Pointer, positions: Pointer, values: Pointer, count: int) -> None:
+    for i in range(count):
+        row, column = positions[i] >> 6, positions[i] & SIDE - 1
+        slabs[(row & -WIDE) * SIDE + column * WIDE + (row & WIDE - 1)] += values[i]
+
+
+@jit
+def invert_slabs(slabs: Pointer, spare: Pointer, ahead: Pointer, stride: int) -> Any:
+    """Along the rows, into a tile in the same place. Gives the sum of the squares of the coefficients."""
+    for row in range(0, SIDE, WIDE):
+        inverse_from_slab(
+            shifted(slabs, row * SIDE), shifted(spare, row), shifted(ahead, row // LANES * stride), stride
+        )
+    return sum_of(spare, SIDE)
+
+
+@jit
+def invert_few(tile: Pointer, sent: tuple[Pointer, Pointer, int], along: Pointer, ahead: Pointer, stride: int) -> None:
+    """Along the rows of a zeroed tile, for each of the positions and values by itself."""
+    (positions, values, count), lines = sent, _ROWS_PER_PASS * RUN // _LINE
+    each = -(-lines // max(count, 1))
+    for i in range(count):
+        for line in range(i * each, min((i + 1) * each, lines)):
+            prefetch(ahead, line * _LINE // RUN * stride + line * _LINE % RUN)
+        column = positions[i] & (SIDE - 1)
+        add_multiple(shifted(tile, positions[i] - column), shifted(along, column * SIDE), values[i])
+
+
+@jit
+def invert_columns(tile: Pointer, width: int, factor: float, ahead: Pointer, stride: int) -> None:
+    """Also of a block that is 64 high but narrower."""
+    for column in range(0, width, WIDE):
+        inverse_columns(
+            shifted(tile, column), factor, shifted(ahead, (_ROWS_PER_PASS + column // LANES) * stride), stride
+        )
