@@ -38,7 +38,11 @@ COMPARISONS = {
     ],
     "scale": [
         Comparison("8 replicas", "pretraining", {}, 8),
+        Comparison("8 replicas, without stages", "pretraining", {"merge_in_stages": False}, 8),
+        Comparison("8 replicas, delay=1", "pretraining", {"delay": 1}, 8),
+        Comparison("8 replicas, delay=1, topk=72", "pretraining", {"delay": 1, "topk": 72}, 8),
         Comparison("32 replicas", "batch_32", {}, 32),
+        Comparison("32 replicas, without stages", "batch_32", {"merge_in_stages": False}, 32),
         Comparison("8 replicas", "batch_256", {}, 8, seeds=1),
     ],
     "real": [

@@ -38,6 +38,8 @@ class Roster:
         """Whether this node is no member. It is then alone here, and takes the exchanges from a member."""
         self.epoch = 0
         """Counts the admissions and the farewells. Rounds are numbered anew in each."""
+        self.seats = len(members)
+        """How many the run has needed at its largest."""
         self.version = 0
         """Counts this process's changes."""
         self.tolerant = False
@@ -69,7 +71,8 @@ class Roster:
         self._hidden = {each.id for each in self.members} & {*self._hidden, *absent}
         self._changed()
 
-    def renew(self, members: Sequence[Member], own: str, epoch: int) -> None:
+    def renew(self, members: Sequence[Member], own: str, epoch: int, seats: int) -> None:
+        self.seats = seats
         self.members, self.epoch, self.following = list(members), epoch, False
         self.own = next(each for each in members if each.id == own)
         self._changed()

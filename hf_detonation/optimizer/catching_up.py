@@ -148,7 +148,7 @@ class CatchingUp:
         run.slots = slots
         self._script.adopt(json_values.unpack_text(welcome["values"]))
         set_rates(self._optimizer.param_groups, welcome["rates"])
-        run.roster.renew([Member(*each) for each in welcome["members"]], own, welcome["epoch"])
+        run.roster.renew([Member(*each) for each in welcome["members"]], own, welcome["epoch"], welcome["seats"])
         if run.contacts is not None:
             run.contacts.follower.arrive()
             run.contacts.reporter.activity = None

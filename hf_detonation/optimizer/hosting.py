@@ -111,12 +111,12 @@ class Hosting:
             Member.of(wish["member"], seat, cohort if script.is_whole else node)
             for (node, wish), seat in zip(wishes.items(), roster.free_seats(), strict=False)
         ]
-        members = [*roster.members, *new]
+        members, seats = [*roster.members, *new], max(roster.seats, *(each.seat + 1 for each in new))
         if contacts is not None:
-            welcome = {"calls": contacts.history.calls, "epoch": roster.epoch + 1, "members": members}
+            welcome = {"calls": contacts.history.calls, "epoch": roster.epoch + 1, "members": members, "seats": seats}
             welcome |= {"fingerprint": fingerprint, "values": values, "rates": rates_of(optimizer.param_groups)}
             with contacts.presence.lock:
                 contacts.history.welcomes |= dict.fromkeys(wishes, welcome)
         self._log.note_arrivals({node: wish["how"] for node, wish in wishes.items()})
         if not roster.following:
-            roster.renew(members, roster.own.id, roster.epoch + 1)
+            roster.renew(members, roster.own.id, roster.epoch + 1, seats)

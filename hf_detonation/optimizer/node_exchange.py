@@ -120,7 +120,7 @@ class NodeExchange(Exchange):
             return 0
         staged, place = self._stages if self.in_stages(replicas) else {}, min(self.link.index, replicas - 1)
         return sum(
-            staged[index].ranges_among(range(replicas)).bytes_sent_by(place)
+            staged[index].ranges_among(stages.Seats.full(replicas)).bytes_sent_by(place)
             if index in staged
             else self._messages[index].size * (replicas - 1)
             for index in self._sent
@@ -213,7 +213,7 @@ class NodeExchange(Exchange):
         own, members, bytes_sent = self._stages.get(index), list(link.members), message.size * len(link.others)
         in_stages = None
         if own and self.in_stages(len(members)):
-            ranges = own.ranges_among([each.seat for each in members])
+            ranges = own.ranges_among(stages.Seats(tuple(each.seat for each in members), link.roster.seats))
             in_stages = partial(own.stages, members=members, own=link.roster.own.id, ranges=ranges)
             bytes_sent = ranges.bytes_sent_by(link.index)
         elif own:

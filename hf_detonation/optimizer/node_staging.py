@@ -14,7 +14,7 @@ from statistics import median_low
 import numpy as np
 
 from ..compression import inspection, wire
-from ..compression.stages import Merger, Ranges, runs_in
+from ..compression.stages import Merger, Ranges, Seats, runs_in
 from ..compression.stages.ranges import apart, table_of
 from ..distributed.agreement import text_checksum
 from ..distributed.roster import Member
@@ -37,7 +37,7 @@ class NodeStages:
         self._ranges: Ranges | None = None
         self._is_spoilt = False
 
-    def ranges_among(self, seats: Sequence[int]) -> Ranges:
+    def ranges_among(self, seats: Seats) -> Ranges:
         self._ranges = Ranges.of(self._runs, self._notes_bytes, seats)
         return self._ranges
 
@@ -74,7 +74,7 @@ class NodeStages:
                 raise NoAnswer(
                     f"No node has merged the payloads to any use: {next(iter(unfit.values()), 'all are gone')}."
                 )
-            ranges, owners = ranges.without(results, [ranges.seats[p] for p in results]), [owners[p] for p in results]
+            ranges, owners = ranges.left_to(results), [owners[place] for place in results]
         merged[-TOLD_BYTES:].view(np.float32)[:] = np.max(reports, axis=0)
         return Merged(f"{MERGED} {text_checksum(' '.join(owners))}", merged, faults)
 

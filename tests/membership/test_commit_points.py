@@ -66,5 +66,11 @@ def test_the_replicas_stay_identical(settings):
     assert_learned(play(die_at_each, POINTS, settings))
 
 
+@pytest.mark.parametrize("settings", [{}, {"delay": 2}], ids=str)
+def test_they_do_so_when_an_owner_dies_in_either_stage(settings):
+    points = product(["exchanges", "exchanges 1"], [("data", 1), ("confirm", 1), ("confirm", 2)])
+    assert_learned(play(die_at_each, [(lane, *rest) for lane, rest in points], settings | {"merge_in_stages": True}))
+
+
 def test_half_a_payload_is_never_used():
     assert_learned(play(die_at_each, [HALF_A_PAYLOAD], {"method": "dense"}, 200))

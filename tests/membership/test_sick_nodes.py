@@ -58,9 +58,42 @@ def fall_sick(settings):
         return results
 
 
-@pytest.mark.parametrize("settings", [{}, {"delay": 1}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"delay": 1}, {"delay": 1, "merge_in_stages": True}], ids=str)
 def test_each_kind_of_damage_is_named_and_a_node_that_goes_on_so_is_put_out(settings):
     assert_learned(play(fall_sick, settings))
+
+
+def spoil_result(damage):
+    from hf_detonation.compression.stages import Merger
+
+    merge, left = Merger.merge, [damage]
+
+    def merge_and_damage(merger, *args):
+        result = merge(merger, *args)
+        if left:
+            left.pop()(torch.from_numpy(result)[:-4])
+        return result
+
+    Merger.merge = merge_and_damage
+
+
+def merge_badly():
+    with Cluster(with_optimizer, {"merge_in_stages": True}, 200) as cluster:
+        nodes = cluster.found(1, 1, 1, 1)
+        cluster.go_on(*nodes)
+        for node, (damage, words) in zip(nodes, DAMAGES.items(), strict=True):
+            node.order(spoil_result, damage)
+            said = f"payload of node {node.name} is left out by all"
+            wait_until(lambda said=said: all(said in each.log for each in nodes), said)
+            assert words in node.log.partition(said)[2]
+        cluster.go_on(*nodes)
+        results = cluster.finish(*nodes)
+        cluster.check_journals()
+        return results
+
+
+def test_the_range_of_a_sick_owner_is_merged_by_the_others():
+    assert_learned(play(merge_badly))
 
 
 def change_key():

@@ -34,6 +34,20 @@ CASES = {
     "muon_demo": {"method": "muon_demo", "sync_every": 3, "value_bits": 32, **ADAM},
     "sparseloco, delayed": {"method": "sparseloco", "sync_every": 3, "delay": 1, **ADAM},
 }
+IN_STAGES = (
+    "adaptive_demo",
+    "adaptive_demo, looking two steps ahead",
+    "demo with sign_adamw",
+    "topk",
+    "striding at 4 bits",
+    "slicing at 2 bits",
+    "diloco",
+    "muon_demo",
+)
+CASES |= {f"{name}, in stages": CASES[name] | {"merge_in_stages": True} for name in IN_STAGES}
+# At 16 bits, the mean of two replicas would often lie halfway between two values.
+CASES["streaming_diloco, in stages"] = CASES["streaming_diloco"] | {"merge_in_stages": True, "value_bits": 2}
+CASES["sparseloco, in stages"] = CASES["sparseloco, delayed"] | {"merge_in_stages": True, "value_bits": 32}
 # Seven steps end amid a round, and with exchanges pending. Replica 1's gradient is NaN in the fifth.
 LRS, NAN_STEP, WEIGHT_DECAY = [0.01, 0.02, 0.015, 0.01, 0.02, 0.005, 0.01], 4, 0.1
 

@@ -40,12 +40,26 @@ def on_the_wire(values, bits):
     )
 
 
-def send_blocks(settings, momenta, unsure):
-    """Changes `momenta` and `unsure` in place, and returns the direction and then each replica's own."""
+def compress_again(history, merged, keep, bits):
+    """What an owner sends of a block's `merged` coefficients, and whether that is unsure. Adds to `history`."""
+    errors = 0.99 * (history[-1] if history else 0) + merged.ravel()
+    order, sent, keep = np.argsort(-np.abs(errors), kind="stable"), np.zeros(merged.size), min(2 * keep, merged.size)
+    sent[order[:keep]], close = on_the_wire((1.4 if bits <= 2 else 1) * errors[order[:keep]], bits)
+    history += [errors, errors - sent]
+    # Values of few bits often tie. Those that have always been equal are equal in fp32 too.
+    sizes, last = np.abs(history), order[keep - 1]
+    near = np.abs(sizes[-2] - sizes[-2, last]) < CLOSE * sizes[-2].max()
+    doubtful = near[order[keep:]].any() and (sizes[:-1, near] != sizes[:-1, [last]]).any()
+    doubtful &= sizes[-2, last] > CLOSE * sizes[-2].max()  # which of the zeros are sent does not matter
+    return sent.reshape(merged.shape), close.any() or doubtful
+
+
+def send_blocks(settings, momenta, unsure, errors):
+    """Changes `momenta`, `unsure` and `errors` in place, and returns the direction and then each replica's own."""
     dct, shape = settings["replicator"] == "demo", unsure.shape
     forward, inverse = (lambda x: dctn(x, norm="ortho"), lambda x: idctn(x, norm="ortho")) if dct else (np.copy,) * 2
     direction, *alone = (reference.as_matrix(np.zeros(shape)) for _ in range(1 + len(momenta)))
-    for index, keep in reference.blocks(shape, settings["chunk"], settings["topk"], dct):
+    for number, (index, keep) in enumerate(reference.blocks(shape, settings["chunk"], settings["topk"], dct)):
         sent = []
         for momentum, own_direction in zip(momenta, alone, strict=True):
             block = momentum.reshape(direction.shape)[index]
@@ -58,20 +72,28 @@ def send_blocks(settings, momenta, unsure):
             sent.append(own.reshape(block.shape))
             own_direction[index] = inverse(sent[-1])
             block -= settings["subtract"] * own_direction[index]
-        direction[index] = inverse(reference.merged(sent, settings["merge_rule"]))
+        merged = reference.merged(sent, settings["merge_rule"])
+        if settings["merge_in_stages"]:
+            merged, close = compress_again(errors.setdefault(number, []), merged, keep, settings["value_bits"])
+            doubts |= close
+        direction[index] = inverse(merged)
     return np.reshape([direction, *alone], (-1, *shape))
 
 
 def send_samples(settings, momenta, unsure, exchange_index, number):
     places, bits = sampled(settings, unsure.size, exchange_index, number), settings.get("value_bits", 32)
-    alone, doubts = np.zeros((len(momenta), unsure.size)), unsure.reshape(-1)
+    (mean, *alone), doubts = np.zeros((1 + len(momenta), unsure.size)), unsure.reshape(-1)
     for group in (places[start : start + 256] for start in range(0, len(places), 256)):
         for momentum, own in zip(momenta, alone, strict=True):
             sent, close = on_the_wire(momentum.flat[group], bits)
             doubts[group] |= close if bits >= 16 else close.any() or doubts[group].any()
             momentum.flat[group] -= settings.get("subtract", 1) * sent
             own[group] = sent
-    return np.reshape([alone.mean(axis=0), *alone], (-1, *unsure.shape))
+        mean[group] = np.mean([own[group] for own in alone], axis=0)
+        if settings["merge_in_stages"] and bits < 32:
+            mean[group], close = on_the_wire(mean[group], max(bits, 4))
+            doubts[group] |= close
+    return np.reshape([mean, *alone], (-1, *unsure.shape))
 
 
 def gain(settings, like):
@@ -114,7 +136,7 @@ class Simulation:
         self.local = "outer_lr" in settings
         self.anchor, self.outer_velocity = weight.astype(np.float64), 0
         self.weights = [self.anchor.copy() for _ in range(replicas)]
-        self.momenta = np.zeros((replicas, *weight.shape))
+        self.momenta, self.errors = np.zeros((replicas, *weight.shape)), {}
         own_momentum = self.local or settings["replicator"] == "full"
         self.updates = [Update(settings, hidden, own_momentum) for _ in range(replicas)]
         rows = math.ceil(len(weight) / shard_size)
@@ -178,7 +200,7 @@ class Simulation:
         for shard in self.shards:
             parts = [momentum[shard] for momentum in self.momenta], self.unsure[shard]
             if "chunk" in self.settings:
-                direction[:, shard] = send_blocks(self.settings, *parts)
+                direction[:, shard] = send_blocks(self.settings, *parts, self.errors)
             else:
                 direction[:, shard] = send_samples(self.settings, *parts, self.exchange_index, self.number)
         self.exchange_index += 1

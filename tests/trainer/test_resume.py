@@ -13,6 +13,7 @@ from training import assert_identical, assert_trained, rows, use_kernel, weights
 METHODS = {
     "adaptive_demo": {},
     "adaptive_demo, looking two steps ahead": {"delay": 2},
+    "adaptive_demo in stages, delayed": {"merge_in_stages": True, "delay": 1},
     "dense, delayed": {"method": "dense", "delay": 1},
     "demo at 1 bit with muon, delayed": {"update": "muon", "value_bits": 1, "delay": 2},
     "topk with sgd": {"replicator": "topk", "update": "sgd"},

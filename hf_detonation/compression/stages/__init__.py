@@ -10,6 +10,7 @@ the same whoever owns what. All of this works on bytes in host memory, on every 
 
 from .kinds import Kind, Runs, as_merged, bytes_in_stages, runs_in, stages_pay
 from .merging import Merger
+from .owners import Seats
 from .ranges import Ranges
 
-__all__ = ["Kind", "Merger", "Ranges", "Runs", "as_merged", "bytes_in_stages", "runs_in", "stages_pay"]
+__all__ = ["Kind", "Merger", "Ranges", "Runs", "Seats", "as_merged", "bytes_in_stages", "runs_in", "stages_pay"]

@@ -1,7 +1,6 @@
 """What an owner does with the parts of its range: it merges them, and compresses the result again."""
 
 import math
-import os
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -17,8 +16,11 @@ from ..update_rules import TO_DIRECTION, Rates, Rule
 from .kinds import Kind, Runs, as_merged
 from .ranges import Ranges
 
-ERROR_DECAY = float(os.environ.get("X_DECAY", 0.99))
+ERROR_DECAY = 0.99
 """What an exchange leaves of the coefficients that an owner has not sent yet."""
+ADVANCE = 1.4
+"""At 1 and 2 bits, an owner sends so many times what a chosen coefficient has gathered, and its error memory owes the
+rest. A steady coefficient is then ahead for a part of the time, and not always late, which is what costs loss."""
 _ALL = Sampling(SLICING, 0)
 
 
@@ -43,10 +45,11 @@ class Merger:
         sums = self._errors_of(own) if remember and own.has_blocks else torch.zeros(own.entries, **_ON_HOST)
         rows, result = torch.from_numpy(parts), torch.zeros(ranges.result_sizes[owner], dtype=torch.uint8, device="cpu")
         if own.has_blocks:
-            # Encoding decays all that it finds, so the new sum joins the errors larger by as much.
-            shards = own.shards(sums, Rates(-1 / ERROR_DECAY, 1.0))
+            # The memory holds the errors times the advance. Encoding decays all that it finds, the new sum too.
+            advance = ADVANCE if remember and ranges.kinds[0].bits <= 2 else 1.0
+            shards = own.shards(sums, Rates(-advance / ERROR_DECAY, 1.0))
             self._kernel.apply_blocks(own.sent, shards, rows, False, self._merge)
-            self._kernel.encode_blocks(own.merged, shards, result, False, ERROR_DECAY, 1.0)
+            self._kernel.encode_blocks(own.merged, shards, result, False, ERROR_DECAY, advance)
         else:
             shards = own.shards(sums, TO_DIRECTION[1])
             self._kernel.apply_spans(own.sent, shards, rows, _ALL, len(rows))

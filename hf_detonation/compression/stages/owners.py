@@ -4,28 +4,42 @@ A replica has a seat, a small number that it keeps while it is in the run. When 
 another owner, and one that comes takes only those that it is to own. The other records stay with their error memory.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 
-def owners_of(records: int, seats: Sequence[int]) -> np.ndarray:
-    """For each record, its owner's place in `seats`."""
-    places = np.full(max(seats) + 1, -1)
-    places[list(seats)] = range(len(seats))
+class Seats(NamedTuple):
+    taken: tuple[int, ...]
+    ever: int
+    """How many the run has needed at its largest."""
+
+    @classmethod
+    def full(cls, replicas: int) -> "Seats":
+        return cls(tuple(range(replicas)), replicas)
+
+
+def owners_of(records: int, seats: Seats) -> np.ndarray:
+    """For each record, its owner's place among the seats that are taken."""
+    places = np.full(seats.ever, -1)
+    places[list(seats.taken)] = range(len(seats.taken))
     owners = places[_dealt(records, len(places))]
     if len(orphans := np.flatnonzero(owners < 0)):
-        owners[orphans] = _lots(orphans, np.array(seats)).argmax(axis=1)
+        owners[orphans] = _lots(orphans, np.array(seats.taken)).argmax(axis=1)
     return owners
 
 
 @lru_cache(maxsize=16)
 def _dealt(records: int, seats: int) -> np.ndarray:
-    """If no seat is empty. Each takes an equal share from every one before it."""
+    """If no seat is empty. Each takes from those before it, evenly spaced, what they hold beyond an equal share."""
     owners = np.zeros(records, np.uint16)
     for seat in range(1, seats):
-        owners[np.argsort(owners, kind="stable")[seat // 2 :: seat + 1]] = seat
+        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=seat)
+        spare = counts - records // (seat + 1) - (np.arange(seat) < records % (seat + 1))
+        own = owners[order]
+        places = np.arange(records) - (counts.cumsum() - counts)[own] + seat * own.astype(np.int64)
+        owners[order[places * spare[own] % counts[own] < spare[own]]] = seat
     return owners
 
 

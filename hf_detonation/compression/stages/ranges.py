@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import inspection, wire
 from .kinds import Kind, Runs
-from .owners import owners_of
+from .owners import Seats, owners_of
 
 
 class _Places(NamedTuple):
@@ -26,10 +26,10 @@ class _Places(NamedTuple):
 
 
 class Ranges:
-    """Of one bucket. An owner is known by its place in `seats`. With `only`, the other records have no owner."""
+    """Of one bucket. An owner is known by its place among the seats. With `only`, the other records have no owner."""
 
-    def __init__(self, runs: Runs, notes_bytes: int, seats: Sequence[int], only: np.ndarray | None = None) -> None:
-        self.runs, self.notes_bytes, self.seats = runs, notes_bytes, tuple(seats)
+    def __init__(self, runs: Runs, notes_bytes: int, seats: Seats, only: np.ndarray | None = None) -> None:
+        self.runs, self.notes_bytes, self.seats = runs, notes_bytes, seats
         self.kinds = list(dict.fromkeys(kind for _, kind in runs))
         self._kind_of = np.repeat([self.kinds.index(kind) for _, kind in runs], [n for n, _ in runs]).astype(np.int16)
         self.owners = owners_of(len(self._kind_of), seats).astype(np.int16)
@@ -38,23 +38,21 @@ class Ranges:
             self.owners[~only] = -1
         self._records = [np.flatnonzero((self._kind_of == k) & (self.owners >= 0)) for k in range(len(self.kinds))]
         self._records = [own[np.argsort(self.owners[own], kind="stable")] for own in self._records]
-        counts = [np.bincount(self.owners[own], minlength=len(seats)) for own in self._records]
-        self._counts = np.array(counts, np.int64).reshape(len(self.kinds), len(seats))
-        self._notes = np.arange(len(seats) + 1) * notes_bytes // len(seats)
+        counts = [np.bincount(self.owners[own], minlength=len(seats.taken)) for own in self._records]
+        self._counts = np.array(counts, np.int64).reshape(len(self.kinds), len(seats.taken))
+        self._notes = np.arange(len(seats.taken) + 1) * notes_bytes // len(seats.taken)
         self.part_sizes, self._sent = self._lay_out(self.kinds)
         self.result_sizes, self._merged = self._lay_out([kind.merged for kind in self.kinds])
 
     @staticmethod
-    def of(runs: Runs, notes_bytes: int, seats: Sequence[int]) -> "Ranges":
+    def of(runs: Runs, notes_bytes: int, seats: Seats) -> "Ranges":
         """Buckets that are alike share one, for as long as any of them keeps it."""
-        if (found := _KEPT.get(key := (runs, notes_bytes, tuple(seats)))) is None:
+        if (found := _KEPT.get(key := (runs, notes_bytes, seats))) is None:
             found = _KEPT[key] = Ranges(*key)
         return found
 
-    def bytes_sent_by(self, owner: int | None) -> int:
-        if owner is None:
-            return sum(self.part_sizes)
-        return sum(self.part_sizes) - self.part_sizes[owner] + self.result_sizes[owner] * (len(self.seats) - 1)
+    def bytes_sent_by(self, owner: int) -> int:
+        return sum(self.part_sizes) - self.part_sizes[owner] + self.result_sizes[owner] * (len(self.seats.taken) - 1)
 
     def runs_of(self, owner: int) -> Runs:
         return tuple((int(n), kind) for n, kind in zip(self._counts[:, owner], self.kinds, strict=True) if n)
@@ -93,8 +91,9 @@ class Ranges:
         dropped, drifted = np.max([np.zeros(2, np.float32), *told], axis=0)
         return wire.Report(int(dropped), bool(drifted))
 
-    def without(self, done: Collection[int], seats: Sequence[int]) -> "Ranges":
-        """Deals the records of the owners that are not `done` among other `seats`."""
+    def left_to(self, done: Collection[int]) -> "Ranges":
+        """Deals the records of the other owners among those that are `done`."""
+        seats = self.seats._replace(taken=tuple(self.seats.taken[owner] for owner in done))
         return Ranges(self.runs, self.notes_bytes, seats, (self.owners >= 0) & ~np.isin(self.owners, list(done)))
 
     def _lay_out(self, kinds: Sequence[Kind]) -> tuple[list[int], list[_Places]]:
@@ -111,7 +110,7 @@ class Ranges:
         return sizes.tolist(), places
 
 
-_KEPT: WeakValueDictionary[tuple[Runs, int, tuple[int, ...]], Ranges] = WeakValueDictionary()
+_KEPT: WeakValueDictionary[tuple[Runs, int, Seats], Ranges] = WeakValueDictionary()
 
 
 def table_of(runs: Runs, merged: bool) -> np.ndarray:

@@ -1,0 +1,112 @@
+"""Merging in stages on real processes. `test_methods.py` holds it to the equations."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from open_runs import node, run_open
+from processes import assert_all_refuse, rank, run
+from torch import nn
+from training import assert_trained, weights
+
+from hf_detonation import FlexDeMo
+
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 256))
+
+
+def take_steps(model, optimizer, steps):
+    losses = []
+    for step in steps:
+        inputs = torch.randn(32, 256, generator=torch.Generator().manual_seed(100 * step + node()))
+        losses.append((model(inputs) - inputs).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in losses]
+
+
+def train(is_open, settings):
+    if not is_open:
+        dist.init_process_group("gloo")
+    model = new_model()
+    optimizer = FlexDeMo(model, 3e-3, **settings)
+    losses = take_steps(model, optimizer, range(8))
+    optimizer.finish()
+    predicted = optimizer._meter.predicted_bytes_per_step
+    return {"weights": weights(model), "losses": losses, "predicted": predicted, **optimizer.metrics()}
+
+
+def test_eight_replicas_choose_stages_and_send_under_three_payloads_in_either_kind_of_run():
+    payload = run(train, False, {"delay": 1}, nodes=2)[0]["bytes_per_step"]
+    launched, opened = run(train, False, {"delay": 1}, nodes=8), run_open(train, True, {"delay": 1}, sizes=[1] * 8)
+    assert_trained(weights(new_model()), [each["weights"] for each in (*launched, *opened)])
+    for each in (*launched, *opened):
+        assert each["losses"][-1] < 0.9 * each["losses"][0] and not each["drift_repairs"]
+        assert each["bytes_per_step"] == pytest.approx(each["predicted"], rel=0.01)  # a fingerprint ends the run
+        assert 2 * payload < each["bytes_per_step"] < 3 * payload
+
+
+def stop_and_go_on():
+    dist.init_process_group("gloo")
+    results = []
+    for kept in (None, True, False):
+        model = new_model()
+        optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True)
+        take_steps(model, optimizer, range(3))
+        if kept is not None:
+            state = optimizer.state_dict()
+            optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True)
+            optimizer.load_state_dict(state if kept else state | {"errors": {}})
+            assert optimizer.state_dict()["errors"].keys() == (state["errors"].keys() if kept else set())
+        take_steps(model, optimizer, range(3, 5))
+        results.append(torch.cat([each.flatten() for each in weights(model).values()]))
+    return results
+
+
+def test_the_error_memory_is_part_of_the_state():
+    for straight, resumed, without in run(stop_and_go_on, nodes=3):
+        assert torch.equal(straight, resumed) and not torch.equal(straight, without)
+
+
+def sleep_after_a_step():
+    dist.init_process_group("gloo")
+    model = new_model()
+    optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True, delay=1)
+    take_steps(model, optimizer, range(2))
+    while not optimizer._schedule.arrived_pending():
+        time.sleep(0.01)
+    optimizer.finish()
+
+
+def test_both_stages_of_a_delayed_exchange_pass_while_the_script_does_other_work():
+    run(sleep_after_a_step, nodes=3, timeout=60)
+
+
+def lose_a_replica():
+    dist.init_process_group("gloo")
+    model = new_model()
+    optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True, timeout_seconds=3)
+    take_steps(model, optimizer, range(2))
+    if rank() == 2:
+        optimizer._schedule.exchanges[0].mergers[0].merge = lambda *_: time.sleep(5) or 1 / 0
+    take_steps(model, optimizer, [2])
+
+
+def test_an_owner_that_fails_between_the_stages_is_not_waited_for_forever():
+    *others, owner = run(lose_a_replica, nodes=3, may_fail=True)
+    assert_all_refuse(others, "No answer from the other nodes", kind="RuntimeError")
+    assert owner.kind == "ZeroDivisionError"
+
+
+def choose_differently():
+    dist.init_process_group("gloo")
+    model = new_model()
+    take_steps(model, FlexDeMo(model, 3e-3, merge_in_stages=bool(rank())), [0])
+
+
+def test_replicas_that_choose_differently_are_told():
+    assert_all_refuse(run(choose_differently, nodes=2, may_fail=True), "merge_in_stages")
