@@ -32,6 +32,12 @@ class Matrix(NamedTuple):
     def entries(self) -> int:
         return self.stacked * self.rows * self.columns
 
+    @property
+    def operations(self) -> int:
+        """To orthogonalise it."""
+        short = min(self.rows, self.columns)
+        return _ITERATIONS * 2 * short * (2 * self.entries + self.stacked * short * short)
+
 
 def orthogonalise(direction: Tensor, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
     """Flat, and scaled to the size of AdamW's update. Zero stays zero. The products are taken in `dtype`."""

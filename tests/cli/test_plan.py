@@ -11,12 +11,17 @@ from processes import ROOT, rank, run
 from training import batch, language_model
 
 from hf_detonation import DetonationConfig, DetonationPlugin, FlexDeMo
-from hf_detonation.cli import costs, main
-from hf_detonation.cli.plan import CANDIDATES
-from hf_detonation.cli.shapes import trainable_shapes
+from hf_detonation.cli import main
+from hf_detonation.cli.planning import costs
+from hf_detonation.cli.planning.gpus import gpu_named
+from hf_detonation.cli.planning.losses import CANDIDATES
+from hf_detonation.cli.planning.shapes import describe_model
+from hf_detonation.cli.planning.timing import Work
 from hf_detonation.config.settings import resolve
 
-SHORT_ROUNDS = [each | {"sync_every": 6} if resolve(each)["sync_every"] > 1 else each for each in CANDIDATES]
+SETTINGS = [*(each.settings for each in CANDIDATES), {"replicator": "random"}, {"merge_in_stages": True}]
+SHORT_ROUNDS = [each | {"sync_every": 6} if resolve(each)["sync_every"] > 1 else each for each in SETTINGS]
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 
 
 def run_each():
@@ -31,19 +36,25 @@ def run_each():
             value.nbytes for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)
         )
         held = state + 2 * sum(parameter.to_local().nbytes for parameter in model.parameters())
-        results.append((optimizer.metrics()["bytes_per_step"], held))
+        results.append((optimizer.metrics()["bytes_per_step"], held, state))
         optimizer.finish()
     return results
 
 
 def test_its_bytes_are_a_real_runs_and_its_memory_covers_the_state(tmp_path):
     language_model("gpt2").config.save_pretrained(tmp_path)
-    name, shapes = trainable_shapes(str(tmp_path), 0, False)
-    assert name == "GPT2LMHeadModel"
-    for settings, (sent, held) in zip(SHORT_ROUNDS, run(run_each, nodes=3, per_node=2)[0], strict=True):
-        cost = costs.cost_of(shapes, settings, costs.Cluster(3, 2, 1.0, 1e8, 0.01), costs.Work())
-        assert cost.bytes_per_step == sent
-        assert held < cost.memory_bytes <= 1.4 * held  # the rest is payloads, and a round's distance from the anchor
+    model, results = describe_model(str(tmp_path), 0, False), run(run_each, nodes=3, per_node=2)
+    assert model.name == "GPT2LMHeadModel"
+    for settings, *of_processes in zip(SHORT_ROUNDS, *results, strict=True):
+        cost, (sent, held, state) = (
+            costs.cost_of(model, settings, costs.Cluster(3, 2, 1.0, 1e8, 0.01), Work()),
+            zip(*of_processes, strict=True),
+        )
+        # The owners' ranges are unequal by a few blocks.
+        assert cost.bytes_per_step == (pytest.approx(sum(sent) / 6) if cost.in_stages else sent[0])
+        assert held[0] < cost.memory_bytes <= 1.4 * held[0]  # the rest is payloads, and what a step holds for a moment
+        saved = sum(state[:2]) + 4 * sum(map(math.prod, model.shapes))
+        assert saved <= 1.05 * cost.disk_bytes < 1.5 * saved  # the rest is exchanges in flight
 
 
 @pytest.mark.quick
@@ -57,13 +68,13 @@ def test_its_bytes_are_a_real_runs_and_its_memory_covers_the_state(tmp_path):
     ],
 )
 def test_a_config_is_enough(config, lora_r, name, millions):
-    found, shapes = trainable_shapes(str(ROOT / "recipes" / config), lora_r, False)
-    assert (found, round(sum(map(math.prod, shapes)) / 1e6)) == (name, millions)
+    model = describe_model(str(ROOT / "recipes" / config), lora_r, False)
+    assert (model.name, round(sum(map(math.prod, model.shapes)) / 1e6)) == (name, millions)
 
 
 def test_a_family_with_several_heads_takes_the_first(tmp_path):
     transformers.DeiTConfig().save_pretrained(tmp_path)
-    assert trainable_shapes(str(tmp_path), 0, False)[0] == "DeiTForImageClassification"
+    assert describe_model(str(tmp_path), 0, False).name == "DeiTForImageClassification"
 
 
 def plan(*flags, model=ROOT / "recipes/causal_lm/olmo2_1b.json"):
@@ -79,6 +90,56 @@ def test_a_slower_link_gets_a_thriftier_method_to_paste(capsys, monkeypatch, mbi
     assert f"--method {method}" in printed and "Compression is left out" in printed
 
 
+@pytest.fixture
+def plan_8b(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+
+    def printed(flags):
+        main(["plan", str(tmp_path), "--mbit_per_second", "1000", "--nodes", "4", *flags.split()])
+        return capsys.readouterr().out
+
+    return printed
+
+
+def test_a_gpus_name_gives_the_step_the_fit_and_the_rate(plan_8b):
+    flags = (
+        "--shard_size 8 --gpu H100 --tokens_per_step 1048576 --learning_rate 3e-4 --method muon_demo --sync_every 16"
+    )
+    printed = plan_8b(flags)
+    # 6 operations for each of 7.5B weights and 32,768 tokens, and 4% for attention, at 40% of 989 teraflops.
+    assert float(re.search(r"take about (\S+) s", printed)[1]) == pytest.approx(3.88, abs=0.02)
+    assert "Choose    DetonationConfig(method='muon_demo'" in printed and "Rate      0.0024" in printed
+    assert "It fits   without" in printed and re.search(r"muon_demo --sync_every 16 +\? +8x", printed)
+    assert "does not fit" in plan_8b("--gpu 4090 --tokens_per_step 65536")
+    assert "It fits   only with" in plan_8b("--gpu 4090 --tokens_per_step 65536 --lora_r 16 --sequence_length 1024")
+
+
+@pytest.mark.quick
+def test_traffic_stays_under_three_payloads_for_any_number_of_nodes(tmp_path):
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    model = describe_model(str(tmp_path), 0, False)
+    two, *many = (costs.cost_of(model, {}, costs.Cluster(n, 8, 4.0, 1e9, 0.001), Work()) for n in (2, 16, 256))
+    assert all(two.link_bytes_per_step < each.link_bytes_per_step < 3 * two.link_bytes_per_step for each in many)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "figures"),
+    [
+        ("NVIDIA H100 80GB HBM3", (989, 80)),
+        ("h100-pcie", (756, 80)),
+        ("NVIDIA A100-SXM4-40GB", (312, 40)),
+        ("RTX4090", (165, 24)),
+        ("NVIDIA A10G", (70, 24)),
+        ("l40s", (362, 48)),
+        ("100.5:16", (100.5, 16)),
+    ],
+)
+def test_a_gpu_is_known_as_people_write_it(name, figures):
+    assert gpu_named(name) == figures
+
+
 def test_it_times_compression_on_this_machine(capsys):
     plan("--mbit_per_second", 0.1, "--device", "cpu")
     printed = capsys.readouterr().out
@@ -89,7 +150,13 @@ def test_it_times_compression_on_this_machine(capsys):
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(["--nodes", 1], "--nodes=1"), (["--mbit_per_second", 0], "--mbit_per_second=0"), ([], "No config could be read")],
+    [
+        (["--nodes", 1], "--nodes=1"),
+        (["--mbit_per_second", 0], "--mbit_per_second=0"),
+        (["--gpu", "Z9"], "--gpu 312:80"),
+        (["--method", "dense", "--topk", 3], "topk=3 does not apply"),
+        ([], "No config could be read"),
+    ],
 )
 def test_mistakes_are_named(tmp_path, capsys, flags, words):
     with pytest.raises(SystemExit):

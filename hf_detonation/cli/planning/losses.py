@@ -1,0 +1,58 @@
+"""The settings that `plan` compares, with their losses and learning rates from docs/results.md."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...config.settings import describe, resolve
+
+TASKS = ("pretraining", "finetuning", "lora")
+# Losses this close may differ by chance, and then the simpler settings win.
+NOISE = 0.01
+_NEARER_EIGHT = 4
+
+
+class Candidate(NamedTuple):
+    settings: dict[str, Any]
+    losses: tuple[float | None, ...] = (None, None, None)
+    """Over AdamW's on two replicas, for each of `TASKS`."""
+    on_eight: float | None = None
+    """In pretraining on eight replicas, merged in stages."""
+
+    def loss(self, task: str, nodes: int) -> float | None:
+        many = task == "pretraining" and nodes >= _NEARER_EIGHT
+        return (self.on_eight if many else None) or self.losses[TASKS.index(task)]
+
+
+# The simplest first.
+CANDIDATES = [
+    Candidate({"method": "dense"}, (1.0, 1.0, 1.0)),
+    Candidate({"method": "adaptive_demo"}, (0.993, 1.002, 1.045)),
+    Candidate({"method": "adaptive_demo", "delay": 1}, (1.008, 1.003, 1.039)),
+    Candidate({"method": "adaptive_demo", "topk": 28}, (1.022, None, None)),
+    Candidate({"method": "muon_demo"}, (0.913, 1.031, 1.105)),
+    Candidate({"method": "sparseloco", "update": "muon"}, (0.894, 0.974, 1.008), 1.015),
+    Candidate({"method": "streaming_diloco"}, (1.074, 1.055, 1.037)),
+    Candidate({"method": "diloco"}, (1.083, 1.091, 1.109)),
+    Candidate({"method": "sparseloco"}, (1.127, 1.093, 1.168)),
+    Candidate({"method": "sparseloco", "delay": 5}),
+]
+
+
+def candidate_for(settings: dict[str, Any]) -> Candidate:
+    own = describe(resolve(settings))
+    same = (each for each in CANDIDATES if describe(resolve(each.settings)) == own)
+    return next(same, Candidate(settings))._replace(settings=settings)
+
+
+def rate_factor(settings: Mapping[str, Any], task: str) -> float:
+    """On the learning rate that suits AdamW."""
+    resolved = resolve(settings)
+    if resolved["update"] == "muon":
+        factors = (8, 4, 2) if resolved["method"] == "muon_demo" else (8, 2, 2)
+    elif resolved["method"] == "sparseloco":
+        factors = (4, 2, 2)
+    elif resolved["update"] == "sign" and "rate" in resolved:
+        factors = (8, 4, 4)
+    else:
+        factors = (2 if resolved["update"] == "sign" and not resolved["delay"] else 1, 1, 1)
+    return factors[TASKS.index(task)]
