@@ -12,13 +12,14 @@ from ranks import CONTEXT, become, calm_gloo
 _PORTS = itertools.count(20000)
 _PATIENCE_SECONDS = 600
 _QUIET_SECONDS = 0.25  # more than the longest round trip
+_IDLE_BYTES = 3000  # torchft's heartbeats never stop
 
 
 class Stretch(NamedTuple):
     seconds: list[float]
     """Of each step, on average over the processes."""
     bytes_sent: int
-    """By the first node."""
+    """By a node, on average."""
     memory_bytes: int
     """The highest rise of the resident set so far, summed over the first node."""
 
@@ -28,7 +29,7 @@ class Team:
 
     def __init__(self, net, nodes, shards, function, *args):
         self._shards, self._pipes, self._workers, port = shards, [], [], next(_PORTS)
-        self._first_node = net.holders[0]
+        self._nodes = net.holders[:nodes]
         for rank in range(nodes * shards):
             ours, theirs = CONTEXT.Pipe()
             place = net.holders[rank // shards], (rank, nodes, shards, port)
@@ -47,7 +48,7 @@ class Team:
 
     def take(self, steps, skip=0):
         """The first `skip` steps do not count: they refill the pipeline of an exchange in the background."""
-        sent = -network.bytes_sent(self._first_node)
+        sent = -self._bytes_sent()
         for pipe in self._pipes:
             pipe.send(steps + skip)
         marks, peaks = zip(*self._hear(), strict=True)
@@ -59,10 +60,14 @@ class Team:
 
     def _bytes_when_quiet(self):
         """A delayed exchange is still under way when its step ends."""
-        sent = None
-        while sent != (sent := network.bytes_sent(self._first_node)):
+        while True:
+            sent = self._bytes_sent()
             time.sleep(_QUIET_SECONDS)
-        return sent
+            if self._bytes_sent() - sent < _IDLE_BYTES:
+                return self._bytes_sent()
+
+    def _bytes_sent(self):
+        return sum(map(network.bytes_sent, self._nodes)) / len(self._nodes)
 
     def _hear(self):
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -5,18 +5,18 @@ import statistics
 from matplotlib.figure import Figure
 
 from .contenders import NO_LINK, OURS, PEERS
+from .turns import with_interval
 
 
 def ratio(row):
-    return row["seconds"] / row["no_link_seconds"]
+    return statistics.mean(row["ratios"])
 
 
 def line(row):
     place = f"2 x {row['shards']}, {row['mbit']} Mbit/s, {row['delay_ms']} ms"
     planned = f", plan {row['plan']['step_seconds']:.2f} s" if "plan" in row else ""
-    figures = (
-        f"{row['seconds']:.2f} s, {ratio(row):.2f}x, {row['bytes'] / 1e6:.3f} MB, peak {row['memory'] / 1e6:.0f} MB"
-    )
+    figures = f"{row['seconds']:.2f} s, {with_interval(row['ratios'])} in {len(row['ratios'])} turns"
+    figures += f", {row['bytes'] / 1e6:.3f} MB, peak {row['memory'] / 1e6:.0f} MB"
     return f"{row['name']:<24}{place:<30}{figures}{planned}"
 
 
@@ -36,7 +36,7 @@ def tables(rows):
         lines += [f"| {NO_LINK} | 0 | {memory / 1e6:.0f} |" + " 1 |" * len(links)]
         named = _by(own, "name")
         for name in filter(named.get, (*OURS, *PEERS)):
-            cells = {(row["delay_ms"], -row["mbit"]): f"{ratio(row):.2f}" for row in named[name]}
+            cells = {(row["delay_ms"], -row["mbit"]): with_interval(row["ratios"]) for row in named[name]}
             sent = statistics.median(row["bytes"] for row in named[name]) / 1e6
             peak = max(row["memory"] for row in named[name]) / 1e6
             label = f"`{name}`" if name in OURS else name
@@ -45,8 +45,8 @@ def tables(rows):
     if planned := [row for row in rows if "plan" in row]:
         lines += ["| `plan` against the measurement | Median error | Largest | Within the target |", "|---" * 4 + "|"]
         for label, key, own, target in (
-            ("Bytes", "bytes_per_step", "bytes", 0.05),
-            ("Step time", "step_seconds", "seconds", 0.2),
+            ("Bytes", "link_bytes_per_step", "bytes", 0.05),
+            ("Step time", "step_seconds", "seconds", 0.15),
         ):
             errors = [abs(row["plan"][key] / row[own] - 1) for row in planned]
             within = f"{sum(error <= target for error in errors)} of {len(errors)} within {target:.0%}"

@@ -75,13 +75,13 @@ class Runs:
             if not self._measure:
                 raise NotMeasured
             print(json.dumps(run), flush=True)
-            found = on_ranks(*run["layout"], function, run["task"], self._data(run["task"]), *args)[0]
+            found = on_ranks(*run["layout"], function, run["task"], self.data_of(run["task"]), *args)[0]
             self._kept[key] = {"run": run} | found
             with self._path.open("a") as file:
                 print(json.dumps(self._kept[key]), file=file)
         return self._kept[key]
 
-    def _data(self, task):
+    def data_of(self, task):
         make = TASKS[task].data
         if not (path := self._folder / f"{make.__name__}.pt").exists():
             try:

@@ -32,10 +32,10 @@ def train(task_name, data_path, settings, lr, seed):
         for _ in range(task.steps // task.points):
             run.step()
         with run.optimizer.shared_weights() if run.ours else contextlib.nullcontext():
-            loss, accuracy = _evaluate(run, data["test"])
+            loss, accuracy = evaluate(run.model, data["test"])
         curve.append(loss)
     return {
-        **{f"{split}_loss": _evaluate(run, data[split])[0] for split in ("search", "other") if split in data},
+        **{f"{split}_loss": evaluate(run.model, data[split])[0] for split in ("search", "other") if split in data},
         "curve": curve,
         "accuracy": accuracy,
         "bytes_per_step": round(run.bytes_per_step()),
@@ -70,9 +70,7 @@ class _Run:
         rank, processes, shards = dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
         torch.manual_seed(seed)
         self.model, self.ours, self._rows = task.model().train(), "peer" not in settings, rows
-        count = len(rows["labels"])
-        order = torch.cat([torch.randperm(count) for _ in range(-(-task.steps * task.batch // count))])
-        self._batches = deque(batch[rank::processes] for batch in order.split(task.batch)[: task.steps])
+        self._batches = batches_of(rows, task.steps, task.batch)
         torch.manual_seed(1000 * seed + rank)  # for dropout
         if shards > 1:
             mesh = init_device_mesh("cpu", (processes // shards, shards), mesh_dim_names=("link", "node"))
@@ -82,7 +80,7 @@ class _Run:
         self._scheduler = get_linear_schedule_with_warmup(self.optimizer, round(WARM_UP * task.steps), task.steps)
 
     def step(self):
-        self._wrapped(**_batch(self._rows, self._batches.popleft())).loss.backward()
+        self._wrapped(**batch_of(self._rows, self._batches.popleft())).loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         if self.ours and not self._batches:
@@ -91,7 +89,14 @@ class _Run:
         self.optimizer.zero_grad()
 
 
-def _batch(split, rows):
+def batches_of(split, steps, size):
+    """This process's rows in each step."""
+    count = len(split["labels"])
+    order = torch.cat([torch.randperm(count) for _ in range(-(-steps * size // count))])
+    return deque(batch[dist.get_rank() :: dist.get_world_size()] for batch in order.split(size)[:steps])
+
+
+def batch_of(split, rows):
     return {
         name: column[rows] / 127.5 - 1 if name == "pixel_values" else column[rows].long()
         for name, column in split.items()
@@ -99,12 +104,12 @@ def _batch(split, rows):
 
 
 @torch.no_grad()
-def _evaluate(run, split):
+def evaluate(model, split):
     """The mean loss, and for a classifier its accuracy. The batches do not depend on the number of processes."""
     batches, sums = torch.arange(len(split["labels"])).chunk(16), torch.zeros(2)
-    model, classifier = run.model.eval(), split["labels"].ndim == 1
+    model, classifier = model.eval(), split["labels"].ndim == 1
     for rows in batches[dist.get_rank() :: dist.get_world_size()]:
-        output = model(**(batch := _batch(split, rows)))
+        output = model(**(batch := batch_of(split, rows)))
         sums[0] += output.loss
         if classifier:
             sums[1] += (output.logits.argmax(-1) == batch["labels"]).float().mean()
@@ -115,7 +120,7 @@ def _evaluate(run, split):
     return loss, accuracy if classifier else None
 
 
-def _groups(model, task, overrides=None, rest=None):
+def groups_of(model, task, overrides=None, rest=None):
     """As in the Trainer, only matrices decay. `rest` are the settings of all but the hidden matrices."""
     groups, hidden = {}, muon_parameter_ids(model)
     for name, parameter in model.named_parameters():
@@ -133,7 +138,7 @@ def _ours(model, settings, lr, task):
     overrides, rest = settings.pop("overrides", None), settings.pop("rest", None)
     if settings.get("update") == "muon" and not rest:
         rest = {"update": "adamw" if "outer_lr" in settings else "sign"}
-    optimizer = FlexDeMo(_groups(model, task, overrides, rest), lr, **settings)
+    optimizer = FlexDeMo(groups_of(model, task, overrides, rest), lr, **settings)
     return model, optimizer, lambda: optimizer.metrics()["bytes_per_step"]
 
 
@@ -142,7 +147,7 @@ def _torch(model, settings, lr, task):
     # PowerSGD's hook starts collectives from callbacks, and on gloo several buckets would mix up their order.
     options = {"bucket_cap_mb": 10**4, "forward_sync_buffers": False}
     wrapped = DistributedDataParallel(model, **options) if dist.get_world_size() > 1 else model
-    optimizer = torch.optim.AdamW(_groups(model, task), lr, fused=True)
+    optimizer = torch.optim.AdamW(groups_of(model, task), lr, fused=True)
     ring = 2 - 2 / dist.get_world_size()
     if settings["peer"] == "adamw":
         return (

@@ -1,0 +1,75 @@
+"""An 8B model at 1 Gbit/s and 4 seconds a step, at the scale of a 13M one.
+
+Payloads and exchanges are real, and a node sleeps in place of its passes. The link is slower by as much as the model is
+smaller, so sending takes the same share of a step as it would at full size.
+"""
+
+import json
+import math
+import time
+
+import network
+import torch
+import torch.distributed as dist
+from ranks import llama
+from team import Team
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from hf_detonation import FlexDeMo
+from hf_detonation.cli.planning import costs
+from hf_detonation.cli.planning.shapes import sizes_of
+from hf_detonation.cli.planning.timing import Work
+from hf_detonation.config.settings import resolve
+
+from .turns import take_turns, with_interval
+
+LLAMA_8B = LlamaConfig(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
+STEP_SECONDS, MBIT, ROUND_TRIP_SECONDS, SHARD_SIZE = 4.0, 1000, 0.001, 8
+SETTINGS = [{}, {"delay": 1}, {"delay": 1, "merge_in_stages": False}]
+
+
+def add_flags(add):
+    add("--nodes", type=int, default=4)
+    add("--settings", type=json.loads, nargs="+", default=SETTINGS, help="each as JSON")
+    add("--step_seconds", type=float, default=2.0, help="of the scale model")
+    add("--steps", type=int, default=5, help="per turn; at least a round of local steps")
+
+
+def sleep_and_step(pause, settings, shapes, seconds):
+    """With no `settings`, fused AdamW and no link. Each gradient is a window on one long run of noise."""
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    weights, noise = [torch.nn.Parameter(torch.zeros(shape)) for shape in shapes], torch.randn(1 << 21)
+    optimizer = torch.optim.AdamW(weights, fused=True) if settings is None else FlexDeMo(weights, 1e-3, **settings)
+    while True:
+        pause()
+        time.sleep(seconds)
+        for weight in weights:
+            start = int(torch.randint(len(noise) - weight.numel(), ()))
+            weight.grad = noise[start : start + weight.numel()].view_as(weight)
+        optimizer.step()
+
+
+def run(arguments):
+    with torch.device("meta"):
+        large, small = sizes_of(LlamaForCausalLM(LLAMA_8B)), sizes_of(llama(512, 4))
+    share = sum(map(math.prod, small.shapes)) / sum(map(math.prod, large.shapes))
+    nodes, mbit = arguments.nodes, MBIT * share * STEP_SECONDS / arguments.step_seconds
+    net, scale_model = network.Network(nodes, burst_bytes=3100), (small.shapes, arguments.step_seconds)
+    net.shape(mbit, 0)
+    print(f"{nodes} nodes at {mbit:.2f} Mbit/s and {arguments.step_seconds} s a step: time over that with no link\n")
+    print(f"| Settings | Measured | Modelled for 8B | On 64 nodes | On 256 |\n{'|---' * 5}|")
+    with Team(net, nodes, 1, sleep_and_step, None, *scale_model) as alone:
+        alone.take(1)
+        for settings in arguments.settings:
+            every = resolve(settings)["sync_every"]
+            with Team(net, nodes, 1, sleep_and_step, settings, *scale_model) as team:
+                team.take(1)
+                steps, skip = every * math.ceil(arguments.steps / every), 2 * resolve(settings)["delay"]
+                ratios = take_turns(team, alone, steps, skip, 1, 0.02, 90)["ratios"]
+            clusters = (
+                costs.Cluster(n, SHARD_SIZE, STEP_SECONDS, 1e6 * MBIT, ROUND_TRIP_SECONDS) for n in (nodes, 64, 256)
+            )
+            modelled = (costs.cost_of(large, settings, each, Work()).step_seconds / STEP_SECONDS for each in clusters)
+            cells = [json.dumps(settings), with_interval(ratios), *(f"{each:.2f}" for each in modelled)]
+            print(f"| {' | '.join(cells)} |", flush=True)
