@@ -15,9 +15,9 @@ from training import use_kernel_class
 from triton_cases import CASES, encoded, malformed_payloads_are_refused, plan, shard_of
 
 from hf_detonation import FlexDeMo
-from hf_detonation.compression import kernels
+from hf_detonation.compression import kernels, wire
 from hf_detonation.compression.buckets import plan_spans
-from hf_detonation.compression.kernels.contract import Merge
+from hf_detonation.compression.kernels.contract import Merge, Sampling
 from hf_detonation.compression.kernels.portable import TorchKernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
@@ -151,7 +151,11 @@ def compile_all():
             bucket = plan(kernel, shards, 64, topk, bits)
             payloads = encoded(kernel, bucket, shards, bits > 1).repeat(replicas + 1, 1)[1:]
             kernel.apply_blocks(bucket, shards, payloads, bits > 1, Merge(bits > 1))
-            kernel.descend(plan_spans({0: shape})[0], shards)
+            (spans,), sampling = plan_spans({0: shape}, 1 / replicas, bits), Sampling(bits % 3, replicas**9)
+            payloads = wire.new_payload(spans.payload_bytes, kernel.device).repeat(replicas + 1, 1)[1:]
+            kernel.encode_spans(spans, shards, payloads[0], sampling, 1, 1)
+            kernel.apply_spans(spans, shards, payloads, sampling, replicas)
+            kernel.descend(spans, shards)
             kernel.all_finite([shards[0].gradient] * replicas)
     return {key: [describe(variant) for variant in variants.values()] for key, variants in compiled.items()}
 
@@ -167,7 +171,8 @@ def describe(variant):
 
 def test_each_kernel_compiles_once_and_fits_the_gpu():
     (compiled,) = run(compile_all)
-    assert set(compiled) == {(gpu, name) for gpu in (80, 90) for name in ("encode", "apply", "descend", "scan")}
+    names = ("encode", "apply", "accumulate", "send", "receive", "descend", "scan")
+    assert set(compiled) == {(gpu, name) for gpu in (80, 90) for name in names}
     for key, (variant, *others) in compiled.items():
         ptx = variant.pop("ptx")
         assert not others, f"{key} would compile again during training, unseen by the self-check"

@@ -12,9 +12,10 @@ import reference
 import torch
 
 from hf_detonation.compression import wire
-from hf_detonation.compression.buckets import Block, plan_blocks, plan_spans
+from hf_detonation.compression.buckets import Block, Bucket, plan_blocks, plan_spans
 from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.portable import TorchKernel
+from hf_detonation.compression.kernels.positions import RANDOM, SLICING, STRIDING
 from hf_detonation.compression.update_rules import RULES, Rates, Rule
 
 RATES = Rates(0.25, 0.9, 0.8, 0.9, 1e-2, 3)
@@ -225,6 +226,45 @@ def local_steps_are_torchs(kernel):
     torch.testing.assert_close(state_of(ours), state_of(theirs), atol=1e-6, rtol=1e-6)
 
 
+def spans_are_torchs_to_the_bit(kernel):
+    """On whole numbers, which add up alike in any order. The first shard has two spans, and marks."""
+    random, torchs = np.random.default_rng(5), TorchKernel(kernel.device)
+    for rule, (pattern, index, rate, bits, rows) in zip(
+        [*ALL_RULES, RULES["sgd"], RULES["adamw"]],
+        [
+            (RANDOM, 7, 0.3, 1, 3),
+            (STRIDING, 2, 0.37, 2, 2),  # it wraps round, as does the next
+            (SLICING, 3, 0.3, 4, 1),
+            (RANDOM, 2**40 + 1, 0.9, 8, 2),
+            (STRIDING, 1, 0.001, 16, 1),
+            (RANDOM, 0, 0.05, 32, 1),
+            (SLICING, 9, 1.0, 32, 2),
+            (SLICING, 0, 0.0, 32, 1),
+        ],
+        strict=True,
+    ):
+        shapes = {0: (12, 101), 2: (0,), 5: (7,), 6: ()}
+        ours = {n: shard_of(kernel, random.integers(-40, 41, shape), rule, 2.0) for n, shape in shapes.items()}
+        ours[0].marks, ours[5].gradient = placed(kernel, np.arange(12) % 3 > 0), None
+        for shard in ours.values() if rate == 1 else [ours[6]]:
+            shard.momentum = None
+        (head,), (tail, *others) = (
+            plan_spans(own, rate, bits)[0].parts for own in ({0: (1100,)}, shapes | {0: (112,)})
+        )
+        bucket, sampling = Bucket((head, tail._replace(start=1100), *others)), Sampling(pattern, index)
+        theirs = copy.deepcopy(ours)
+        payloads = [wire.new_payload(bucket.payload_bytes, kernel.device) for _ in range(1 + rows)]
+        payloads[0][: sum(part.nbytes for part in bucket.parts)] = 0xA5
+        kernel.encode_spans(bucket, ours, payloads[0], sampling, 0.5, 0.25)
+        for number, payload in enumerate(payloads[1:]):
+            torchs.encode_spans(bucket, copy.deepcopy(theirs) if number else theirs, payload, sampling, 0.5, 0.25)
+        assert torch.equal(*payloads[:2]), (pattern, rate, bits)
+        for each, shards in ((kernel, ours), (torchs, theirs)):
+            each.apply_spans(bucket, shards, torch.stack(payloads[1:]), sampling, 3)
+            each.check_applied()
+        torch.testing.assert_close(state_of(ours), state_of(theirs), atol=1e-6, rtol=1e-6)
+
+
 def one_bad_entry_is_found(kernel):
     gradients = [placed(kernel, np.full(size, -1e9)) for size in (0, 3, 33_000)]
     assert kernel.all_finite(gradients) and kernel.all_finite([]) and kernel.all_finite(gradients[:1])
@@ -243,5 +283,6 @@ CASES = [
     zeros_move_no_weight,
     malformed_payloads_are_refused,
     local_steps_are_torchs,
+    spans_are_torchs_to_the_bit,
     one_bad_entry_is_found,
 ]

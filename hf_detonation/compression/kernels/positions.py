@@ -1,4 +1,4 @@
-"""Where the index-free replicators sample a span. Both back ends run this very code, on integers or on tensors.
+"""Where the index-free replicators sample a span. The CPU kernel and the torch back end run this very code.
 
 Every pattern sends each position within `ceil(entries / keep)` exchanges.
 """
@@ -20,7 +20,7 @@ def phase_of(pattern: int, entries: int, keep: int, key: int, exchange_index: in
     )
 
 
-def position(pattern: int, i: Any, entries: int, gap: int, offset: int, salt: int) -> Any:
+def position(pattern: int, i: Any, entries: int, gap: int, offset: int, salt: Any) -> Any:
     """The position of the `i`-th value. The span is divided into `keep` cells, as evenly as can be."""
     cell = i if pattern == SLICING else i * gap >> 32
     if pattern != RANDOM:

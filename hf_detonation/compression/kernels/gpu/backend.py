@@ -1,4 +1,4 @@
-"""Describes buckets and shards to the kernels as tables on the device, and launches one kernel per call."""
+"""Describes buckets and shards to the kernels as tables on the device, and launches a kernel or two per call."""
 
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
@@ -11,15 +11,17 @@ from torch import Tensor
 
 from ...buckets import Bucket, Piece, Span
 from ...update_rules import Rates, Rule
-from ...wire import malformed
-from ..contract import Merge, Shards, dct_basis
+from ...wire import GROUP, malformed
+from ..contract import Merge, Sampling, Shards, dct_basis
 from ..portable import TorchKernel
-from . import blocks, runs
+from ..uploading import upload
+from . import blocks, runs, spans
 from .butterfly import SIDE
-from .tables import piece_row, rule_row, run_row, shard_row
+from .tables import piece_row, rule_row, run_row, shard_row, span_row
 
 # Two warps give each thread one column of a block, and six such programs fill a multiprocessor's 65,536 registers.
-_BLOCK_OPTIONS, _PROGRAMS_PER_PROCESSOR = {"num_warps": 2, "maxnreg": 168}, 6
+_WARPS, _REGISTERS, _PROGRAMS_PER_PROCESSOR = 2, 168, 6
+_MOST_BYTES = 1 << 28  # of a payload, whose bits the kernels count in 32
 
 
 class _Table(NamedTuple):
@@ -28,10 +30,12 @@ class _Table(NamedTuple):
     """Blocks or tiles."""
     shards: list[int]
     """The shards that the parts count through."""
+    groups: int = 0
+    """Of the values that spans send."""
 
 
 class TritonKernel(TorchKernel):
-    """Leaves sides above 64, and sending spans, to the torch back end. A CPU device needs Triton's interpreter."""
+    """Leaves sides above 64 to the torch back end. A CPU device needs Triton's interpreter."""
 
     name = "triton"
 
@@ -41,6 +45,8 @@ class TritonKernel(TorchKernel):
         self.piece_entries = min(self.piece_entries, 1 << 21)  # small pieces fill buckets well, at no cost here
         processors = torch.cuda.get_device_properties(device).multi_processor_count if self._on_gpu else 0
         self.programs = _PROGRAMS_PER_PROCESSOR * processors or 2
+        # Triton for ROCm refuses a limit on registers.
+        self._block_options = {"num_warps": _WARPS} | ({} if torch.version.hip else {"maxnreg": _REGISTERS})
         self._scratch_rows = torch.empty(
             (self.programs, blocks.SCRATCH_ENTRIES.value), dtype=torch.float32, device=device
         )
@@ -48,13 +54,13 @@ class TritonKernel(TorchKernel):
         self._tables: WeakKeyDictionary[Bucket[Any], _Table | None] = WeakKeyDictionary()
         self._factors = cache(partial(_factors, device))
         # By value: the allocator tends to put gradients where they were, and most buckets share their rules.
-        self._cached = lru_cache(maxsize=1024)(partial(_upload, device))
+        self._cached = lru_cache(maxsize=1024)(partial(upload, device))
 
     def all_finite(self, gradients: Sequence[Tensor]) -> bool:
         rows, tiles = [], 0
         for gradient in gradients:
             if entries := gradient.numel():
-                rows.append(run_row(tiles, gradient.data_ptr(), 0, entries))
+                rows.append(run_row(tiles, gradient.data_ptr(), entries))
                 tiles += -(-entries // runs.SCAN_TILE.value)
         if not rows:
             return True
@@ -90,18 +96,36 @@ class TritonKernel(TorchKernel):
         else:
             super().apply_blocks(bucket, shards, payloads, dct, merge)
 
+    def encode_spans(
+        self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
+    ) -> None:
+        if table := self._table(bucket, shards):
+            described = self._describe(table, shards)
+            if any(shards[number].momentum is not None for number in table.shards):
+                self._launch(spans.accumulate, table.work, *described, float(decay))
+            if table.groups:
+                assert bucket.payload_bytes < _MOST_BYTES
+                self._launch(
+                    spans.send, table.groups, *described, payload, *sampling, float(subtract), num_warps=_WARPS
+                )
+
+    def apply_spans(
+        self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, sampling: Sampling, replicas: int
+    ) -> None:
+        if table := self._table(bucket, shards):
+            gap = payloads.stride(0)
+            assert payloads.data_ptr() % 4 == gap % 4 == 0 and bucket.payload_bytes < _MOST_BYTES
+            arguments = payloads, len(payloads), gap, *sampling, float(replicas), self._malformed
+            self._launch(spans.receive, table.work, *self._describe(table, shards), *arguments)
+
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:
         if table := self._table(bucket, shards):
-            self._launch(runs.descend, table.work, *self._describe(table, shards))
+            self._launch(spans.descend, table.work, *self._describe(table, shards))
 
     def check_applied(self) -> None:
         if self._malformed.item():
             self._malformed.zero_()
             raise malformed()
-
-    def _require(self, conditions: Sequence[Tensor]) -> None:
-        if conditions:
-            self._malformed |= ~torch.stack(list(conditions)).all()
 
     def _table(self, bucket: Bucket[Any], shards: Shards) -> _Table | None:
         if bucket not in self._tables:
@@ -118,7 +142,7 @@ class TritonKernel(TorchKernel):
 
     def _launch_blocks(self, step: Any, table: _Table, shards: Shards, *arguments: Any) -> None:
         common = *self._describe(table, shards), table.work, self._scratch_rows
-        self._launch(step, min(table.work, self.programs), *common, *arguments, **_BLOCK_OPTIONS)
+        self._launch(step, min(table.work, self.programs), *common, *arguments, **self._block_options)
 
     def _launch(self, step: Any, programs: int, *arguments: Any, **options: int) -> None:
         # Triton launches on the current device. Without contraction, every compiler and GPU rounds as the source says.
@@ -129,11 +153,6 @@ class TritonKernel(TorchKernel):
         step[(programs,)](*arguments, **options)
 
 
-def _upload(device: torch.device, rows: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
-    """From pinned memory, a copy does not wait for the device; torch keeps that memory until the copy is done."""
-    return torch.tensor(rows, dtype=dtype, device="cpu", pin_memory=device.type == "cuda").to(device, non_blocking=True)
-
-
 def _describe_bucket(device: torch.device, bucket: Bucket[Any], shards: Shards) -> _Table | None:
     """`None` if the kernels have nothing to do with it."""
     parts = bucket.parts
@@ -141,19 +160,18 @@ def _describe_bucket(device: torch.device, bucket: Bucket[Any], shards: Shards) 
         return None
     numbers = {shard: number for number, shard in enumerate(dict.fromkeys(part.shard for part in parts))}
     if isinstance(parts[0], Span):
-        *firsts, work = accumulate((-(-span.entries // runs.DESCEND_TILE.value) for span in parts), initial=0)
-        rows = [
-            run_row(first, numbers[span.shard], span.start, span.entries)
-            for span, first in zip(parts, firsts, strict=True)
-        ]
-    else:
-        assert 8 * bucket.payload_bytes < 1 << 31  # the kernels count its bits in 32
-        *firsts, work = accumulate((piece.blocks for piece in parts), initial=0)
-        rows = [
-            piece_row(piece, first, numbers[piece.shard], at, shards[piece.shard])
-            for (piece, at), first in zip(bucket.placed, firsts, strict=True)
-        ]
-    return _Table(_upload(device, tuple(rows), torch.int64), work, list(numbers))
+        rows, tiles, groups = [], 0, 0
+        for span, at in bucket.placed:
+            rows.append(span_row(span, tiles, groups, numbers[span.shard], at))
+            tiles, groups = tiles + -(-span.entries // spans.TILE.value), groups + -(-span.keep // GROUP)
+        return _Table(upload(device, rows, torch.int64), tiles, list(numbers), groups)
+    assert bucket.payload_bytes < _MOST_BYTES
+    *firsts, work = accumulate((piece.blocks for piece in parts), initial=0)
+    rows = [
+        piece_row(piece, first, numbers[piece.shard], at, shards[piece.shard])
+        for (piece, at), first in zip(bucket.placed, firsts, strict=True)
+    ]
+    return _Table(upload(device, rows, torch.int64), work, list(numbers))
 
 
 def _factors(device: torch.device, dct: bool, inverse: bool) -> Tensor:

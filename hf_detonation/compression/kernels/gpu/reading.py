@@ -9,13 +9,15 @@ from .writing import multiples_of
 
 
 @triton.jit
-def _read_values(words: tl.tensor, record: Record, index: tl.tensor, live: tl.tensor) -> tl.tensor:
-    bits, at = record.bits, 8 * record.values_at
+def read_values(
+    words: tl.tensor, at: tl.tensor, bits: tl.tensor, index: tl.tensor, live: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    """Of the record that starts at bit `at`, if that `exists`. Both may differ from lane to lane."""
     fields = read_field(words, at + tl.where(bits < 16, 16, 0) + index * bits, bits, live)
     if bits >= 16:
         values = (fields << (32 - bits).to(tl.uint32)).to(tl.float32, bitcast=True)
     else:
-        scale = (read_field(words, at, 16, True) << 16).to(tl.float32, bitcast=True)
+        scale = (read_field(words, at, 16, exists) << 16).to(tl.float32, bitcast=True)
         values = multiples_of(fields.to(tl.int32), bits) * scale
     return values
 
@@ -55,7 +57,7 @@ def add_record(
     for first in range(0, record.keep, LANES):
         index = first + tl.arange(0, LANES)
         live, low_at = index < record.keep, 8 * record.low_at + index * record.low_bits
-        values = _read_values(words, record, index, live)
+        values = read_values(words, 8 * record.values_at, record.bits, index, live, True)
         # A low part together with the one before it, which has the same high part just if their marks are neighbours.
         lows = read_field(words, low_at - record.low_bits, 2 * record.low_bits, live).to(tl.int32)
         low, previous = lows >> record.low_bits, lows & ((1 << record.low_bits) - 1)

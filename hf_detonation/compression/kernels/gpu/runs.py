@@ -1,22 +1,12 @@
-"""The kernels that go through flat runs of entries, a tile per program."""
+"""The kernel that checks flat runs of gradients, a tile per program."""
 
 import triton
 import triton.language as tl
 
 from ..contract import GRADIENT_LIMIT
-from .rules import update
-from .tables import find_shard, find_tile
+from .tables import find_tile
 
-DESCEND_TILE, SCAN_TILE = tl.constexpr(1024), tl.constexpr(1 << 15)
-_SCAN_STEP, _LIMIT = tl.constexpr(2048), tl.constexpr(GRADIENT_LIMIT)
-
-
-@triton.jit(do_not_specialize=["count"])
-def descend(runs: tl.tensor, count: tl.int32, shards: tl.tensor, rules: tl.tensor) -> None:
-    number, start, entries = find_tile(runs, count, DESCEND_TILE)
-    shard, lane = find_shard(shards, rules, number), tl.arange(0, DESCEND_TILE)
-    present = shard.gradient.to(tl.int64) != 0
-    update(shard, start + lane, lane < entries, tl.load(shard.gradient + start + lane, (lane < entries) & present, 0.0))
+SCAN_TILE, _SCAN_STEP, _LIMIT = tl.constexpr(1 << 15), tl.constexpr(2048), tl.constexpr(GRADIENT_LIMIT)
 
 
 @triton.jit(do_not_specialize=["count"])

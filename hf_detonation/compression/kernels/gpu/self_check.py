@@ -10,8 +10,9 @@ from ... import wire
 from ...buckets import Block, plan_blocks, plan_spans
 from ...tiling import count_blocks
 from ...update_rules import RULES, Rates, Rule
-from ..contract import Kernel, Merge, Shard
+from ..contract import Kernel, Merge, Sampling, Shard
 from ..portable import TorchKernel
+from ..positions import RANDOM, SLICING, STRIDING
 from .backend import TritonKernel
 
 # Entries are about 1, where fp32's spacing is 1e-7, and a transform rounds a few dozen times. TF32 errs by 1e-3.
@@ -36,6 +37,8 @@ _CASES = (
     _Case(True, 32, 32, RULES["sgd"], Merge.AGREEMENT),
     _Case(False, 256, 2, Rule(signed=True, nesterov=True), Merge.ALL),
 )
+# The pattern, the rate and the bits.
+_SPAN_CASES = ((RANDOM, 0.375, 2), (STRIDING, 0.4, 4), (SLICING, 1.0, 32))
 
 
 def self_check(kernel: TritonKernel) -> None:
@@ -44,6 +47,8 @@ def self_check(kernel: TritonKernel) -> None:
     for case in _CASES:
         # Twice, more blocks than programs: races show only on a busy device, and when scratch memory is used again.
         _check_blocks(kernel, reference, case, kernel.programs + 1 if case.topk == 32 else 1)
+    for pattern, rate, bits in _SPAN_CASES:
+        _check_spans(kernel, reference, Sampling(pattern, 5), rate, bits)
     ours, theirs = (_shard(_random((3, 500), 0, kernel.device), RULES["adamw"]) for _ in range(2))
     (bucket,) = plan_spans({0: ours.weight.shape})
     kernel.descend(bucket, {0: ours})
@@ -75,6 +80,23 @@ def _check_blocks(kernel: TritonKernel, reference: Kernel, case: _Case, copies: 
         each.check_applied()
         results.append([tensor for own in shards.values() for tensor in (own.weight, own.momentum, *own.moments)])
     _compare(str(case), *results)
+
+
+def _check_spans(kernel: TritonKernel, reference: Kernel, sampling: Sampling, rate: float, bits: int) -> None:
+    # On a GPU, two spans. Whole numbers add up alike in any order, and the 2-bit groups are full, so means are exact.
+    gradient = (3 * _random((3 if kernel.device.type == "cpu" else 1024, 384), 3, kernel.device)).round()
+    results = []
+    for each in (kernel, reference):
+        shards = {0: _shard(gradient, RULES["adamw"])}
+        shards[0].marks = (gradient[:, 0] > -4).float()
+        for bucket in plan_spans({0: gradient.shape}, rate, bits):
+            payloads = [wire.new_payload(bucket.payload_bytes, kernel.device) for _ in range(2)]
+            reference.encode_spans(bucket, {0: _shard(-2 * gradient, Rule())}, payloads[1], sampling, 0.5, 0.25)
+            each.encode_spans(bucket, shards, payloads[0], sampling, 0.5, 0.25)
+            each.apply_spans(bucket, shards, torch.stack(payloads), sampling, 3)
+        each.check_applied()
+        results.append([shards[0].weight, shards[0].momentum, *shards[0].moments])
+    _compare(f"spans of {bits} bits", *results)
 
 
 def _random(shape: tuple[int, int], seed: int, device: torch.device) -> Tensor:

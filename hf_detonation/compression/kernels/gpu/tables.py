@@ -5,13 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...buckets import Piece
+from ...buckets import Piece, Span
 from ...tiling import fold
 from ...update_rules import Rates, Rule
+from ...wire import GROUP
+from ...wire import Record as WireRecord
 from ..contract import Shard
+from ..positions import phase_of
 
 _PIECE_COLUMNS, _SHARD_COLUMNS = tl.constexpr(19), tl.constexpr(10)
-_RUN_COLUMNS, _RULE_COLUMNS = tl.constexpr(4), tl.constexpr(13)
+_RUN_COLUMNS, _SPAN_COLUMNS, _RULE_COLUMNS = tl.constexpr(3), tl.constexpr(13), tl.constexpr(13)
 
 
 class Place(NamedTuple):
@@ -39,6 +42,25 @@ class Record(NamedTuple):
     values_at: tl.tensor
     low_at: tl.tensor
     marks_at: tl.tensor
+
+
+class Sampled(NamedTuple):
+    """One span."""
+
+    shard: tl.tensor
+    start: tl.tensor
+    entries: tl.tensor
+    keep: tl.tensor
+    bits: tl.tensor
+    at: tl.tensor
+    """Its first byte in the payload."""
+    group_bytes: tl.tensor
+    key: tl.tensor
+    period: tl.tensor
+    gap: tl.tensor
+    """As in `positions.py`."""
+    density: tl.tensor
+    """2^32 over the mean gap."""
 
 
 class Tensors(NamedTuple):
@@ -97,17 +119,47 @@ def find_block(pieces: tl.tensor, count: tl.tensor, block: tl.tensor) -> tuple[P
     )
 
 
-def run_row(first_tile: int, source: int, start: int, entries: int) -> tuple[int, ...]:
-    """A run of entries that is cut into tiles. `source` is the number of a shard, or an address."""
-    return first_tile, source, start, start + entries
+def run_row(first_tile: int, address: int, entries: int) -> tuple[int, ...]:
+    """A run of entries that is cut into tiles."""
+    return first_tile, address, entries
 
 
 @triton.jit
 def find_tile(runs: tl.tensor, count: tl.tensor, size: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's source, the index there of its first entry, and its number of entries."""
+    """The address of this program's run, the index there of its first entry, and its number of entries."""
     row = _find_row(runs, count, _RUN_COLUMNS, tl.program_id(0))
-    start = tl.load(row + 2) + (tl.program_id(0) - tl.load(row)) * size
-    return tl.load(row + 1), start, tl.minimum(tl.load(row + 3) - start, size).to(tl.int32)
+    start = (tl.program_id(0) - tl.load(row)) * size
+    return tl.load(row + 1), start, tl.minimum(tl.load(row + 2) - start, size).to(tl.int32)
+
+
+def span_row(span: Span, first_tile: int, first_group: int, number: int, at: int) -> tuple[int, ...]:
+    """It is cut both into tiles of entries and into groups of sent values."""
+    keep = max(span.keep, 1)
+    gap = phase_of(0, span.entries, keep, 0, 0)[0]
+    return (
+        *(first_tile, first_group, number, span.start, span.entries, span.keep, span.bits, at),
+        *(WireRecord(GROUP, span.bits).nbytes, span.key, -(-span.entries // keep), gap, (1 << 64) // gap),
+    )
+
+
+@triton.jit
+def find_span(spans: tl.tensor, count: tl.tensor, by_group: tl.constexpr) -> tuple[Sampled, tl.tensor]:
+    """This program's span, and the number within that of its tile or group."""
+    first = _find_row(spans + by_group, count, _SPAN_COLUMNS, tl.program_id(0))
+    row = first - by_group
+    return Sampled(
+        tl.load(row + 2),
+        tl.load(row + 3),
+        tl.load(row + 4).to(tl.int32),
+        tl.load(row + 5).to(tl.int32),
+        tl.load(row + 6).to(tl.int32),
+        tl.load(row + 7).to(tl.int32),
+        tl.load(row + 8).to(tl.int32),
+        tl.load(row + 9),
+        tl.load(row + 10),
+        tl.load(row + 11),
+        tl.load(row + 12),
+    ), tl.program_id(0) - tl.load(first).to(tl.int32)
 
 
 def shard_row(shard: Shard, rule: int) -> tuple[int, ...]:

@@ -70,6 +70,45 @@ def _write_marks(marks: tl.tensor, positions: tl.tensor, index: tl.tensor, own: 
 
 
 @triton.jit
+def write_scale(values_at: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Gives it as it will be read."""
+    rounded = _to_bf16(scale)
+    tl.store(values_at, (rounded >> 16).to(tl.uint8))
+    tl.store(values_at + 1, (rounded >> 24).to(tl.uint8))
+    return rounded.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def write_values(
+    values_at: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    bits: tl.tensor,
+    values: tl.tensor,
+    scale: tl.tensor,
+    doubling: tl.tensor,
+) -> tl.tensor:
+    """`LANES` of a record's `count` values, from the `first` on. Gives them as they will be read."""
+    index = first + tl.arange(0, LANES)
+    if bits >= 16:
+        words = tl.where(bits == 32, values.to(tl.int32, bitcast=True), _to_bf16(values))
+        for byte in range(bits // 8):
+            octets = (words >> (32 - bits + 8 * byte)).to(tl.uint8)
+            tl.store(values_at + index * (bits // 8) + byte, octets, index < count)
+        sent = words.to(tl.float32, bitcast=True)
+    else:
+        if bits >= 4:
+            most = ((1 << (bits - 1)) - 1).to(tl.float32)
+            ratios = tl.div_rn(tl.where(scale > 0, values, 0.0), tl.where(scale > 0, scale, 1.0))
+            codes = (tl.minimum(tl.maximum(ratios, -most), most) + _ROUNDER - _ROUNDER + most).to(tl.int32)
+        else:
+            codes = (values < 0).to(tl.int32) + 2 * (tl.abs(values) > doubling).to(tl.int32)
+        write_fields(values_at + 2 + first // 8 * bits, codes, count - first, bits)
+        sent = multiples_of(codes, bits) * scale
+    return sent
+
+
+@triton.jit
 def write_record(
     payload: tl.tensor, record: Record, momentum: tl.tensor, positions: tl.tensor, subtract: tl.tensor
 ) -> None:
@@ -78,29 +117,13 @@ def write_record(
     scale, doubling = tl.full((), 0.0, tl.float32), tl.full((), 0.0, tl.float32)
     if bits < 16:
         scale, doubling = _scale_of(momentum, positions, record)
-        rounded = _to_bf16(scale)
-        tl.store(values_at, (rounded >> 16).to(tl.uint8))
-        tl.store(values_at + 1, (rounded >> 24).to(tl.uint8))
-        scale = rounded.to(tl.float32, bitcast=True)
+        scale = write_scale(values_at, scale)
     for first in range(0, record.keep, LANES):
         index = first + tl.arange(0, LANES)
         live = index < record.keep
         own = tl.load(positions + index, live, 0)
         values = tl.load(momentum + own, live, 0.0)
-        if bits >= 16:
-            words = tl.where(bits == 32, values.to(tl.int32, bitcast=True), _to_bf16(values))
-            for byte in range(bits // 8):
-                tl.store(values_at + index * (bits // 8) + byte, (words >> (32 - bits + 8 * byte)).to(tl.uint8), live)
-            sent = words.to(tl.float32, bitcast=True)
-        else:
-            if bits >= 4:
-                most = ((1 << (bits - 1)) - 1).to(tl.float32)
-                ratios = tl.div_rn(tl.where(scale > 0, values, 0.0), tl.where(scale > 0, scale, 1.0))
-                codes = (tl.minimum(tl.maximum(ratios, -most), most) + _ROUNDER - _ROUNDER + most).to(tl.int32)
-            else:
-                codes = (values < 0).to(tl.int32) + 2 * (tl.abs(values) > doubling).to(tl.int32)
-            write_fields(values_at + 2 + first // 8 * bits, codes, record.keep - first, bits)
-            sent = multiples_of(codes, bits) * scale
+        sent = write_values(values_at, first, record.keep, bits, values, scale, doubling)
         # The compiler may load `values` once per layout, in different threads.
         tl.debug_barrier()
         tl.store(momentum + own, values - subtract * sent, live)

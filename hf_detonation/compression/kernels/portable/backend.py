@@ -1,4 +1,4 @@
-"""The kernel contract in torch operations: blocks in batches of one size, spans one by one."""
+"""The kernel contract in torch operations, on batches of blocks or spans of one size."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -12,9 +12,9 @@ from ...buckets import Block, Bucket, Piece, Span, plan_blocks
 from ...tiling import fold, marked_rows
 from ...update_rules import update
 from ..contract import FADED, GRADIENT_LIMIT, Kernel, Merge, Sampling, Shard, Shards, dct_basis
-from ..positions import phase_of, position
 from .records import read_positions, read_values, write_positions, write_values
 from .scaling import scale
+from .spans import SpanBatch, span_batches
 from .sparse import inverse_along_rows, largest, merged
 
 
@@ -125,55 +125,53 @@ class TorchKernel(Kernel):
     def encode_spans(
         self, bucket: Bucket[Span], shards: Shards, payload: Tensor, sampling: Sampling, decay: float, subtract: float
     ) -> None:
-        for span, start in bucket.placed:
-            shard = shards[span.shard]
-            source = _gradient_in(shard, span)
+        for batch in span_batches(bucket, self._batch_entries):
+            shard = shards[batch.first.shard]
+            source = batch.gradient_of(shard)
             if shard.momentum is not None:
-                source = _part_of(shard.momentum, span).mul_(decay).add_(source)
-            if span.keep:
-                places = self._positions(span, sampling)
-                values = source[places]
-                groups = list(_groups(payload, span, start))
-                sent = [write_values(raw, values[part].view(len(raw), -1), record) for raw, record, part in groups]
+                source = batch.part_of(shard.momentum).mul_(decay).add_(source)
+            if not batch.first.keep:
+                continue
+            places = batch.positions(sampling, self.device)
+            values = source if places is None else source.gather(1, places)
+            for raw, record, part in batch.records(payload):
+                own = values[:, part].unflatten(1, (-1, record.count))
+                sent = write_values(raw, own, record)
                 if shard.momentum is not None:
-                    source[places] = values - subtract * torch.cat([part.flatten() for part in sent])
+                    own.sub_(subtract * sent)
+            if shard.momentum is not None and places is not None:
+                source.scatter_(1, places, values)
 
     def apply_spans(
         self, bucket: Bucket[Span], shards: Shards, payloads: Tensor, sampling: Sampling, replicas: int
     ) -> None:
         finite = []
-        for span, start in bucket.placed:
-            direction = torch.zeros(span.entries, dtype=torch.float32, device=self.device)
+        for batch in span_batches(bucket, self._batch_entries):
+            shard, span = shards[batch.first.shard], batch.first
+            direction = shard.weight.new_zeros((len(batch.keys), span.entries))
             if span.keep:
-                sums = direction.new_zeros(span.keep)
+                places = batch.positions(sampling, self.device)
+                sums = direction if places is None else direction.new_zeros(places.shape)
                 for payload in payloads:
-                    for raw, record, part in _groups(payload, span, start):
-                        sums[part] += read_values(raw, record).flatten()
-                direction[self._positions(span, sampling)] = sums.div_(sums.new_full((), replicas))
-                finite.append(sums.sum().isfinite())
-            if (shard := shards[span.shard]).marks is not None:
-                entries = torch.arange(span.start, span.start + span.entries, device=self.device)
-                direction.mul_(shard.marks[entries // marked_rows(shard.weight.shape)[1]])
-            self._update_span(shard, span, direction)
-        self._require(finite)
+                    for raw, record, part in batch.records(payload):
+                        sums[:, part].add_(read_values(raw, record).flatten(1))
+                finite.append(sums.div_(sums.new_full((), replicas)).sum(1).isfinite().all())
+                if places is not None:
+                    direction.scatter_(1, places, sums)
+            if shard.marks is not None:
+                entries = torch.arange(span.start, span.start + batch.entries, device=self.device)
+                direction.view(-1).mul_(shard.marks[entries // marked_rows(shard.weight.shape)[1]])
+            self._update_spans(shard, batch, direction)
+        _check(finite)
 
     def descend(self, bucket: Bucket[Span], shards: Shards) -> None:
-        for span in bucket.parts:
-            self._update_span(shards[span.shard], span, _gradient_in(shards[span.shard], span).clone())
+        for batch in span_batches(bucket, self._batch_entries):
+            shard = shards[batch.first.shard]
+            self._update_spans(shard, batch, batch.gradient_of(shard).clone())
 
-    def _update_span(self, shard: Shard, span: Span, direction: Tensor) -> None:
-        weight, *moments = (_part_of(tensor, span) for tensor in (shard.weight, *shard.moments))
+    def _update_spans(self, shard: Shard, batch: SpanBatch, direction: Tensor) -> None:
+        weight, *moments = (batch.part_of(tensor) for tensor in (shard.weight, *shard.moments))
         update(weight, direction, moments, shard.rule, shard.rates, self._root)
-
-    def _require(self, conditions: Sequence[Tensor]) -> None:
-        """For conditions on which no index depends, so that a subclass may leave them to `check_applied`."""
-        _check(conditions)
-
-    def _positions(self, span: Span, sampling: Sampling) -> Tensor | slice:
-        if span.keep == span.entries:
-            return slice(None)
-        phase = phase_of(sampling.pattern, span.entries, span.keep, span.key, sampling.exchange_index)
-        return position(sampling.pattern, torch.arange(span.keep, device=self.device), span.entries, *phase)
 
     def _by_size(self, bucket: Bucket[Piece], payloads: Tensor) -> Iterator[tuple[Block, Tensor, list[_Batch]]]:
         """For each size of block, its records as `(..., blocks, bytes)` and its batches."""
@@ -206,7 +204,8 @@ def scaled_gradient(shard: Shard, chunk: int) -> Tensor:
     """For a replicator that has no blocks of its own, and so no kernel that scales."""
     assert shard.scales is not None
     gradient = torch.zeros_like(shard.weight) if shard.gradient is None else shard.gradient.clone()
-    for bucket in plan_blocks({0: gradient.shape}, Block(chunk, chunk, 1, 32), 1, 1 << 20):
+    piece_entries = 1 << 20 if gradient.is_cpu else 1 << 25
+    for bucket in plan_blocks({0: gradient.shape}, Block(chunk, chunk, 1, 32), 1, piece_entries):
         for piece in bucket.parts:
             scale(_blocks_of(gradient, piece), piece, shard.scales, shard.rates)
     return gradient
@@ -245,20 +244,3 @@ def _momentum_of(shards: Shards, piece: Piece) -> Tensor:
     momentum = shards[piece.shard].momentum
     assert momentum is not None
     return momentum.narrow(0, piece.momentum_start, piece.entries).view(piece.blocks, -1)
-
-
-def _part_of(tensor: Tensor, span: Span) -> Tensor:
-    return tensor.view(-1).narrow(0, span.start, span.entries)
-
-
-def _gradient_in(shard: Shard, span: Span) -> Tensor:
-    return shard.weight.new_zeros(span.entries) if shard.gradient is None else _part_of(shard.gradient, span)
-
-
-def _groups(payload: Tensor, span: Span, start: int) -> Iterator[tuple[Tensor, wire.Record, slice]]:
-    """A span's records of each size, with the place of their values among those that it sends."""
-    first = 0
-    for records, record in wire.group_records(span.keep, span.bits):
-        last = first + records * record.count
-        yield payload.narrow(0, start, records * record.nbytes).view(records, -1), record, slice(first, last)
-        start, first = start + records * record.nbytes, last
