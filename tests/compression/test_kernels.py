@@ -13,9 +13,10 @@ from processes import rank, run, succeed
 from triton_cases import faded_momentum_is_cleared, the_adaptive_step_follows_the_equations
 
 from hf_detonation import FlexDeMo
-from hf_detonation.compression.buckets import plan_spans
+from hf_detonation.compression.buckets import SPAN_ENTRIES, plan_spans
 from hf_detonation.compression.kernels import cpu
-from hf_detonation.compression.kernels.contract import Merge, Shard
+from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
+from hf_detonation.compression.kernels.positions import RANDOM, SLICING, STRIDING
 from hf_detonation.compression.update_rules import RULES, Rates, Rule
 
 
@@ -192,3 +193,27 @@ def step_without_numba_on_rank_1():
 def test_replicas_fall_back_together():
     names, weights = zip(*run(step_without_numba_on_rank_1, nodes=2), strict=True)
     assert names == ("torch", "torch") and torch.equal(*weights) and weights[0].all()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rate", "bits"), [(RANDOM, 0.07, 1), (STRIDING, 0.3, 4), (SLICING, 0.3, 16), (SLICING, 1.0, 2)]
+)
+def test_spans_in_batches_give_the_bits_of_spans_one_by_one(pattern, rate, bits):
+    shapes, results = {0: (1100, 1000), 1: (7,), 2: (7,)}, []
+    for batch_entries in (1, 3 * SPAN_ENTRIES):
+        kernel, chance, sampling = KERNELS["torch"](), torch.Generator().manual_seed(0), Sampling(pattern, 5)
+        kernel._batch_entries, shards = batch_entries, {}
+        for number, shape in shapes.items():
+            weight, gradient, momentum, velocity = torch.randn((4, *shape), generator=chance)
+            shards[number] = Shard(
+                weight, gradient, momentum.view(-1), [velocity], Rule(nesterov=True), Rates(0.1, 0.9)
+            )
+        shards[0].marks = (shards[0].weight[:, 0] > 0).float()
+        (bucket,) = plan_spans(shapes, rate, bits)
+        payloads = torch.zeros((2, bucket.payload_bytes), dtype=torch.uint8)
+        for payload in payloads:
+            kernel.encode_spans(bucket, shards, payload, sampling, 0.9, 0.7)
+        kernel.apply_spans(bucket, shards, payloads, sampling, 2)
+        kernel.descend(bucket, shards)
+        results.append([payloads, *(each for own in shards.values() for each in (own.weight, own.momentum))])
+    assert all(map(torch.equal, *results))

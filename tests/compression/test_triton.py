@@ -22,6 +22,7 @@ from hf_detonation.compression.kernels.portable import TorchKernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NAMES = ("encode", "apply", "accumulate", "send", "receive", "descend", "scan")
 
 
 def load(device):
@@ -133,10 +134,10 @@ def test_replicas_fall_back_together(fault, cause):
         assert name == "torch" and "Triton kernel does not load on rank 1" in warned and cause in warned
 
 
-def compile_all():
+def compile_all(*capabilities):
     """By GPU and kernel, the variants that launches of many kinds need."""
     compiled = {}
-    for capability in (80, 90):
+    for capability in capabilities:
         interpreter.compile_for(capability)
         from hf_detonation.compression.kernels.gpu import TritonKernel
 
@@ -163,6 +164,8 @@ def compile_all():
 def describe(variant):
     from triton import knobs
 
+    if torch.version.hip:
+        return len(variant.asm["hsaco"])
     Path("kernel.cubin").write_bytes(variant.asm["cubin"])
     usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", "kernel.cubin"], text=True)
     facts = {name: int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
@@ -170,9 +173,8 @@ def describe(variant):
 
 
 def test_each_kernel_compiles_once_and_fits_the_gpu():
-    (compiled,) = run(compile_all)
-    names = ("encode", "apply", "accumulate", "send", "receive", "descend", "scan")
-    assert set(compiled) == {(gpu, name) for gpu in (80, 90) for name in names}
+    (compiled,) = run(compile_all, 80, 90)
+    assert set(compiled) == {(gpu, name) for gpu in (80, 90) for name in NAMES}
     for key, (variant, *others) in compiled.items():
         ptx = variant.pop("ptx")
         assert not others, f"{key} would compile again during training, unseen by the self-check"
@@ -183,6 +185,11 @@ def test_each_kernel_compiles_once_and_fits_the_gpu():
         assert not re.search(r"\b(abs|add|sub|mul|setp?)\.[a-z.]*ftz", ptx), key
         # The compiler's layouts decide the speed: a change that upsets them shows as hundreds of barriers.
         assert ptx.count("bar.sync") < 80, key
+
+
+def test_each_kernel_compiles_once_for_rocm():
+    (compiled,) = run(compile_all, "gfx942")
+    assert {name: len(variants) for (_, name), variants in compiled.items()} == dict.fromkeys(NAMES, 1)
 
 
 def step_a_large_model():

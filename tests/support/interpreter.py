@@ -23,12 +23,13 @@ def _import_interpreted():
 
 
 def compile_for(capability):
-    """From now on a kernel's `warmup` compiles for this GPU."""
+    """From now on a kernel's `warmup` compiles for this GPU: a number for CUDA, or a name for ROCm."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # the same instructions, sooner
-    target = GPUTarget("cuda", capability, 32)
+    torch.version.hip = "7.0" if isinstance(capability, str) else None
+    target = GPUTarget("hip", capability, 64) if torch.version.hip else GPUTarget("cuda", capability, 32)
     driver = {"get_current_device": lambda: capability, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: target))
 

@@ -1,9 +1,9 @@
 """The back end for CUDA devices, in Triton. It has never run on a GPU.
 
-There are four kernels, and no setting or shape compiles another. A bucket of blocks takes one launch to encode and one
-to apply, and a local step takes one launch per bucket. The check that gradients are finite takes one launch in all. A
-block of 64 x 64 is transformed by a butterfly in registers, and a smaller one by two matrix products. A bucket with a
-side above 64, and the replicators that send no positions, go to the torch back end.
+There are seven kernels, and no setting or shape compiles another. A bucket of blocks takes one launch to encode and one
+to apply. A bucket of spans takes two to encode, or one without a momentum, and one to apply or for a local step. The
+check that gradients are finite takes one launch in all. A block of 64 x 64 is transformed by a butterfly in registers,
+and a smaller one by two matrix products. A bucket with a side above 64 goes to the torch back end.
 
 The host waits for the device once per bucket, to fetch the payload and compute its checksum; twice if a side is above
 64. It waits twice more per step: for the check of the gradients, and after the last bucket to learn whether a payload
@@ -19,8 +19,8 @@ the CUDA context, such as an illegal address.
 Without a GPU, `tests/compression/test_triton.py` runs the kernels under Triton's interpreter. That runs a program as
 one thread, which hides races, so `tests/support/interpreter.py` watches for missing barriers, clashing stores and stray
 addresses. The tests also compile each kernel for sm_80 and sm_90, with no spilled register. With Triton 3.7.1 the two
-block kernels need at most 168 registers and 17 KB of shared memory, so six programs fit on a multiprocessor. These
-tests cannot show speed, or a mistake of the compiler.
+block kernels need at most 168 registers and 17 KB of shared memory, so six programs fit on a multiprocessor. For AMD's
+gfx942 they check only that the kernels compile. These tests cannot show speed, or a mistake of the compiler.
 """
 
 from .backend import TritonKernel

@@ -1,12 +1,14 @@
 """Describes buckets and shards to the kernels as tables on the device, and launches a kernel or two per call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import triton
 from torch import Tensor
 
 from ...buckets import Bucket, Piece, Span
@@ -146,11 +148,22 @@ class TritonKernel(TorchKernel):
 
     def _launch(self, step: Any, programs: int, *arguments: Any, **options: int) -> None:
         # Triton launches on the current device. Without contraction, every compiler and GPU rounds as the source says.
-        with torch.cuda.device(self.device if self._on_gpu else -1):
+        with torch.cuda.device(self.device if self._on_gpu else -1), _without_buffer_ops():
             self._run(step, programs, *arguments, enable_fp_fusion=False, **options)
 
     def _run(self, step: Any, programs: int, *arguments: Any, **options: int) -> None:
         step[(programs,)](*arguments, **options)
+
+
+@contextmanager
+def _without_buffer_ops() -> Iterator[None]:
+    """On ROCm, the pass that prepares them fails on the pointers that the loop of `products.py` swaps."""
+    if not torch.version.hip:
+        yield
+        return
+    with triton.knobs.amd.scope():
+        triton.knobs.amd.use_buffer_ops = False
+        yield
 
 
 def _describe_bucket(device: torch.device, bucket: Bucket[Any], shards: Shards) -> _Table | None:

@@ -12,6 +12,7 @@ _SLICING, _RANDOM, _LOW_31 = tl.constexpr(SLICING), tl.constexpr(RANDOM), tl.con
 @triton.jit
 def phase_of(span: Sampled, pattern: tl.tensor, exchange_index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The offset and the salt."""
+    exchange_index = exchange_index.to(tl.int64)
     sliced = exchange_index % span.entries * span.keep % span.entries
     offset = tl.where(pattern == _SLICING, sliced, exchange_index % span.period)
     salt = (span.key + exchange_index // span.period % _LOW_31 * 0x3C6EF372) & _LOW_31
