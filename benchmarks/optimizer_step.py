@@ -62,8 +62,10 @@ def without_exchange(parameters, **settings):
     def step():
         gradients = [parameter.grad for parameter in parameters]
         assert kernel.all_finite(gradients)
-        own = {number: param.to_encode(gradients[number]) for number, param in enumerate(schedule.params)}
-        with schedule.updater.updating(gradients, schedule.progress.lrs, shared=True) as shards:
+        own = {
+            number: param.to_encode(gradients[number], schedule.weights) for number, param in enumerate(schedule.params)
+        }
+        with schedule.updater.updating_shared(kernel, schedule.progress.lrs) as shards:
             for replicator, bucket in schedule.exchanges[0].buckets:
                 payload = wire.new_payload(bucket.payload_bytes, parameters[0].device)
                 replicator.encode(kernel, bucket, own, payload, 0)

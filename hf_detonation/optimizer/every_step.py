@@ -67,7 +67,7 @@ class EveryStep(Schedule):
 
     def _apply(self, pending: Pending) -> None:
         # In `finish`, these are the last step's rates: a scheduler may have gone on to zero since.
-        with self.updater.updating([None] * len(self.params), self.progress.lrs, shared=True) as shards:
+        with self.updater.updating_shared(self.kernel, self.progress.lrs) as shards:
             self._receive(pending, shards)
         self._repair_if_drifted(0)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ..compression.buckets import plan_spans
 from ..compression.kernels.contract import Shard
 from ..compression.update_rules import Rates, Rule
 from ..distributed.parameters import local
@@ -20,7 +19,6 @@ class LocalSteps(Schedule):
 
     def __init__(self, params: Sequence[TrainedParam], *args: Any) -> None:
         super().__init__(params, *args)
-        self._spans = plan_spans({number: local(param.tensor).shape for number, param in enumerate(params)})
         if len(self.progress.present) != len(params):  # a state of format 1 does not say, and may be amid a round
             self.progress.present = [any(self.progress.unsent)] * len(params)
             self.progress.shrinks = [1.0] * len(params)
@@ -52,12 +50,7 @@ class LocalSteps(Schedule):
         for marks in (exchange.marks for exchange in self.exchanges):
             for number in marks.unmarked:
                 self.params[number].state["own_marks"].logical_or_(marks.seen(number, gradients[number]))
-        with self.updater.updating(gradients, self.progress.lrs, shared=False) as shards:
-            for shard in shards.values():
-                if shard.gradient is None:
-                    shard.stay()
-            for bucket in self._spans:
-                self.kernel.private.descend(bucket, shards)
+        self.updater.take_own_step(self.kernel.private, gradients, self.progress.lrs)
 
     def _close_round(self, fragment: int) -> Pending:
         progress, exchange, shards = self.progress, self.exchanges[fragment], self._anchors(fragment)

@@ -65,7 +65,7 @@ class Marks:
         """Mark the new rows, and tell `shards` what stays put."""
         for number in self.unmarked:
             marks = self._params[number].state["marks"]
-            marks.logical_or_(news.marks[number].to(marks.device))
+            marks.logical_or_(news.marks[number].to(marks.device, non_blocking=True))
         self.unmarked = [number for number in self.unmarked if not news.marks[number].all()]
         self.show(shards)
         for number in news.idle:

@@ -98,8 +98,11 @@ class Orthogonaliser:
             loads[owner] += matrices[number].entries
 
     def __call__(self, directions: Mapping[int, Tensor]) -> None:
-        """Replace each contiguous local shard of a direction by that of its orthogonalised whole."""
-        for owned in self.rounds:
+        """Replace each contiguous local shard of a direction by that of its orthogonalised whole.
+
+        `directions` holds all the matrices of some `rounds`.
+        """
+        for owned in (owned for owned in self.rounds if owned[0][0] in directions):
             if self._mesh is None:
                 for number, result in self._orthogonalise({number: directions[number] for number in owned[0]}):
                     directions[number].view(-1).copy_(result)

@@ -1,14 +1,16 @@
 """Applies the update to the parameters, along a direction that a kernel supplies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..compression.kernels.contract import Shard, Shards
-from ..compression.update_rules import RULES, Rates, update
+from ..compression.buckets import Bucket, Span, plan_spans
+from ..compression.kernels.contract import Kernel, Shard, Shards
+from ..compression.update_rules import RULES, Rates
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
@@ -24,42 +26,80 @@ class Updater:
         self._params = params
         self._rules = [param.rule for param in params]
         self._orthogonalise = _orthogonaliser(params, topology, threads)
+        rounds = [list(chain(*owned)) for owned in self._orthogonalise.rounds] if self._orthogonalise else []
+        self._turns = [[number for number, param in enumerate(params) if not param.matrix], *rounds]
+        self._spans: dict[tuple[int, ...], list[Bucket[Span]]] = {}
 
     @contextmanager
-    def updating(self, gradients: Gradients, lrs: Sequence[float], shared: bool) -> Iterator[Shards]:
-        """The shards for a kernel to update: the `shared` weights, or this replica's own.
+    def updating_shared(self, kernel: Kernel, lrs: Sequence[float]) -> Iterator[Shards]:
+        """The shards of the weights that the replicas share, for `kernel` to update."""
+        with self._updating(kernel, range(len(self._params)), lrs, shared=True) as shards:
+            yield shards
+        self.note_change()
 
-        In place of a hidden matrix it gets zeros, and leaves the direction.
-        """
-        shards, weights, rates = {}, [], []
-        for number, (param, rule, lr) in enumerate(zip(self._params, self._rules, lrs, strict=True)):
+    def take_own_step(self, kernel: Kernel, gradients: Gradients, lrs: Sequence[float]) -> None:
+        """A collective of the node. Muon's rounds take turns, so that only one round's directions need memory."""
+        for turn in self._turns:
+            with self._updating(kernel, turn, lrs, shared=False) as shards:
+                for number, shard in shards.items():
+                    shard.gradient = gradients[number]
+                    if shard.gradient is None:
+                        shard.stay()
+                self._descend(kernel, shards)
+        self.note_change()
+
+    @contextmanager
+    def _updating(self, kernel: Kernel, numbers: Sequence[int], lrs: Sequence[float], shared: bool) -> Iterator[Shards]:
+        """In place of a hidden matrix the kernel gets zeros, and leaves the direction."""
+        shards, weights, matrices = {}, {}, {}
+        for number in numbers:
+            param, rule, lr = self._params[number], self._rules[number], lrs[number]
             state = param.state
-            weights.append(state["anchor"] if shared and "anchor" in state else local(param.tensor))
-            numbers = (
+            weight = weights[number] = state["anchor"] if shared and "anchor" in state else local(param.tensor)
+            constants = (
                 (*param.adam_constants(), state["step"] + 1) if rule.adam else (param.settings.get("muon_momentum", 0),)
             )
-            rates.append(Rates(lr * param.gain, param.shrink(lr), *numbers))
-            moments = [state[name] for name in rule.moments]
-            shard = shards[number] = Shard(weights[-1].contiguous(), gradients[number], None, moments, rule, rates[-1])
+            rates = Rates(lr * param.gain, param.shrink(lr), *constants)
+            shards[number] = Shard(weight.contiguous(), None, None, [state[name] for name in rule.moments], rule, rates)
             if param.matrix:
-                shard.weight, shard.rates = torch.zeros_like(shard.weight), shard.rates._replace(lr=-1.0, shrink=1.0)
+                matrices[number] = Shard(shards[number].weight, None, None, (), RULES["sgd"], rates)
+        directions = _zeros_like({number: shard.weight for number, shard in matrices.items()})
+        for number, direction in directions.items():
+            shard, matrices[number].gradient = shards[number], direction
+            shard.weight, shard.rates = direction, shard.rates._replace(lr=-1.0, shrink=1.0)
         yield shards
 
-        if self._orthogonalise:
-            self._orthogonalise({number: shard.weight for number, shard in shards.items()})
-        for param, shard, weight, own_rates in zip(self._params, shards.values(), weights, rates, strict=True):
-            if shard.idle:
-                continue
-            param.state["step"] += 1
-            if param.matrix:
-                update(weight, shard.weight, (), RULES["sgd"], own_rates)
-            elif shard.weight is not weight:
-                weight.copy_(shard.weight)
-        self.note_change()
+        if self._orthogonalise and matrices:
+            self._orthogonalise(directions)
+            for number, shard in matrices.items():
+                if shards[number].idle:
+                    shard.stay()
+            self._descend(kernel, matrices)
+        for number, shard in (shards | matrices).items():
+            if not shard.idle:
+                self._params[number].state["step"] += 1
+                if shard.weight is not weights[number]:
+                    weights[number].copy_(shard.weight)
+
+    def _descend(self, kernel: Kernel, shards: Shards) -> None:
+        numbers = tuple(shards)
+        if numbers not in self._spans:  # nothing is sent, so the size of a payload need not limit a bucket
+            self._spans[numbers] = plan_spans({number: shard.weight.shape for number, shard in shards.items()}, rate=0)
+        for bucket in self._spans[numbers]:
+            kernel.descend(bucket, shards)
 
     def note_change(self) -> None:
         """A kernel may have written behind torch's back."""
         torch.autograd.graph.increment_version([param.tensor for param in self._params])
+
+
+def _zeros_like(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """In one allocation."""
+    if not tensors:
+        return {}
+    sizes = [tensor.numel() for tensor in tensors.values()]
+    parts = next(iter(tensors.values())).new_zeros(sum(sizes)).split(sizes)
+    return {number: part.view(tensor.shape) for (number, tensor), part in zip(tensors.items(), parts, strict=True)}
 
 
 def _orthogonaliser(
