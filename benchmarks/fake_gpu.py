@@ -1,0 +1,217 @@
+"""A GPU that computes nothing: its tensors have only shapes, and what it is asked to do is counted.
+
+It is torch's spare device type, since a CPU build of torch can take no gradient on a fake CUDA device. Tensors on the
+host stay real. `FakeGpu` changes torch for the rest of the process.
+"""
+
+import itertools
+import sys
+import weakref
+from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+_NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_"}
+_NO_LAUNCH |= {"wait_tensor", "_wrap_tensor_autograd", "record_stream", "is_pinned"}
+# What comes back in a larger copy is a payload, which no one reads.
+_MOST_FILLED_BYTES = 1 << 20
+
+
+class Memory:
+    """The live storages. Each has a kind, which may be learnt after its peak, so the peak is found afterwards."""
+
+    def __init__(self):
+        self._numbers, self._sizes, self._kinds = weakref.WeakKeyDictionary(), {}, {}
+        self._counter = itertools.count(1)
+        self.restart()
+
+    def restart(self):
+        self._start, self._changes = dict(self._sizes), []
+
+    def track(self, storage, kind):
+        if storage not in self._numbers:
+            number = self._numbers[storage] = next(self._counter)
+            self._kinds[number] = kind()
+            weakref.finalize(storage, self._resize, number, 0)
+        self._resize(self._numbers[storage], storage.nbytes())
+
+    def knows(self, tensor):
+        return tensor.untyped_storage() in self._numbers
+
+    def number_of(self, tensor):
+        return self._numbers[getattr(tensor, "_local_tensor", tensor).untyped_storage()]
+
+    def label(self, tensors, kind):
+        self._kinds |= {self.number_of(tensor): kind for tensor in tensors}
+
+    def peak(self):
+        """The bytes of each kind, at the moment since `restart` when there were most in all."""
+        sizes, totals = dict(self._start), [sum(self._start.values())]
+        for number, size in self._changes:
+            totals.append(totals[-1] + size - sizes.get(number, 0))
+            sizes[number] = size
+        kinds = Counter()
+        for number, size in (self._start | dict(self._changes[: totals.index(max(totals))])).items():
+            kinds[self._kinds[number]] += size
+        return kinds
+
+    def _resize(self, number, size):
+        if self._sizes.get(number, 0) != size:
+            self._changes.append((number, size))
+            self._sizes[number] = size
+
+
+class FakeGpu(TorchDispatchMode):
+    """`counts` has launches, waits for the device, and copies that do not wait. An operator counts as one launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.memory, self.kind = Counter(), Memory(), "activations"
+        self.on_collective = lambda tensor: None
+        self._fake, self._layouts = FakeTensorMode(allow_non_fake_inputs=True), {}
+        _setup_privateuseone_for_python_backend("gpu", _Driver(self))
+        self.device = torch.device("gpu", 0)
+        self._autocast = torch.library.Library("_", "IMPL")  # it casts nothing: FSDP has made the weights bf16
+        self._autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor` reaches the device by a copy that we see
+        self._attributes = vars(FakeTensor(self._fake, torch.empty(0, device="meta"), self.device))
+        torch.autograd.set_multithreading_enabled(False)
+        torch.nn.functional.scaled_dot_product_attention = _flash_attention
+        # As if the allocator never put a tensor where another was.
+        FakeTensor.data_ptr = lambda own: (self.memory.number_of(own) << 36) + own.storage_offset() * own.element_size()
+        FakeTensor.tolist = lambda own: own.cpu().tolist()
+        resize = torch.UntypedStorage.resize_
+
+        def resize_and_track(storage, size):
+            resize(storage, size)
+            if storage.device.type == "meta":
+                self.memory.track(storage, self._kind_now)
+            return storage
+
+        torch.UntypedStorage.resize_ = resize_and_track
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled here, and hiding from the compiler takes time
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
+            return args[0].fake_device
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it comes back as operators on the shards
+        kwargs = kwargs or {}
+        own = FakeTensor in types
+        target = kwargs.get("device") or (args[0].device if func is aten.copy_.default else None)
+        to_device = target is not None and target.type == self.device.type
+        if not (own or to_device) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)  # on the host, or DTensor is working out shapes
+        if func is aten._local_scalar_dense.default:
+            self.counts["waits"] += 1
+            return torch.zeros((), dtype=args[0].dtype).item()
+        if func in (aten.copy_.default, aten._to_copy.default) and target is not None:
+            into, source = args[:2] if func is aten.copy_.default else (None, args[0])
+            if not (to_device and type(source) is FakeTensor):
+                blocking = not (kwargs.get("non_blocking") or any(args[2:]))
+                self.counts["waits" if blocking else "copies"] += source.numel() > 0
+                if into is None:
+                    options = {"dtype": kwargs.get("dtype", source.dtype), "device": target}
+                    allocate = self._run if to_device else lambda func, args, options: func(*args, **options)
+                    into = allocate(aten.empty.memory_format, [source.shape], options)
+                return into if to_device else _fetch(into)
+        result, name = self._run(func, args, kwargs), func.overloadpacket.__name__
+        if name == "chunk_cat":
+            self.memory.label(args[0], "unreduced gradients")
+        if func.namespace == "_c10d_functional" and name not in _NO_LAUNCH:
+            self.on_collective(args[0])
+        elif not (func.is_view or name in _NO_LAUNCH or func.namespace == "prim"):
+            self.counts["launches"] += 1
+        return result
+
+    def _run(self, func, args, kwargs):
+        """Fake tensors are slow, so the commonest operators go round them: views, and those that have run before."""
+        if func.is_view:
+            with in_kernel_invocation_manager(self._fake):
+                views = func(*args, **kwargs)
+            return self._wrap(views) if torch.is_tensor(views) else [self._wrap(view) for view in views]
+        key = func, _described(args), _described(tuple(kwargs.items()))
+        if key in self._layouts:
+            if (layout := self._layouts[key]) is None:
+                return args[0]
+            result = self._wrap(torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"))
+        else:
+            with self._fake:
+                result = func(*args, **kwargs)
+            if type(result) is FakeTensor and torch.Tag.inplace_view not in func.tags:
+                if args and result is args[0]:
+                    self._layouts[key] = None
+                elif not self.memory.knows(result):
+                    self._layouts[key] = _described(result)
+        for each in result if isinstance(result, list | tuple) else [result]:
+            if type(each) is FakeTensor:
+                self.memory.track(each.untyped_storage(), self._kind_now)
+        return result
+
+    def _wrap(self, meta):
+        fake = torch.Tensor._make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=self.device)
+        vars(fake).update(self._attributes)
+        return fake
+
+    def _kind_now(self):
+        frame = sys._getframe()
+        while frame and "_fully_shard" not in frame.f_code.co_filename:
+            frame = frame.f_back
+        return "gathered layers" if frame else self.kind
+
+
+def _described(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return float if type(value) is float else value  # no shape depends on one
+
+
+def _fetch(host):
+    """Numbers come back as zeros. Flags are set but for the first, so that an embedding keeps a row that is unused."""
+    if host.dtype == torch.bool:
+        host.fill_(True).view(-1)[:1] = False
+    elif host.nbytes <= _MOST_FILLED_BYTES:
+        host.zero_()
+    return host
+
+
+def _flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    """What torch chooses on CUDA. On other devices it would keep the whole matrix of scores."""
+    assert attn_mask is None
+    return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+
+
+class _Stream:
+    """Or an event."""
+
+    def __init__(self, *args, **options):
+        pass
+
+    def record_event(self, *args):
+        return self
+
+    wait_stream = wait_event = record = wait = record_event
+
+
+class _Driver(SimpleNamespace):
+    """In place of `torch.cuda`."""
+
+    def __init__(self, gpu):
+        super().__init__(Stream=_Stream, Event=_Stream, current_stream=_Stream, stream=nullcontext, device=nullcontext)
+        self.synchronize = lambda device=None: gpu.counts.update(waits=1)
+        self.is_available = self.is_initialized = self.device_count = lambda: 1
+        self.current_device = self._is_in_bad_fork = self.manual_seed_all = self.set_device = lambda *args: 0
+        self.get_rng_state = self.set_rng_state = lambda *args: torch.zeros(1, dtype=torch.uint8)
+        self.get_amp_supported_dtype = lambda: [torch.bfloat16]

@@ -1,0 +1,196 @@
+"""Rehearses steps of Llama-3-8B as one of 4 x 8 GPUs, with no GPU, and counts what the device is asked to do."""
+
+import argparse
+import gc
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+import fake_cluster
+import torch
+from fake_gpu import FakeGpu
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama import modeling_llama
+
+from hf_detonation import FlexDeMo, membership
+from hf_detonation.compression import kernels
+from hf_detonation.compression.kernels.gpu import TritonKernel
+from hf_detonation.compression.kernels.portable import TorchKernel
+from hf_detonation.config.settings import SETTING_NAMES
+from hf_detonation.distributed import agreement
+from hf_detonation.fsdp import sharding
+from hf_detonation.fsdp.prepared_model import PreparedModel
+from hf_detonation.fsdp.wrap_policy import checkpoint_activations
+from hf_detonation.optimizer import metrics, muon
+from hf_detonation.plugin.launch import lay_out
+from hf_detonation.plugin.sharded_models import ShardedModels
+
+LLAMA_3_8B = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "use_cache": False,
+}
+# Rounds are cut short, which changes the work of no step. Each step of streaming DiLoCo then sends a fragment.
+METHODS = {
+    "default": {},
+    "delay=1": {"delay": 1},
+    "muon_demo": {"method": "muon_demo", "sync_every": 2},
+    "dense": {"method": "dense"},
+    "diloco": {"method": "diloco", "sync_every": 2},
+    "streaming_diloco": {"method": "streaming_diloco", "sync_every": 4, "fragments": 4, "delay": 1},
+    "sparseloco": {"method": "sparseloco", "sync_every": 2},
+    "random": {"replicator": "random"},
+}
+KINDS = ("weights", "gradients", "optimizer state", "gathered layers", "unreduced gradients", "activations", "scratch")
+# The fake device's payloads hold nothing that the host could merge.
+_UNMERGED = {"merge_in_stages": False} if "merge_in_stages" in SETTING_NAMES else {}
+
+
+class Cost(NamedTuple):
+    counts: Counter
+    peak: Counter
+    """Bytes by kind."""
+
+
+class Rehearsal:
+    """One for a process. The model computes in bf16 and reduces in fp32, and is sharded as the plugin does it."""
+
+    def __init__(self, nodes=4, per_node=8, tokens=4096, checkpointing=True, back_end="triton"):
+        self.gpu = gpu = FakeGpu()
+        fake_cluster.join(nodes, per_node, gpu)
+        _take_the_path_of_cuda(gpu, back_end)
+        with gpu, _without_checksums():
+            topology, mesh = lay_out(membership.current().connect_world(60), None, gpu.device, 60)
+            with torch.device("meta"):
+                self.model = model = LlamaForCausalLM(LlamaConfig(**LLAMA_3_8B))
+            precision, layers = MixedPrecisionPolicy(torch.bfloat16, torch.float32), list(model.model.layers)
+            options = {"precision": precision, "offload": OffloadPolicy(), "reshard_after_forward": True}
+            # There are no weights to load, and so none to check.
+            with patch.object(sharding, "_check"), patch.object(sharding, "from_first_process", self._unloaded):
+                policy = sharding.shard_model(model, layers, topology, mesh, gpu.device, **options)
+            self._models = ShardedModels(topology, mesh)
+            PreparedModel(model, self._models.context, gpu.device, policy)
+            for layer in layers if checkpointing else ():
+                checkpoint_activations(layer)
+            self._tokens = torch.empty((1, tokens), dtype=torch.int64, device=gpu.device)
+
+    def optimizer_steps(self, settings):
+        """A new optimizer, and the cost of each kind of step once its state is complete. The model does not run."""
+        gc.collect()
+        optimizer, steps = FlexDeMo(self.model, lr=1e-4, weight_decay=0.1, **settings, **_UNMERGED), []
+        with self.gpu, _without_checksums():
+            for parameter in self.model.parameters():
+                parameter.grad = torch.empty_like(parameter)
+            for _ in range(settings.get("sync_every", 1) + settings.get("delay", 0)):
+                self._step(optimizer)
+            for _ in range(settings.get("sync_every", 1) // settings.get("fragments", 1)):
+                steps.append(self._step(optimizer))
+            optimizer.zero_grad()
+        return optimizer, steps
+
+    def whole_step(self, optimizer, micro_batches=1, reducing_each=True):
+        """The costs of the passes, of clipping and of the optimizer."""
+        with self.gpu:
+            with self._measuring(optimizer, "activations") as passes:
+                for left in reversed(range(micro_batches)):
+                    self.model.set_requires_gradient_sync(reducing_each or not left)
+                    self.model(input_ids=self._tokens, labels=self._tokens).loss.backward()
+            with self._measuring(optimizer, "scratch") as clipping:
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
+            step = self._step(optimizer)
+            optimizer.zero_grad()
+        return passes, clipping, step
+
+    def _unloaded(self, tensor, replica):
+        return torch.empty_like(tensor, device=self.gpu.device)
+
+    def _step(self, optimizer):
+        optimizer.param_groups[0]["lr"] *= 0.99
+        with self._measuring(optimizer, "scratch") as cost:
+            optimizer.step()
+        return cost
+
+    @contextmanager
+    def _measuring(self, optimizer, kind):
+        gpu, cost = self.gpu, Cost(Counter(), Counter())
+        gpu.kind = kind
+        gpu.counts.clear()
+        gpu.memory.restart()
+        yield cost
+        cost.counts.update(gpu.counts)
+        parameters, states = list(self.model.parameters()), optimizer.state.values()
+        gpu.memory.label(parameters, "weights")
+        gpu.memory.label([each.grad for each in parameters], "gradients")
+        gpu.memory.label([each for own in states for each in own.values() if torch.is_tensor(each)], "optimizer state")
+        cost.peak.update(gpu.memory.peak())
+
+
+def _take_the_path_of_cuda(gpu, back_end):
+    """Where the code goes by the name of the device, or by values."""
+
+    class Counted(TritonKernel):
+        def _run(self, *args, **options):
+            gpu.counts["launches"] += 1
+
+    kernels._FUSED[gpu.device.type] = (Counted if back_end == "triton" else TorchKernel, back_end, "")
+    # Fake tokens cannot show that they are one text with no padding, which needs no mask.
+    modeling_llama.create_causal_mask = lambda *args, **options: None
+    muon.fastest_dtype = lambda *args: torch.bfloat16
+    measuring = metrics.Meter.measuring
+    metrics.Meter.measuring = lambda *args, **options: torch.gpu.synchronize() or measuring(*args, **options)
+
+
+def _without_checksums():
+    """At the start, they would take every weight through the host."""
+    return patch.object(agreement, "checksum", lambda tensor: 0)
+
+
+def _row(name, cost):
+    counts = cost.counts
+    cells = [f"{counts[each]:,}" for each in ("launches", "copies", "waits")]
+    cells += [f"{counts['gpus calls']} ({counts['gpus bytes'] / 1e6:,.0f})", counts["hosts calls"]]
+    cells += [f"{counts['link calls']} ({counts['link bytes'] / 1e6:,.0f})", f"{cost.peak.total() / 1e9:.2f}"]
+    return [name, *cells]
+
+
+def _print_table(header, rows):
+    print(*(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)), "", sep="\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=4)
+    parser.add_argument("--per_node", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=4096, help="in a micro-batch, which is one row")
+    parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--back_end", choices=["triton", "torch"], default="triton")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    options = vars(parser.parse_args())
+    warnings.filterwarnings("ignore", "FlexDeMo.finish")
+    methods, rehearsal, costs = options.pop("methods"), Rehearsal(**options), {}
+    for name in methods:
+        optimizer, steps = rehearsal.optimizer_steps(METHODS[name])
+        if name == methods[0]:
+            rehearsal.whole_step(optimizer)  # FSDP sets itself up
+            costs["Forward and backward"], costs["Clipping"], _ = rehearsal.whole_step(optimizer)
+            costs["Two micro-batches"] = rehearsal.whole_step(optimizer, 2)[0]
+            costs["The same under `no_sync`"] = rehearsal.whole_step(optimizer, 2, reducing_each=False)[0]
+        costs |= {f"`{name}`, a local step": step for step in steps[:-1]} | {f"`{name}`": steps[-1]}
+        del optimizer
+    header = ["", "Launches", "Copies", "Waits", "Among GPUs (MB)", "Among hosts", "On the link (MB)", "Peak, GB"]
+    _print_table(header, [_row(name, cost) for name, cost in costs.items()])
+    rows = [[name, *(f"{cost.peak[kind] / 1e9:.2f}" for kind in KINDS)] for name, cost in costs.items()]
+    _print_table(["GB at the peak", *(kind.capitalize() for kind in KINDS)], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What a step of an 8B model asks of one of 4 x 8 GPUs, counted by `benchmarks/rehearsal.py`."""
+
+import sys
+
+import pytest
+from processes import ROOT, run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
+COUNTS = ("launches", "waits", "gpus calls", "hosts calls", "link calls", "link bytes")
+# Those counts, and the peak in bytes. The model's launches have more room, since they change with transformers.
+MOST = {
+    "two micro-batches": (11_500, 0, 196, 200, 0, 0, 22.5e9),
+    "clipping": (12, 0, 1, 0, 0, 0, 12.2e9),
+    "default": (85, 20, 2, 3, 17, 91e6, 12.25e9),
+    "delay=1": (1000, 22, 3, 4, 17, 91e6, 16.3e9),
+    "muon_demo, local": (1450, 2, 56, 3, 1, 1e3, 22.2e9),
+    "muon_demo": (2100, 20, 58, 3, 17, 91e6, 24.7e9),
+    "dense": (1950, 486, 0, 3, 484, 6030e6, 16.1e9),
+    "diloco, local": (30, 2, 0, 3, 1, 1e3, 24.1e9),
+    "diloco": (2600, 487, 0, 3, 484, 6030e6, 28.2e9),
+    "streaming_diloco": (300, 20, 0, 3, 17, 390e6, 29.2e9),
+    "sparseloco, local": (30, 2, 0, 3, 1, 1e3, 24.15e9),
+    "sparseloco": (710, 20, 2, 3, 17, 108e6, 28.2e9),
+    "random": (85, 19, 0, 3, 17, 189e6, 12.1e9),
+}
+
+
+def rehearse():
+    sys.path.insert(0, str(ROOT / "benchmarks"))
+    from rehearsal import METHODS, Rehearsal
+
+    rehearsal, costs = Rehearsal(), {}
+    for name, settings in METHODS.items():
+        optimizer, (*local, costs[name]) = rehearsal.optimizer_steps(settings)
+        costs |= {f"{name}, local": cost for cost in local}
+        if name == "default":
+            costs["two micro-batches"], costs["clipping"], costs[name] = rehearsal.whole_step(optimizer, 2)
+        del optimizer
+    return {name: (*(cost.counts[each] for each in COUNTS), cost.peak.total()) for name, cost in costs.items()}
+
+
+@pytest.fixture(scope="module")
+def costs():
+    return run(rehearse)[0]
+
+
+@pytest.mark.parametrize("name", MOST)
+def test_a_step_stays_within_its_counts(costs, name):
+    for what, own, most in zip((*COUNTS, "peak bytes"), costs[name], MOST[name], strict=True):
+        assert own <= most, f"{what}: {own}"
+    launches, *_, peak = costs[name]
+    assert launches > 0 and peak > 8e9, "the weights and gradients alone are 8 GB, so the rehearsal misses something"
