@@ -114,7 +114,8 @@ class FakeGpu(TorchDispatchMode):
             return func(*args, **kwargs)  # on the host, or DTensor is working out shapes
         if func is aten._local_scalar_dense.default:
             self.counts["waits"] += 1
-            return torch.zeros((), dtype=args[0].dtype).item()
+            # Triton's flags say that something is wrong, and the torch back end's that all is well.
+            return torch.full((), _called_from("kernels/portable"), dtype=args[0].dtype).item()
         if func in (aten.copy_.default, aten._to_copy.default) and target is not None:
             into, source = args[:2] if func is aten.copy_.default else (None, args[0])
             if not (to_device and type(source) is FakeTensor):
@@ -164,10 +165,14 @@ class FakeGpu(TorchDispatchMode):
         return fake
 
     def _kind_now(self):
-        frame = sys._getframe()
-        while frame and "_fully_shard" not in frame.f_code.co_filename:
-            frame = frame.f_back
-        return "gathered layers" if frame else self.kind
+        return "gathered layers" if _called_from("_fully_shard") else self.kind
+
+
+def _called_from(folder):
+    frame = sys._getframe()
+    while frame and folder not in frame.f_code.co_filename:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _described(value):
