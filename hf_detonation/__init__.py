@@ -37,6 +37,7 @@ _MODULES = {
     "FlexDeMo": "optimizer",
     "Replicator": "replicators",
 }
+_in_open_run = False
 
 
 def __getattr__(name: str) -> Any:
@@ -59,9 +60,13 @@ def _construct_trainer(original: Callable[..., None], trainer: Any, /, *args: An
 
 
 def _construct_state(original: Callable[..., None], state: Any, /, *args: Any, **kwargs: Any) -> None:
-    known = state.initialized
-    original(state, *args, **kwargs)
-    if not known:
+    if state.initialized:
+        original(state, *args, **kwargs)
+        return
+    from ._upstream.default_group import choose_backend
+
+    original(state, *args, **kwargs | choose_backend(state, *args, **kwargs))
+    if _in_open_run:
         from .plugin.open_world import show_whole_run
 
         show_whole_run()
@@ -74,11 +79,14 @@ def _construct_sampler(original: Callable[..., None], sampler: Any, /, *args: An
 
 
 def _prepare_for_open_run() -> None:
-    wrap_constructor("accelerate.state", "PartialState", _construct_state)
+    global _in_open_run
+    _in_open_run = True
     wrap_constructor("torch.utils.data.distributed", "DistributedSampler", _construct_sampler)
 
 
 # Here, since a script that hands FlexDeMo to transformers' own Trainer imports no layer above the optimizer.
 wrap_constructor("transformers.trainer", "Trainer", _construct_trainer)
+# Here, since TrainingArguments join the processes before any object of ours exists.
+wrap_constructor("accelerate.state", "PartialState", _construct_state)
 if os.environ.get("HF_DETONATION_SEAT"):  # `hf-detonation launch` has started this process
     _prepare_for_open_run()

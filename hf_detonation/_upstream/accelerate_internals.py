@@ -32,12 +32,14 @@ def forget_accelerator() -> None:
 
 def enable_fsdp(device: torch.device, local_rank: int) -> None:
     """Accelerate drops an FSDP plugin in silence unless it believes that it runs on several GPUs."""
-    PartialState._shared_state.update(
-        distributed_type=DistributedType.MULTI_GPU,
-        backend="gloo" if device.type == "cpu" else dist.get_backend(),  # which may be "undefined" on CPU
-        device=device,
-    )
+    PartialState._shared_state.update(distributed_type=DistributedType.MULTI_GPU, backend="gloo", device=device)
     set_processes(dist.get_world_size(), dist.get_rank(), local_rank)
+
+
+def note_gloo() -> None:
+    """Accelerate shapes its gathers to suit the default group's backend."""
+    if PartialState._shared_state.get("backend"):
+        PartialState._shared_state["backend"] = "gloo"
 
 
 def set_processes(processes: int, rank: int, local_rank: int) -> None:

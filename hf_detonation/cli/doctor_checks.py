@@ -153,9 +153,9 @@ def _check_groups(findings: Findings, timeout_seconds: float) -> None:
     for name, channel in (("all processes", topology.world), ("a node", topology.replica), ("the link", topology.link)):
         _check_sum(findings, f"The group of {name} (gloo)", channel.total(channel.index + 1), channel.size)
     for name, group in (("Trainer's group", dist.group.WORLD), ("FSDP's group", plugin._mesh.get_group())):
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = "nccl" if device.type == "cuda" and group is not dist.group.WORLD else "gloo"
         total = torch.tensor(dist.get_rank(group) + 1, device=device)
-        with waiting_for(f"{name} (for NCCL, set NCCL_SOCKET_IFNAME, and see why with NCCL_DEBUG=INFO)"):
+        with waiting_for(f"{name} (see why with NCCL_DEBUG=INFO)" if backend == "nccl" else name):
             dist.all_reduce(total, group=group)
             _check_sum(findings, f"{name} ({backend})", int(total), dist.get_world_size(group))
     if topology.link.size > 1:

@@ -10,7 +10,7 @@ from accelerate.utils import parse_flag_from_env
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import membership
-from .._upstream import accelerate_internals
+from .._upstream import accelerate_internals, default_group
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
@@ -26,10 +26,21 @@ def meet_on_cpu(timeout_seconds: float) -> None:
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
+def keep_world_on_gloo(timeout_seconds: float) -> None:
+    """For a default group that was made without us, or on one machine. Every process must call this."""
+    if dist.is_initialized() and not default_group.is_on_gloo():
+        _check_inherited_group()
+        with waiting_for(EVERYONE):
+            everyone = [list(range(dist.get_world_size()))]
+            default_group.move_to_gloo(lambda: own_group(everyone, timeout_seconds, "gloo", "default"))
+        accelerate_internals.note_gloo()
+
+
 def let_peers_connect(timeout_seconds: float) -> None:
     """Ahead of a refusal. A peer still connecting to a process that has left would wait, and never see the cause."""
     if dist.is_initialized():
         _check_inherited_group()
+        keep_world_on_gloo(timeout_seconds)
         membership.current().connect_world(timeout_seconds)
 
 
@@ -62,12 +73,12 @@ def join_processes(timeout_seconds: float) -> torch.device:
         device = PartialState().device
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"hf_detonation runs on CPU and CUDA, not on {device.type}; pass use_cpu=True.")
-        backend = "nccl" if device.type == "cuda" else "gloo"
         if not dist.is_initialized() and _launched():
             # Without use_cpu, Accelerate takes each launched CPU process for a run of its own.
-            dist.init_process_group(backend, timeout=timeout)
+            dist.init_process_group("gloo", timeout=timeout)
         elif not dist.is_initialized():
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    keep_world_on_gloo(timeout_seconds)
     # notebook_launcher forks, and OpenMP would wait for the notebook's threads, which a child does not have.
     if parse_flag_from_env("FORK_LAUNCHED"):
         torch.set_num_threads(1)
@@ -90,11 +101,11 @@ def lay_out(
     own_replica = members.choose_replica(world, shard_size)
     agreement.agree(world, agreement.versions("transformers", "accelerate"))
     topology = members.connect_replicas(world, own_replica, timeout_seconds, "control")
-    # gloo as well on CUDA: gradients that are offloaded are clipped on the host.
+    # The only group on NCCL. gloo as well on CUDA: gradients that are offloaded are clipped on the host.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     with waiting_for(EVERYONE):
         group = own_group(topology.torch_replicas, timeout_seconds, backend, "FSDP")
-        for each in (dist.group.WORLD, group) if device.type == "cuda" else ():
-            dist.all_reduce(torch.zeros(1, device=device), group=each)  # NCCL connects at its first use
+        if device.type == "cuda":
+            dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL connects at its first use
     forget_addresses(world)
     return topology, DeviceMesh.from_group(group, device.type, mesh_dim_names=("shard",))

@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 import torch.distributed as dist
-from accelerate import PartialState
 
 from .._upstream import accelerate_internals, accelerate_world
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
@@ -25,6 +24,5 @@ def show_whole_run(timeout_seconds: float | None = None) -> None:
     accelerate_world.route_collectives(lambda: run.connect_world(run.timeout_seconds, "accelerate"))
     if not dist.is_initialized():  # transformers calls it whenever there is more than one process
         timeout = timedelta(seconds=DEFAULT_TIMEOUT_SECONDS)
-        backend = "nccl" if PartialState().device.type == "cuda" else "gloo"
         alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if run.node_size == 1 else {}
-        dist.init_process_group(backend, timeout=timeout, **alone)  # type: ignore[arg-type]
+        dist.init_process_group("gloo", timeout=timeout, **alone)  # type: ignore[arg-type]

@@ -2,14 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from transformers import Trainer
 
-from .._upstream import accelerate_internals, trainer_internals
+from .._upstream import accelerate_internals, default_group, trainer_internals
 from ..config import DetonationConfig, settings_file
 from ..config.settings import Settings, chosen_method
 from ..config.validation import check_number
@@ -63,8 +61,7 @@ class AcceleratorSetup:
             args.save_on_each_node = True  # no node of an open run is special
             least = topology.world.least(args.per_device_eval_batch_size)
             args.per_device_eval_batch_size = as_founded("the rows of a batch in evaluation", least)
-        if self.plugin._device.type == "cpu":  # Trainer's own collectives; with use_cpu it ignores ddp_timeout
-            dist.group.WORLD.set_timeout(timedelta(seconds=self.timeout_seconds))  # type: ignore[union-attr]
+        default_group.set_timeout(self.timeout_seconds)  # for Trainer's own collectives, which know ddp_timeout at best
         trainer_internals.use_one_gpu(args)
         return accelerator_args | {"fsdp_plugin": self.plugin}
 

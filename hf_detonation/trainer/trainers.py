@@ -6,6 +6,8 @@ from transformers import Seq2SeqTrainer, Trainer
 
 from .._upstream.classes import insert_base
 from ..config import DetonationConfig
+from ..config.settings import DEFAULT_TIMEOUT_SECONDS
+from ..plugin.launch import keep_world_on_gloo
 from .sharded_trainer import ShardedTrainer
 
 
@@ -28,6 +30,8 @@ class DetonationTrainerMixin:
         if not isinstance(self, Trainer):
             raise TypeError(f"{type(self).__name__} needs a subclass of Trainer beside DetonationTrainerMixin.")
         self._detonation = detonation
+        # Now, since TRL's trainers wait for each other over their data before they build an Accelerator.
+        keep_world_on_gloo(getattr(detonation, "timeout_seconds", None) or DEFAULT_TIMEOUT_SECONDS)
         super().__init__(*args, **kwargs)
 
 

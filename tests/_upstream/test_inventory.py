@@ -69,7 +69,12 @@ PINS = {
     "ModelCardData.run_usage_snippet": ("sentence_transformers.base.model_card:BaseModelCardData", "self.run_usage_"),
     "Dense.save": ("sentence_transformers:SentenceTransformer.save", "module.save(model_path"),
     "Dense.state_dict": ("sentence_transformers.base.modules:Dense.save_torch_weights", '"model.safetensors"'),
-    "PartialState.__init__": ("accelerate:PartialState.__init__", "if not self.initialized:"),
+    "PartialState.__init__": ("accelerate:PartialState.__init__", "if not self.initialized:", 'kwargs.pop("backend"'),
+    "PartialState._prepare_backend": ("accelerate:PartialState._prepare_backend", "return backend, distributed_type"),
+    **{
+        f"ProcessGroup.{name}": ("torch.distributed:distributed_c10d", f"pg.{name}")
+        for name in ("_register_backend", "_set_default_backend", "_get_backend", "_device_types")
+    },
     "DistributedSampler.__init__": ("torch.utils.data:DistributedSampler.__init__", "num_replicas = dist.get_world_"),
     "training_args.dist": ("transformers:TrainingArguments.main_process_first", "dist.barrier()"),
     "state.torch": ("accelerate:PartialState.wait_for_everyone", "torch.distributed.barrier("),
