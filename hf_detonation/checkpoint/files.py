@@ -1,10 +1,14 @@
 """Writing files so that they outlive a crash, and reading only whole ones from inside a folder."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
+
+# How network and FUSE file systems say that they cannot flush a folder. A disk that fails gives other errors.
+_NOT_FOR_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
 class Damaged(ValueError):
@@ -48,10 +52,13 @@ def seal(path: Path) -> Entry:
 
 
 def flush(path: Path) -> None:
-    """Of a folder, this makes its renames last."""
+    """Of a folder, this makes its renames last, where the file system can."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_FOR_FOLDERS or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 

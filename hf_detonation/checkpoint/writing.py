@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from ..distributed import agreement, json_values
 from ..distributed.topology import Topology
@@ -19,6 +18,7 @@ from .disk_history import DiskHistory
 from .manifest import NAME, REPLACED, SHARD_FILES, STAGING, Manifest, shard_files
 from .model_facts import describe_models
 from .rotation import inspect, survey
+from .tensor_file import write_tensors
 
 
 def save(
@@ -48,9 +48,8 @@ def save(
             models = {"models": describe_models(run.models), "versions": agreement.versions("transformers", "peft")}
             packed = json_values.pack(values | {"optimizers": optimizers} | models, tensors)
             (staging / "model").mkdir(parents=True)
-            save_file(tensors, staging / names[0])
+            write_tensors(tensors, staging / names[0])
             (staging / names[1]).write_text(json.dumps(packed), encoding="utf-8")
-            shutil.copymode(staging / names[1], staging / names[0])  # safetensors leaves its file private
             own = {name: files.seal(staging / name) for name in names}
             if replica.index == 0:
                 write_model_files(staging / "model")
