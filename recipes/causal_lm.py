@@ -28,7 +28,7 @@ def main() -> None:
     tokenizer = load_tokenizer(model_args)
     metrics = TokenMetrics(metric_args, tokenizer)
     set_seed(args.seed)
-    model = load_model(AutoModelForCausalLM, model_args, tokenizer, block_size=text_args.block_size)
+    model = load_model(AutoModelForCausalLM, model_args, tokenizer, for_sharding=True, block_size=text_args.block_size)
     train, held_out = load_blocks(text_args, tokenizer, seed=args.seed, timeout_seconds=args.ddp_timeout)
 
     trainer = DetonationTrainer(

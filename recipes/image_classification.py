@@ -61,7 +61,7 @@ def main() -> None:
 
     set_seed(args.seed)
     names = train.features["label"].names
-    model = load_model(AutoModelForImageClassification, model_args, labels=names)
+    model = load_model(AutoModelForImageClassification, model_args, labels=names, for_sharding=True)
     metrics.names = model.config.id2label
     numbers = [model.config.label2id[name] for name in names]
     mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"

@@ -74,7 +74,7 @@ def main() -> None:
     metrics = GenerationMetrics(metric_args, tokenizer)
     set_seed(args.seed)
     lengths = {"max_source_length": pairs.max_source_length, "max_target_length": pairs.max_target_length}
-    model = load_model(AutoModelForSeq2SeqLM, model_args, tokenizer, **lengths)
+    model = load_model(AutoModelForSeq2SeqLM, model_args, tokenizer, for_sharding=True, **lengths)
     set_languages(pairs, tokenizer, model)
 
     columns = {key: Column(getattr(pairs, f"{key}_column"), f"--{key}_column") for key in ("source", "target")}

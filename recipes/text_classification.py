@@ -51,7 +51,7 @@ def main() -> None:
     set_seed(args.seed)
     names = train.features["label"].names
     auto_class = AutoModelForSequenceClassification
-    model = load_model(auto_class, model_args, tokenizer, labels=names, max_length=data.max_length)
+    model = load_model(auto_class, model_args, tokenizer, labels=names, for_sharding=True, max_length=data.max_length)
     metrics.names = model.config.id2label
     numbers = [model.config.label2id[name] for name in names]
     # A decoder's tokenizer joins a pair with nothing between them.

@@ -1,14 +1,18 @@
 """A recipe's model, and its tokenizer or image processor, through the Auto classes."""
 
+import copy
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ..config.validation import check_whole
+from ..fsdp.undrawn import build_undrawn
 
 
 @dataclass
@@ -64,11 +68,14 @@ def load_model(
     *,
     labels: Sequence[str] | None = None,
     dtype: torch.dtype = torch.float32,
+    for_sharding: bool = False,
     **lengths: int,
 ) -> Any:
     """The model, once it is known to fit the `tokenizer` and the `lengths`, which are named as their flags.
 
-    With `labels`, it has a head for those classes; `model.config.label2id` gives their numbers.
+    With `labels`, it has a head for those classes; `model.config.label2id` gives their numbers. `for_sharding`
+    promises that nothing reads the weights before our Trainer or plugin has the model. A model from scratch is then
+    on the meta device, except in each machine's first process.
     """
     source, trust = _source_of(arguments), {"trust_remote_code": arguments.trust_remote_code}
     flag = "config_name" if arguments.config_name else "model_name_or_path"
@@ -89,7 +96,8 @@ def load_model(
         config.problem_type = "single_label_classification"
     with _loading(flag, source):
         if arguments.config_name:
-            model = auto_class.from_config(config, dtype=dtype, **trust)
+            build = partial(_build, auto_class, config, dtype=dtype, **trust)
+            model = build_undrawn(build) if for_sharding and int(os.environ.get("LOCAL_RANK", "0")) else build()
         else:
             model = auto_class.from_pretrained(
                 source, config=config, dtype=dtype, ignore_mismatched_sizes=labels is not None, **trust
@@ -98,6 +106,11 @@ def load_model(
         # A decoder finds a row's last token by it. Set any earlier, it would freeze that token's embedding.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return model
+
+
+def _build(auto_class: Any, config: Any, **options: Any) -> Any:
+    """From a copy, so that a later call is blind to what the script has done to this model's config."""
+    return auto_class.from_config(copy.deepcopy(config), **options)
 
 
 def _source_of(arguments: _Source) -> str:

@@ -18,26 +18,30 @@ from .._upstream.sentence_transformers_internals import without_example_outputs
 from ..distributed.agreement import text_checksum
 from ..distributed.channel import Channel
 from ..distributed.parameters import owners_of, reshard
+from .host_copies import host_copies
 
 _MEETING_SECONDS = 60
 _WHOLE: WeakSet[nn.Module] = WeakSet()
 
 
-def full_state_dict(model: nn.Module, keep: bool, only: Container[str] | None = None) -> dict[str, Tensor]:
-    """The model's state on the host of each process that passes `keep`. Every process of a node must call this."""
+def full_state_dict(
+    model: nn.Module, keep: bool, only: Container[str] | None = None, folder: Any = None
+) -> dict[str, Tensor]:
+    """The model's state on the host of each process that passes `keep`. Every process of a node must call this.
+
+    With a `folder`, large tensors are mapped from its disk, and take memory only while there is some to spare.
+    """
     reshard(model)
-    state: dict[str, Tensor] = {}
-    gathered: dict[int, Tensor] = {}  # tied weights stay one tensor
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if only is not None and name not in only:
-            continue
-        if id(tensor) not in gathered:
+    state = {name: each for name, each in model.state_dict(keep_vars=True).items() if only is None or name in only}
+    gathered = {id(tensor): tensor for tensor in state.values()}  # tied weights stay one tensor
+    on_disk = sum(each.numel() * each.element_size() for each in gathered.values()) if keep and folder else 0
+    with host_copies(folder, on_disk) as copy:
+        for key, tensor in gathered.items():
             whole = tensor.detach()
             if isinstance(whole, DTensor):
                 whole = whole.to(whole.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
-            gathered[id(tensor)] = whole.to("cpu", copy=True) if keep else tensor
-        state[name] = gathered[id(tensor)]
-    return state if keep else {}
+            gathered[key] = copy(whole) if keep else tensor
+    return {name: gathered[id(tensor)] for name, tensor in state.items()} if keep else {}
 
 
 def save_full_model(
@@ -46,7 +50,7 @@ def save_full_model(
     """Call `write` with the whole state, on the processes that pass one."""
     meet_to_save(replica)
     if replica.anywhere(write is not None):
-        state = full_state_dict(model, keep=write is not None)
+        state = full_state_dict(model, keep=write is not None, folder=folder)
         if write is not None:
             with _taking_turns(folder):
                 with writing_from(model, state):

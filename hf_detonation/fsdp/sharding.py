@@ -18,6 +18,7 @@ from ..distributed.parameters import are_sharded, is_packed, local, owners_of
 from ..distributed.topology import Topology
 from .precision import HALF, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
+from .undrawn import drawn
 
 
 def shard_model(
@@ -119,8 +120,8 @@ def _configuration(model: nn.Module) -> dict[str, Any]:
 def from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
     """The node's other processes may have other seeds or, under low-RAM loading, weights that nothing initialised."""
     dtype = torch.float32 if tensor.requires_grad else tensor.dtype
-    if replica.index == 0 and not tensor.is_meta:
-        value = tensor.detach().to(dtype).contiguous()
+    if replica.index == 0 and not (source := drawn(tensor)).is_meta:
+        value = source.detach().to(dtype).contiguous()
     else:
         value = torch.zeros(tensor.shape, dtype=dtype, device="cpu")
     replica.relay(value)

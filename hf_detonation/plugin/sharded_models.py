@@ -1,6 +1,7 @@
 """Keeps a plugin's sharded models and their optimizers together, whichever was built or prepared first."""
 
 import inspect
+import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -120,7 +121,7 @@ class ShardedModels:
     def state_dict(self, keep: bool, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
         """For each machine's first process, where Accelerate's `get_state_dict` serves rank 0 alone."""
         with self.shared_weights():
-            return full_state_dict(torch_internals.uncompiled(model), keep)
+            return full_state_dict(torch_internals.uncompiled(model), keep, folder=tempfile.gettempdir())
 
     def _save_pretrained(self, model: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> None:
         """The original method fails on shards. As there, rank 0 writes; in an open run, that of each node."""
