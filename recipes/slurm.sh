@@ -19,8 +19,14 @@ if (($# == 0)); then
   echo "Name a recipe and its flags: sbatch $0 recipes/causal_lm.py --config ..." >&2
   exit 2
 fi
-per_node=${PROCESSES_PER_NODE:-${SLURM_GPUS_ON_NODE:?pass --gpus-per-node to sbatch, or set PROCESSES_PER_NODE}}
+# With --exclusive, SLURM_GPUS_ON_NODE counts all of a node's GPUs. What was asked for reads "4" or "a100:2,v100:2".
+asked=0
+IFS=, read -ra kinds <<<"${SLURM_GPUS_PER_NODE:-}"
+for kind in ${kinds[@]+"${kinds[@]}"}; do asked=$((asked + ${kind##*:})); done
+((asked)) || asked=
+per_node=${PROCESSES_PER_NODE:-${asked:-${SLURM_GPUS_ON_NODE:?pass --gpus-per-node to sbatch, or set PROCESSES_PER_NODE}}}
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+# How long a launcher lets the run save. That of torch 2.11 ignores this, and allows 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 
 # The single quotes leave SLURM_NODEID for each node to fill in.

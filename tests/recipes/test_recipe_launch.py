@@ -52,6 +52,15 @@ def test_the_slurm_script_starts_two_launchers(tmp_path, recipe):
     assert AutoTokenizer.from_pretrained(tmp_path / "node1")("a word").input_ids
 
 
+@pytest.mark.parametrize(("asked", "processes"), [("3", 6), ("a100:3", 6), ("a100:1,v100:4", 10), ("", 16)])
+def test_the_slurm_script_starts_what_was_asked_for_on_a_larger_node(tmp_path, asked, processes):
+    for name, script in (("srun", '#!/bin/bash\necho "$@"'), ("scontrol", "#!/bin/bash\necho 127.0.0.1")):
+        write(tmp_path / name, script).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "two", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "8"}
+    environment = job | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_GPUS_PER_NODE": asked}
+    assert f"--num_processes {processes} " in succeed(["bash", "recipes/slurm.sh", "recipe.py"], env=environment)[0]
+
+
 @pytest.mark.parametrize(("config", "has_link"), [("emulated_nodes.yaml", True), ("one_machine.yaml", False)])
 def test_one_launcher(tmp_path, recipe, config, has_link):
     command = [*launch(config, "--main_process_port", free_port()), *recipe, "--output_dir", tmp_path / "out"]
