@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..compression import determinism
+from ..distributed.channel import Channel
 from ..distributed.parameters import all_to_all
 
 # The quintic Newton-Schulz iteration of Jordan et al. It brings singular values near 1, not to 1.
@@ -66,12 +67,29 @@ def fastest_dtype(device_type: str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def shared_dtype(link: Channel, device: torch.device) -> torch.dtype:
+    """For a result that all replicas must get alike. Every process must call this.
+
+    On one model of GPU with one cuBLAS, a product has the same bits in any type, and fp32 would idle the tensor cores.
+    Between other GPUs, fp32 keeps the difference small. A node of any kind may join an open run.
+    """
+    if link.whole_nodes:
+        return torch.float32
+    own = None
+    if device.type == "cuda" and fastest_dtype("cuda") == torch.bfloat16:
+        gpu, matmul = torch.cuda.get_device_properties(device), torch.backends.cuda.matmul
+        own = [gpu.name, gpu.multi_processor_count, str(torch.__version__), torch.version.cuda]
+        own.append(matmul.allow_bf16_reduced_precision_reduction)
+    everyone = link.gather_json(own)
+    return torch.bfloat16 if own and all(each == own for each in everyone) else torch.float32
+
+
 class Orthogonaliser:
     """Each matrix has an owner in the node, which gathers it, orthogonalises it and sends the shards back.
 
     `sizes` gives, for each matrix, the entries of each process's shard. Replicas choose the same owners, and use
     the same number of `threads`, so they get the same bits. A `private` result need not be reproducible: it is computed
-    in bf16, for all matrices of one shape at once.
+    in bf16, for all matrices of one shape at once. Any other is computed in `dtype`.
     """
 
     def __init__(
@@ -81,9 +99,10 @@ class Orthogonaliser:
         mesh: DeviceMesh | None,
         threads: int,
         private: bool,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         self._matrices, self._sizes, self._mesh, self._threads = matrices, sizes, mesh, threads
-        self._private = private
+        self._private, self._dtype = private, dtype
         processes = 1 if mesh is None else mesh.size()
         # By falling cost, so that the owners in one round have about as much to do.
         by_cost = sorted(matrices, key=lambda number: -matrices[number].entries * min(matrices[number][1:]))
@@ -129,7 +148,7 @@ class Orthogonaliser:
         for numbers in batches.values():
             matrix, batch = self._matrices[numbers[0]], torch.stack([wholes[number].view(-1) for number in numbers])
             matrix = matrix._replace(stacked=len(numbers) * matrix.stacked)
-            dtype = fastest_dtype(batch.device.type) if self._private else torch.float32
+            dtype = fastest_dtype(batch.device.type) if self._private else self._dtype
             with determinism.full_precision(batch.device), determinism.threads(self._threads):
                 results = orthogonalise(batch, matrix, dtype).view_as(batch)
             yield from zip(numbers, results, strict=True)

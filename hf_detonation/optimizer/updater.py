@@ -117,4 +117,7 @@ def _orthogonaliser(
     sizes = zip(*topology.replica.gather_numbers([local(parameter).numel() for parameter in parameters]), strict=True)
     private = takes_local_steps(params[0].settings)
     threads = torch.get_num_threads() if private else threads or topology.link.least(torch.get_num_threads())
-    return muon.Orthogonaliser(matrices, dict(zip(matrices, map(list, sizes), strict=True)), mesh, threads, private)
+    device = local(parameters[0]).device if mesh is None else torch.device(mesh.device_type)
+    dtype = torch.float32 if private else muon.shared_dtype(topology.link, device)
+    by_matrix = dict(zip(matrices, map(list, sizes), strict=True))
+    return muon.Orthogonaliser(matrices, by_matrix, mesh, threads, private, dtype)

@@ -1,4 +1,6 @@
 import re
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -6,9 +8,10 @@ import reference
 import torch
 import transformers
 from families import build, with_lora
+from processes import run
 from torch import nn
 
-from hf_detonation import FlexDeMo
+from hf_detonation import DetonationPlugin, FlexDeMo
 from hf_detonation.optimizer import muon
 from hf_detonation.optimizer.muon_parameters import matrices_of, muon_parameter_ids
 
@@ -104,3 +107,22 @@ def test_muon_says_when_it_cannot_tell_or_finds_nothing():
         FlexDeMo(nn.Linear(3, 3).parameters(), lr=0.1, update="muon").step()
     with pytest.raises(ValueError, match="no trainable hidden matrix"):
         FlexDeMo(nn.Linear(3, 3), lr=0.1, update="muon").step()
+
+
+def choose_types_on_gpus():
+    """CUDA's description of the hardware is made up; the processes compare it for real."""
+    link, gpu, chosen = DetonationPlugin()._topology.link, torch.device("cuda"), []
+    for names, has_bf16 in ((["H100", "H100"], True), (["H100", "A100"], True), (["T4", "T4"], False)):
+        properties = SimpleNamespace(name=names[link.index], multi_processor_count=1)
+        with patch.multiple(
+            torch.cuda,
+            get_device_properties=Mock(return_value=properties),
+            is_bf16_supported=Mock(return_value=has_bf16),
+        ):
+            chosen.append((muon.fastest_dtype("cuda"), muon.shared_dtype(link, gpu)))
+    return chosen, muon.shared_dtype(link, torch.device("cpu"))
+
+
+def test_a_shared_result_is_computed_in_bf16_only_on_equal_gpus():
+    half, full = torch.bfloat16, torch.float32
+    assert run(choose_types_on_gpus, nodes=2) == [([(half, half), (half, full), (full, full)], full)] * 2
