@@ -14,6 +14,7 @@ from ..distributed.parameters import FILLED_IN
 from . import gradient_hooks
 from .patching import changed, replace_method
 from .torch_internals import outside_inference_mode
+from .versions import TESTED
 
 Places = Sequence[tuple[nn.Module, str]]
 
@@ -49,6 +50,7 @@ class Block:
     def __init__(self, module: Any, before_gather: Callable[[], object], before_reduce: Callable[[], object]) -> None:
         self.state = module._get_fsdp_state()
         self.group = group = self.state._fsdp_param_group
+        _check_gradient_types(group)
         self.before_gather, self.before_reduce = before_gather, before_reduce
         self.showing_shards = False
         replace_method(group, "unshard", self.unshard)
@@ -177,6 +179,17 @@ class Block:
             group._orig_dtype, group._reduce_dtype = param.orig_dtype, param.reduce_dtype
         with changed(group, "fsdp_params", gathered):
             type(group).post_backward(group)
+
+
+def _check_gradient_types(group: Any) -> None:
+    """`Block.reduce` hands FSDP gradients and types. Where FSDP keeps those elsewhere, it would ignore ours or fail."""
+    has_ours = hasattr(group, "_orig_dtype") and hasattr(group, "_reduce_dtype")
+    has_ours = has_ours and all(hasattr(param, "unsharded_accumulated_grad") for param in group.fsdp_params)
+    if not has_ours or hasattr(FSDPParam, "unsharded_grad_dtype"):
+        raise ValueError(
+            f"hf_detonation cannot shard a model with torch {torch.__version__}, whose FSDP treats the types of "
+            f"gradients in a new way. Run `pip install 'torch=={TESTED['torch'][1]}.*'` on every node."
+        )
 
 
 def _is_trained(param: Any) -> bool:

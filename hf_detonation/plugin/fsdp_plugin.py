@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer
 from .. import membership
 from .._upstream import accelerate_internals, model_internals, torch_internals
 from .._upstream.classes import wrap_constructor
+from .._upstream.patching import replace_method
 from .._upstream.versions import warn_if_untested
 from ..config import settings_file
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
@@ -38,16 +40,21 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         shard_size: Processes that share one replica. By default the launch config's `dp_shard_size`, or else all
             the processes of a machine.
         timeout_seconds: How long a process waits for a peer.
+        sync_each_batch: Whether a node averages the gradient in every micro-batch of an accumulation, even under
+            `no_sync`. Otherwise each of its processes holds the whole gradient until the last one.
     """
 
     shard_size: int | None = field(default_factory=lambda: settings_file.read().get("shard_size"), kw_only=True)
     timeout_seconds: float = field(
         default_factory=lambda: settings_file.read().get("timeout_seconds", DEFAULT_TIMEOUT_SECONDS), kw_only=True
     )
+    sync_each_batch: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         warn_if_untested()
         self.timeout_seconds = check_number("timeout_seconds", self.timeout_seconds, positive=True)
+        if not isinstance(self.sync_each_batch, bool):
+            raise ValueError(f"sync_each_batch={self.sync_each_batch!r} is not allowed; choose True or False.")
         if self.shard_size is not None:
             self.shard_size = check_whole("shard_size", self.shard_size, 1)
         if accelerate_internals.accelerator_state() and not isinstance(_active_plugin(), DetonationPlugin):
@@ -102,6 +109,8 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         Preparing(
             accelerator, self._topology, self._models, self.set_auto_wrap_policy, self._own_loop, self.timeout_seconds
         ).install()
+        if self.sync_each_batch:  # Accelerate's switch of that name is off by default, and a script's no_sync beats it
+            replace_method(accelerator, "no_sync", lambda model: nullcontext())
 
     def _shard(self, model: nn.Module) -> None:
         layers = modules_to_wrap(model, *self._block_rule(model))

@@ -49,6 +49,8 @@ class AcceleratorSetup:
         parallelism = accelerator_args.pop("parallelism_config", None)
         configured = None if parallelism is None else unsupported.parallelism_shard_size(parallelism)
         fsdp_args = (args.fsdp_plugin_args or {}) | {"state_dict_type": "FULL_STATE_DICT"}
+        accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
+        fsdp_args["sync_each_batch"] = bool(accumulation.get("sync_each_batch", True))
         accelerate_internals.forget_accelerator()
         self.plugin = DetonationPlugin(
             shard_size=self.config.shard_size or configured, timeout_seconds=self.timeout_seconds, **fsdp_args

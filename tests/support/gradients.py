@@ -1,6 +1,7 @@
 """Compares a prepared model's gradient with that of one process which runs every process's loss."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -31,10 +32,12 @@ def assert_one_process_gradient(accelerator, model, loss_of, name, micro_batches
     largest = max(float(gradient.abs().max()) for gradient in expected.values() if gradient.numel())
     assert largest > 0, name
     model = accelerator.prepare(model)
-    for _ in range(2):  # the second round would meet whatever the first has left behind
+    # A later round would meet whatever an earlier one has left behind. Accelerate's own keeps whole gradients.
+    keeping_whole = partial(type(accelerator).no_sync, accelerator)
+    for no_sync in [accelerator.no_sync] * 2 + [keeping_whole] * 2 * (micro_batches > 1):
         model.zero_grad()
         for _ in range(micro_batches - 1):
-            with accelerator.no_sync(model):
+            with no_sync(model):
                 loss_of(model, dist.get_rank()).backward()
         loss_of(model, dist.get_rank()).backward()
         accelerator.wait_for_everyone()
