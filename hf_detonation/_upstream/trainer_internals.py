@@ -47,11 +47,6 @@ def write_model(trainer: Any, folder: str, state_dict: dict[str, Tensor]) -> Non
     trainer._save(folder, state_dict)
 
 
-def push_checkpoint(trainer: Any, folder: Path) -> None:
-    trainer.save_model(_internal_call=True)
-    trainer._push_from_checkpoint(str(folder))
-
-
 def use_one_gpu(args: Any) -> None:
     """One process drives one GPU, never DataParallel."""
     args._n_gpu = min(args.n_gpu, 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from transformers import Trainer
@@ -27,6 +28,10 @@ class StepCounts(Protocol):
     def track_inputs(self, inputs: Any, original: Callable[[Any], None]) -> None: ...
 
 
+class HubUploads(Protocol):
+    def push(self, checkpoint: Path) -> None: ...
+
+
 class TrainingRun(Protocol):
     def first_position(self) -> tuple[int, int]: ...
     def restore(self) -> None: ...
@@ -44,6 +49,7 @@ class TrainerOverrides(Trainer):
 
     _accelerator_setup: Setup
     _evaluation: Evaluation
+    _hub_uploads: HubUploads
     _step_counts: StepCounts
     _training_run: TrainingRun
 
@@ -102,6 +108,9 @@ class TrainerOverrides(Trainer):
             self._training_run.save()
         elif self._training_run.is_member():
             super()._save_checkpoint(model, trial)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self._hub_uploads.push(Path(checkpoint_folder))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._training_run.finish()

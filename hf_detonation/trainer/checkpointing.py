@@ -44,8 +44,7 @@ class Checkpointing:
         trainer.store_flos()
         self._write(self._topology, self._values(position, rows_per_batch), self._launch.names)
         self.saved_step = state.global_step
-        if args.push_to_hub and args.hub_strategy != "end":
-            trainer_internals.push_checkpoint(trainer, root / name)
+        trainer._hub_uploads.push(root / name)
         keep = {name, Path(state.best_model_checkpoint or name).name}
         spare_after = state.global_step if self.resumed else None
         checkpoint.rotate(self._topology.world, root, PREFIX, args.save_total_limit, keep, spare_after)

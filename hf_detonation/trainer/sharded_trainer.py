@@ -22,6 +22,7 @@ from . import start_checks
 from .accelerator_setup import AcceleratorSetup
 from .callbacks import FinishAndLog, KeepBestModel, shared_weights
 from .evaluation import Evaluation
+from .hub_uploads import HubUploads
 from .integrations import Integration, integration_for
 from .param_groups import build_from_class, build_optimizer, is_outgrown
 from .split_batches import SizedLoader
@@ -41,6 +42,7 @@ class ShardedTrainer(TrainerOverrides):
     _topology: Topology
     _accelerator_setup: AcceleratorSetup
     _evaluation: Evaluation
+    _hub_uploads: HubUploads
     _step_counts: StepCounts
     _training_logs: TrainingLogs
     _integration: Integration
@@ -63,6 +65,7 @@ class ShardedTrainer(TrainerOverrides):
             super().create_accelerator_and_postprocess()
         self._topology = self._accelerator_setup.plugin._topology
         self._evaluation, self._step_counts = Evaluation(self, self._topology), StepCounts(self, self._topology)
+        self._hub_uploads = HubUploads(self, self._topology.world)
         self._integration = integration_for(self, self._accelerator_setup.plugin)
         self._training_logs = TrainingLogs(self, self._topology, self._step_counts, self._integration)
 

@@ -129,6 +129,7 @@ PINS = {
     "Accelerator.clip_grad_norm_": (f"{ACCELERATOR}.clip_grad_norm_", "(self, parameters, max_norm"),
     "Accelerator.wait_for_everyone": (f"{ACCELERATOR}.wait_for_everyone", "(self)"),
     "dataclasses.__dataclass_fields__": ("dataclasses:fields", "getattr(class_or_instance, _FIELDS)"),
+    "Accelerator.no_sync": (ACCELERATOR, "def no_sync(self, model)", "else self.no_sync(m)"),
     "Accelerator.get_state_dict": (f"{ACCELERATOR}.save_model", "self.get_state_dict(model)"),
     "PreTrainedModel.save_pretrained": (f"{MODEL}.save_pretrained", "save_directory:", "state_dict:"),
     "PreTrainedModel.forward": ("torch.nn:Module._call_impl", "self.forward"),
