@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import fake_cluster
+import numpy as np
 import torch
 from fake_gpu import FakeGpu
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
@@ -16,10 +17,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 from hf_detonation import FlexDeMo, membership
-from hf_detonation.compression import kernels
+from hf_detonation.compression import kernels, stages
 from hf_detonation.compression.kernels.gpu import TritonKernel
 from hf_detonation.compression.kernels.portable import TorchKernel
-from hf_detonation.config.settings import SETTING_NAMES
 from hf_detonation.distributed import agreement
 from hf_detonation.fsdp import sharding
 from hf_detonation.fsdp.prepared_model import PreparedModel
@@ -51,8 +51,6 @@ METHODS = {
     "random": {"replicator": "random"},
 }
 KINDS = ("weights", "gradients", "optimizer state", "gathered layers", "unreduced gradients", "activations", "scratch")
-# The fake device's payloads hold nothing that the host could merge.
-_UNMERGED = {"merge_in_stages": False} if "merge_in_stages" in SETTING_NAMES else {}
 
 
 class Cost(NamedTuple):
@@ -86,7 +84,7 @@ class Rehearsal:
     def optimizer_steps(self, settings):
         """A new optimizer, and the cost of each kind of step once its state is complete. The model does not run."""
         gc.collect()
-        optimizer, steps = FlexDeMo(self.model, lr=1e-4, weight_decay=0.1, **settings, **_UNMERGED), []
+        optimizer, steps = FlexDeMo(self.model, lr=1e-4, weight_decay=0.1, **settings), []
         with self.gpu, _without_checksums():
             for parameter in self.model.parameters():
                 parameter.grad = torch.empty_like(parameter)
@@ -145,8 +143,16 @@ def _take_the_path_of_cuda(gpu, back_end):
     # Fake tokens cannot show that they are one text with no padding, which needs no mask.
     modeling_llama.create_causal_mask = lambda *args, **options: None
     muon.fastest_dtype = lambda *args: torch.bfloat16
+    stages.Merger.merge = _notes_alone
     measuring = metrics.Meter.measuring
     metrics.Meter.measuring = lambda *args, **options: torch.gpu.synchronize() or measuring(*args, **options)
+
+
+def _notes_alone(merger, ranges, owner, parts):
+    """A fake device's records hold nothing that the host could merge."""
+    result = np.zeros(ranges.result_sizes[owner], np.uint8)
+    ranges.notes_in(result, owner)[:] = ranges.notes_in(parts[0], owner)
+    return result
 
 
 def _without_checksums():

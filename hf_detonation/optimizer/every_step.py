@@ -16,6 +16,8 @@ from .schedule import Schedule
 from .trained_params import TrainedParam
 from .updater import Gradients
 
+_FARTHEST = 2.0
+
 
 class EveryStep(Schedule):
     """The gradient goes into the momentum, and the update acts on what the replicas exchange.
@@ -44,7 +46,8 @@ class EveryStep(Schedule):
         self._apply_due()
         if self._ahead:
             self._guessed_at = [
-                lr / self._guess_weight(p) for p, lr in zip(self.params, self.progress.lrs, strict=True)
+                lr * self._reach(p) / self._guess_weight(p)
+                for p, lr in zip(self.params, self.progress.lrs, strict=True)
             ]
             self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self._guessed_at)
             self._note_guesses(self._ahead)
@@ -92,6 +95,14 @@ class EveryStep(Schedule):
         for number, target in targets.items():
             if shards[number].weight is not target:
                 target.copy_(shards[number].weight)
+
+    def _reach(self, param: TrainedParam) -> float:
+        """Under `agreement`, what the replicas have in common counts for more in the merged step than in one payload.
+
+        The guess has to lead as far, or that part oscillates. But it also multiplies this replica's own noise.
+        """
+        applies = param.settings.get("merge_rule") == "agreement" and not param.rule.signed
+        return min(max(self.link.size / 2, 1.0), _FARTHEST) if applies else 1.0
 
     def _guess_weight(self, param: TrainedParam) -> float:
         """What this replica's payloads are larger by than those of the average one. Under `sign`, nothing shows it."""

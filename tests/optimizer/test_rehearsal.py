@@ -11,16 +11,16 @@ COUNTS = ("launches", "waits", "gpus calls", "hosts calls", "link calls", "link 
 MOST = {
     "two micro-batches": (11_500, 0, 196, 200, 0, 0, 22.5e9),
     "clipping": (12, 0, 1, 0, 0, 0, 12.2e9),
-    "default": (85, 20, 2, 3, 17, 91e6, 12.25e9),
-    "delay=1": (1000, 22, 3, 4, 17, 91e6, 16.3e9),
+    "default": (85, 20, 2, 3, 33, 63e6, 12.25e9),
+    "delay=1": (1000, 22, 3, 4, 33, 63e6, 16.3e9),
     "muon_demo, local": (1450, 2, 56, 3, 1, 1e3, 22.2e9),
-    "muon_demo": (2100, 20, 58, 3, 17, 91e6, 24.7e9),
+    "muon_demo": (2100, 20, 58, 3, 33, 63e6, 24.7e9),
     "dense": (1950, 486, 0, 3, 484, 6030e6, 16.1e9),
     "diloco, local": (30, 2, 0, 3, 1, 1e3, 24.1e9),
     "diloco": (2600, 487, 0, 3, 484, 6030e6, 28.2e9),
-    "streaming_diloco": (300, 20, 0, 3, 17, 390e6, 29.2e9),
+    "streaming_diloco": (300, 20, 0, 3, 33, 194e6, 29.2e9),
     "sparseloco, local": (30, 2, 0, 3, 1, 1e3, 24.15e9),
-    "sparseloco": (710, 20, 2, 3, 17, 108e6, 28.2e9),
+    "sparseloco": (710, 20, 2, 3, 33, 75e6, 28.2e9),
     "random": (85, 19, 0, 3, 17, 189e6, 12.1e9),
 }
 

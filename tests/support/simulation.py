@@ -172,6 +172,8 @@ class Simulation:
         for directions in ahead if self.settings["update"] == "sign" else ():
             self.unsure_signs |= (np.abs(directions) < 10 * CLOSE * np.abs(directions).max()).any(axis=0)
         lr = self.lr * gain(self.settings, self.anchor)
+        if self.settings.get("merge_rule") == "agreement" and self.settings["update"] == "sgd":
+            lr *= np.clip(len(self.weights) / 2, 1, 2)
         return [w - lr * sum(step(each[1 + r]) for each in ahead) for r, w in enumerate(self.weights)]
 
     def finish(self):

@@ -1,6 +1,7 @@
 """The kernel contract in torch operations, on batches of blocks or spans of one size."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class TorchKernel(Kernel):
         self, bucket: Bucket[Piece], shards: Shards, payload: Tensor, dct: bool, decay: float, subtract: float
     ) -> None:
         scratch = self._scratch(bucket, 2)
-        with determinism.full_precision(self.device):
+        with determinism.full_precision(self.device) if dct else nullcontext():
             for block, records, batches in self._by_size(bucket, payload):
                 positions = torch.empty((len(records), block.keep), dtype=torch.int64, device=self.device)
                 for batch in batches:
@@ -97,7 +98,7 @@ class TorchKernel(Kernel):
             for block, records, batches in self._by_size(bucket, payloads)
         ]
         _check([_well_formed(block, values, positions) for block, values, positions, _ in decoded])
-        with determinism.full_precision(self.device), determinism.threads(1):
+        with determinism.full_precision(self.device) if dct else nullcontext(), determinism.threads(1):
             for _, values, positions, batches in decoded:
                 for batch in batches:
                     tiles = batch.tiles_in(scratch)
