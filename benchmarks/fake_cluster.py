@@ -30,10 +30,10 @@ def _all_gather_single(size, result, own):
 def _all_to_all_single(size, result, own, from_each=None, to_each=None):
     if own.is_cpu:
         first = own[: to_each[0] if to_each else len(own) // size]
-        for part in result.split(from_each or len(first)):
-            if len(part) == len(first):
+        for rank, part in enumerate(result.split(from_each or len(first))):
+            if not (rank and from_each):
                 part.copy_(first)
-            else:  # another owner's result: it has its own length, and marks every row
+            else:  # from another replica in a stage: it has its own length, and marks every row
                 part.fill_(255)[-wire.TRAILER_BYTES :] = 0
                 wire.seal(part.numpy())
     return own.nbytes - (own[: to_each[0]].nbytes if to_each else own.nbytes // size)

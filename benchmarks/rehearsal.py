@@ -5,6 +5,7 @@ import gc
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -28,17 +29,7 @@ from hf_detonation.optimizer import metrics, muon
 from hf_detonation.plugin.launch import lay_out
 from hf_detonation.plugin.sharded_models import ShardedModels
 
-LLAMA_3_8B = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": False,
-    "use_cache": False,
-}
+LLAMA_3_8B = Path(__file__).parents[1] / "recipes/causal_lm/llama3_8b.json"
 # Rounds are cut short, which changes the work of no step. Each step of streaming DiLoCo then sends a fragment.
 METHODS = {
     "default": {},
@@ -69,7 +60,7 @@ class Rehearsal:
         with gpu, _without_checksums():
             topology, mesh = lay_out(membership.current().connect_world(60), None, gpu.device, 60)
             with torch.device("meta"):
-                self.model = model = LlamaForCausalLM(LlamaConfig(**LLAMA_3_8B))
+                self.model = model = LlamaForCausalLM(LlamaConfig.from_pretrained(LLAMA_3_8B, use_cache=False))
             precision, layers = MixedPrecisionPolicy(torch.bfloat16, torch.float32), list(model.model.layers)
             options = {"precision": precision, "offload": OffloadPolicy(), "reshard_after_forward": True}
             # There are no weights to load, and so none to check.

@@ -13,19 +13,18 @@ import torch
 import torch.distributed as dist
 from ranks import llama
 from team import Team
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_detonation import FlexDeMo
 from hf_detonation.cli.planning import costs
-from hf_detonation.cli.planning.shapes import sizes_of
+from hf_detonation.cli.planning.shapes import describe_model, sizes_of
 from hf_detonation.cli.planning.timing import Work
 from hf_detonation.config.settings import resolve
 
 from .turns import take_turns, with_interval
 
-LLAMA_8B = LlamaConfig(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
+LLAMA_8B = "recipes/causal_lm/llama3_8b.json"
 STEP_SECONDS, MBIT, ROUND_TRIP_SECONDS, SHARD_SIZE = 4.0, 1000, 0.001, 8
-SETTINGS = [{}, {"delay": 1}, {"delay": 1, "merge_in_stages": False}]
+SETTINGS = [{}, {"delay": 1}, {"delay": 1, "topk": 80}, {"delay": 1, "merge_in_stages": False}]
 
 
 def add_flags(add):
@@ -52,7 +51,7 @@ def sleep_and_step(pause, settings, shapes, seconds):
 
 def run(arguments):
     with torch.device("meta"):
-        large, small = sizes_of(LlamaForCausalLM(LLAMA_8B)), sizes_of(llama(512, 4))
+        large, small = describe_model(LLAMA_8B, 0, False), sizes_of(llama(512, 4))
     share = sum(map(math.prod, small.shapes)) / sum(map(math.prod, large.shapes))
     nodes, mbit = arguments.nodes, MBIT * share * STEP_SECONDS / arguments.step_seconds
     net, scale_model = network.Network(nodes, burst_bytes=3100), (small.shapes, arguments.step_seconds)

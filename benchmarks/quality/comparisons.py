@@ -33,17 +33,22 @@ COMPARISONS = {
         Comparison("topk=480", "lora", {"topk": 480}),
     ],
     "muon": [
-        Comparison(f"muon_demo, {replicas} replicas", "pretraining", {"method": "muon_demo"}, replicas, factor=8)
-        for replicas in (2, 8)
+        Comparison(f"muon_demo, {title}", "pretraining", {"method": "muon_demo"} | more, replicas, factor=8)
+        for title, replicas, more in (
+            ("2 replicas", 2, {}),
+            ("8 replicas", 8, {}),
+            ("8 replicas, without stages", 8, {"merge_in_stages": False}),
+        )
     ],
     "scale": [
         Comparison("8 replicas", "pretraining", {}, 8),
         Comparison("8 replicas, without stages", "pretraining", {"merge_in_stages": False}, 8),
+        Comparison("4 replicas, delay=1", "pretraining", {"delay": 1}, 4),
         Comparison("8 replicas, delay=1", "pretraining", {"delay": 1}, 8),
-        Comparison("8 replicas, delay=1, topk=72", "pretraining", {"delay": 1, "topk": 72}, 8),
+        Comparison("32 replicas, delay=1, topk=80", "batch_32", {"delay": 1, "topk": 80}, 32),
         Comparison("32 replicas", "batch_32", {}, 32),
         Comparison("32 replicas, without stages", "batch_32", {"merge_in_stages": False}, 32),
-        Comparison("8 replicas", "batch_256", {}, 8, seeds=1),
+        Comparison("8 replicas, without stages", "batch_256", {"merge_in_stages": False}, 8, seeds=1),
     ],
     "real": [
         Comparison(title, task, {}, factor=factor, adamw_factor=factor, seeds=1)

@@ -16,6 +16,8 @@ METHODS = {
     "sparseloco with Muon": {"method": "sparseloco", "update": "muon"},
     "diloco": {"method": "diloco"},
     "streaming_diloco": {"method": "streaming_diloco"},
+    "demo, without stages": {"method": "demo", "merge_in_stages": False},
+    "sparseloco with Muon, without stages": {"method": "sparseloco", "update": "muon", "merge_in_stages": False},
     "Published DeMo, topk 8": PUBLISHED | {"topk": 8},
     "DeMo, 1/32": PUBLISHED | {"topk": 128},
     "Random, 1/32": {"replicator": "random"},
@@ -33,7 +35,7 @@ class Table(NamedTuple):
 # The batch is the same in every layout. Dense methods and PowerSGD see only its mean gradient, so they run on 2 x 1.
 PARTS = {
     "tasks": [Table(task, (2, 1), MAIN) for task in MAIN_TASKS],
-    "replicas": [Table("pretraining", (8, 1), ["demo", "sparseloco with Muon"])],
+    "replicas": [Table("pretraining", (8, 1), ["demo, without stages", "sparseloco with Muon, without stages"])],
     "claims": [
         Table("pretraining", (2, 1), ["Published DeMo, topk 8"]),
         *(Table(task, (2, 1), ["DeMo, 1/32", "Random, 1/32"]) for task in ("t5", "vit", "pretraining")),

@@ -39,6 +39,8 @@ The keys of the tensors:
   - `marks`, 1 for each row that may move, and under local steps `own_marks` for those that this replica knows of;
   - for an exchange that is applied at step N, its direction `pending_N`, the rows that it marks `marks_pending_N`, and
     this replica's own direction `own_pending_N` if it is still to look ahead along that.
+- `optimizer-I/errors/BUCKET/records` and `.../values` are the error memory of `compression/stages/merging.py`, if this
+  process owns blocks. BUCKET is a checksum of what the bucket holds, and a run that has no such bucket drops them.
 - `values/N` is a tensor that the JSON file refers to as `{"$type": "tensor", "value": "values/N"}`. `$type` also marks
   tuples, sets and the like.
 

@@ -70,4 +70,6 @@ def run(arguments: Namespace) -> None:
 def _value(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text.lower())
+    with suppress(ValueError):
+        return float(text)
     return text

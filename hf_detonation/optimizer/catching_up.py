@@ -29,6 +29,7 @@ class Stepper(Protocol):
     _schedule: Any
     _terms: Any
     _own_terms: Any
+    _errors: dict[str, torch.Tensor]
     _meter: Any
     _script: ScriptState
 
@@ -113,6 +114,7 @@ class CatchingUp:
             param.state["step"] = 0 if is_private("step", param.settings) else step
             if has_anchor:
                 param.keep_anchor()
+        optimizer._errors.clear()
         shared_state.read(path, params, self._replica)
         for param in (param for param in params if "anchor" in param.state):
             local(param.tensor).copy_(param.state["anchor"])

@@ -376,7 +376,9 @@ class FlexDeMo(torch.optim.Optimizer):
     def _build(self, topology: Topology, params: Sequence[TrainedParam], kernel: Kernel) -> Schedule:
         kernel = self._terms.kernel(kernel, local(params[0].tensor).device) if self._terms else kernel
         kind = LocalSteps if takes_local_steps(self._settings) else EveryStep
-        staging = Staging.of(self._settings, self._errors, topology)
+        chosen = {id(param.tensor) for param in params}
+        trained = [id(each) in chosen for group in self.param_groups for each in group["params"]]
+        staging = Staging.of(self._settings, self._errors, trained, topology)
         schedule = kind(params, self._settings, self._progress, kernel, topology, self._terms, staging)
         if roll := self._roll():
             for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come

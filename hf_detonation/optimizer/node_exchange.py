@@ -102,12 +102,15 @@ class NodeExchange(Exchange):
         self._merged_messages = self._describe(self._merged)
         layouts = list(zip(*topology.replica.gather_json(self._layouts), strict=True))
         tables = list(map(_table_of, layouts))
-        self.screenings = list(map(Screening, tables))
+        self.screenings = list(map(Screening, tables * 2))
+        """For each bucket's messages, and then for each one's parts in stages."""
         self._stages: dict[int, NodeStages] = {}
         for index in () if topology.replica.index else self._merged:
             identity = sorted({key[0] for own in layouts[index] for key, _ in own}), stages.runs_in(tables[index])
             merger = staging.merger(self.buckets[index][0], identity)
-            self._stages[index] = NodeStages(tables[index], self._messages[index].notes_bytes, merger)
+            self._stages[index] = NodeStages(
+                tables[index], self._messages[index].notes_bytes, merger, self.screenings[len(tables) + index]
+            )
         self._sent = [index for index, (replicator, _) in enumerate(self.buckets) if not replicator.silent]
         self.rounds = len(self._sent)
 

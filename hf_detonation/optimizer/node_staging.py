@@ -27,12 +27,12 @@ TOLD_BYTES = wire.TRAILER_BYTES - 4
 
 
 class NodeStages:
-    """Of the gateway. `table` describes the records of a node's message."""
+    """Of the gateway. `table` describes the records of a node's message, and `screening` judges the parts."""
 
-    def __init__(self, table: np.ndarray, notes_bytes: int, merger: Merger) -> None:
+    def __init__(self, table: np.ndarray, notes_bytes: int, merger: Merger, screening: Screening) -> None:
         self._table, self._runs, self._notes_bytes, self.merger = table, runs_in(table), notes_bytes, merger
         merged = table_of(self._runs, merged=True)
-        self.merged_screening, self._screening = Screening(merged), Screening(table)
+        self.merged_screening, self._screening = Screening(merged), screening
         self._merged_bytes = int((merged[:, 0] * merged[:, 1]).sum()) + notes_bytes + TOLD_BYTES
         self._ranges: Ranges | None = None
         self._is_spoilt = False

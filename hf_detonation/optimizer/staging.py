@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cache, partial
@@ -41,22 +41,32 @@ class Staging:
     """The error memory of the blocks that this process owns."""
     kernel: Callable[[], Kernel]
     """For the host."""
+    trained: Sequence[bool]
+    """Which of the optimizer's parameters are. A bucket knows them only by their places among those."""
     second_link: Callable[[], Channel]
     """Connects the link again, for the results. Every process must call it."""
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], errors: MutableMapping[str, Tensor], topology: Topology) -> "Staging":
+    def of(
+        cls,
+        settings: Mapping[str, Any],
+        errors: MutableMapping[str, Tensor],
+        trained: Sequence[bool],
+        topology: Topology,
+    ) -> "Staging":
         def second_link() -> Channel:
             return membership.current().connect_lane(topology, settings["timeout_seconds"], "results").link
 
         # A gateway merges for all the processes of its node.
         threads = topology.replica.size if topology.link.whole_nodes else 1
-        return cls(settings["merge_in_stages"], errors, cache(partial(host_kernel, threads)), cache(second_link))
+        return cls(
+            settings["merge_in_stages"], errors, cache(partial(host_kernel, threads)), trained, cache(second_link)
+        )
 
     def merger(self, replicator: BucketReplicator, identity: Any) -> Merger:
         """A loaded error memory is taken up by the bucket of the same `identity`."""
         assert replicator.merge is not None
-        return Merger(self.kernel(), replicator.merge, self.errors, text_checksum(repr(identity)))
+        return Merger(self.kernel(), replicator.merge, self.errors, text_checksum(repr((self.trained, identity))))
 
 
 class StagedBucket:
@@ -86,14 +96,16 @@ class StagedBucket:
         assert first.work is not None
         first.work.wait()
         ranges, link, parts = self._ranges, self._second_link, first.result.view(self._link.size, -1)
+        failure = None
         try:
             wire.read_gathered(parts)
-            result = self.merger.merge(ranges, link.index, parts.numpy())
-        except (RuntimeError, ValueError) as error:
-            return error
-        wire.seal(result)
+            wire.seal(result := self.merger.merge(ranges, link.index, parts.numpy()))
+        except Exception as error:
+            # The others get a result that fails its checksum. Without one, they would take the next bucket's for it.
+            failure, result = error, np.zeros(ranges.result_sizes[link.index], np.uint8)
         copies = torch.from_numpy(np.tile(result, link.size))
-        return link.start_all_to_all(copies, [len(result)] * link.size, ranges.result_sizes)
+        second = link.start_all_to_all(copies, [len(result)] * link.size, ranges.result_sizes)
+        return failure or second
 
     def _join(self, whole: Tensor) -> Tensor:
         results = dict(enumerate(apart(whole.numpy(), self._ranges.result_sizes)))

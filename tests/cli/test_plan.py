@@ -21,7 +21,7 @@ from hf_detonation.config.settings import resolve
 
 SETTINGS = [*(each.settings for each in CANDIDATES), {"replicator": "random"}, {"merge_in_stages": True}]
 SHORT_ROUNDS = [each | {"sync_every": 6} if resolve(each)["sync_every"] > 1 else each for each in SETTINGS]
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+LLAMA_8B = str(ROOT / "recipes/causal_lm/llama3_8b.json")
 
 
 def run_each():
@@ -91,12 +91,11 @@ def test_a_slower_link_gets_a_thriftier_method_to_paste(capsys, monkeypatch, mbi
 
 
 @pytest.fixture
-def plan_8b(tmp_path, capsys, monkeypatch):
+def plan_8b(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
 
     def printed(flags):
-        main(["plan", str(tmp_path), "--mbit_per_second", "1000", "--nodes", "4", *flags.split()])
+        main(["plan", LLAMA_8B, "--mbit_per_second", "1000", "--nodes", "4", *flags.split()])
         return capsys.readouterr().out
 
     return printed
@@ -104,11 +103,11 @@ def plan_8b(tmp_path, capsys, monkeypatch):
 
 def test_a_gpus_name_gives_the_step_the_fit_and_the_rate(plan_8b):
     flags = (
-        "--shard_size 8 --gpu H100 --tokens_per_step 1048576 --learning_rate 3e-4 --method muon_demo --sync_every 16"
+        "--shard_size 8 --gpu H100 --tokens_per_step 2097152 --learning_rate 3e-4 --method muon_demo --sync_every 16"
     )
     printed = plan_8b(flags)
-    # 6 operations for each of 7.5B weights and 32,768 tokens, and 4% for attention, at 40% of 989 teraflops.
-    assert float(re.search(r"take about (\S+) s", printed)[1]) == pytest.approx(3.88, abs=0.02)
+    # 6 operations for each of 7.5B weights and 65,536 tokens, and 4% for attention, at 40% of 989 teraflops.
+    assert float(re.search(r"take about (\S+) s", printed)[1]) == pytest.approx(7.77, abs=0.02)
     assert "Choose    DetonationConfig(method='muon_demo'" in printed and "Rate      0.0024" in printed
     assert "It fits   without" in printed and re.search(r"muon_demo --sync_every 16 +\? +8x", printed)
     assert "does not fit" in plan_8b("--gpu 4090 --tokens_per_step 65536")
@@ -116,9 +115,16 @@ def test_a_gpus_name_gives_the_step_the_fit_and_the_rate(plan_8b):
 
 
 @pytest.mark.quick
-def test_traffic_stays_under_three_payloads_for_any_number_of_nodes(tmp_path):
-    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
-    model = describe_model(str(tmp_path), 0, False)
+@pytest.mark.parametrize(("tokens", "checkpointing", "rehearsed"), [(4096, True, 22.2e9), (4096, False, 47.5e9)])
+def test_its_memory_is_near_that_of_the_rehearsal(tokens, checkpointing, rehearsed):
+    model = describe_model(LLAMA_8B, 0, False)
+    held = costs.cost_of(model, {}, costs.Cluster(4, 8, 4.0, 1e9, 0.001), Work()).memory_bytes
+    assert rehearsed <= held + model.passing_bytes(tokens, 8, checkpointing) < 1.1 * rehearsed
+
+
+@pytest.mark.quick
+def test_traffic_stays_under_three_payloads_for_any_number_of_nodes():
+    model = describe_model(LLAMA_8B, 0, False)
     two, *many = (costs.cost_of(model, {}, costs.Cluster(n, 8, 4.0, 1e9, 0.001), Work()) for n in (2, 16, 256))
     assert all(two.link_bytes_per_step < each.link_bytes_per_step < 3 * two.link_bytes_per_step for each in many)
 
@@ -130,6 +136,9 @@ def test_traffic_stays_under_three_payloads_for_any_number_of_nodes(tmp_path):
         ("NVIDIA H100 80GB HBM3", (989, 80)),
         ("h100-pcie", (756, 80)),
         ("NVIDIA A100-SXM4-40GB", (312, 40)),
+        ("A100-40", (312, 40)),
+        ("A100 40960 MiB", (312, 40)),
+        ("Tesla V100 15.5GB", (125, 15.5)),
         ("RTX4090", (165, 24)),
         ("NVIDIA A10G", (70, 24)),
         ("l40s", (362, 48)),
@@ -154,6 +163,7 @@ def test_it_times_compression_on_this_machine(capsys):
         (["--nodes", 1], "--nodes=1"),
         (["--mbit_per_second", 0], "--mbit_per_second=0"),
         (["--gpu", "Z9"], "--gpu 312:80"),
+        (["--gpu", "H100 1g.10gb"], "--gpu 312:80"),
         (["--method", "dense", "--topk", 3], "topk=3 does not apply"),
         ([], "No config could be read"),
     ],

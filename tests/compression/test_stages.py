@@ -13,6 +13,7 @@ from hf_detonation.compression.update_rules import TO_DIRECTION
 from hf_detonation.distributed.roster import Member
 from hf_detonation.distributed.waiting import NoAnswer
 from hf_detonation.optimizer.node_staging import NodeStages
+from hf_detonation.optimizer.screening import Screening
 
 pytestmark = pytest.mark.quick
 SHAPES, NOTES = {0: (300, 200), 1: (130,), 2: (64, 70)}, 21
@@ -56,7 +57,10 @@ class Nodes:
         table = inspection.table_of(run for part in self.bucket.parts for run in inspection.runs_of(part))
         self.members = [Member(str(seat), "", 1, 1, "", seat) for seat in range(count)]
         self.errors = [{} for _ in range(count)]
-        self.stages = [NodeStages(table, NOTES, stages.Merger(self.kernel, Merge.ALL, e, "")) for e in self.errors]
+        self.stages = [
+            NodeStages(table, NOTES, stages.Merger(self.kernel, Merge.ALL, e, ""), Screening(table))
+            for e in self.errors
+        ]
 
     def message(self, seed):
         torch.manual_seed(seed)

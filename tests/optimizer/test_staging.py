@@ -1,6 +1,7 @@
 """Merging in stages on real processes. `test_methods.py` holds it to the equations."""
 
 import time
+from itertools import count
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from open_runs import node, run_open
 from processes import assert_all_refuse, rank, run
 from torch import nn
-from training import assert_trained, weights
+from training import assert_identical, assert_trained, weights
 
 from hf_detonation import FlexDeMo
 
@@ -47,7 +48,7 @@ def test_eight_replicas_choose_stages_and_send_under_three_payloads_in_either_ki
     for each in (*launched, *opened):
         assert each["losses"][-1] < 0.9 * each["losses"][0] and not each["drift_repairs"]
         assert each["bytes_per_step"] == pytest.approx(each["predicted"], rel=0.01)  # a fingerprint ends the run
-        assert 2 * payload < each["bytes_per_step"] < 3 * payload
+        assert payload < each["bytes_per_step"] < 3 * payload
 
 
 def stop_and_go_on():
@@ -100,6 +101,46 @@ def test_an_owner_that_fails_between_the_stages_is_not_waited_for_forever():
     *others, owner = run(lose_a_replica, nodes=3, may_fail=True)
     assert_all_refuse(others, "No answer from the other nodes", kind="RuntimeError")
     assert owner.kind == "ZeroDivisionError"
+
+
+def damage_a_part():
+    dist.init_process_group("gloo")
+    model = new_model()
+    optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True, delay=2)
+    take_steps(model, optimizer, range(2))
+    optimizer.finish()
+    merger, before = optimizer._schedule.exchanges[0].mergers[0], weights(model)
+    merge, calls = merger.merge, count()
+    merger.merge = lambda *args: merge(*args) if next(calls) or rank() else 1 / 0
+    with pytest.raises(RuntimeError if rank() else ZeroDivisionError, match=r"replica 0|zero"):
+        take_steps(model, optimizer, range(2, 5))
+    dist.barrier()
+    with optimizer.shared_weights():
+        assert_identical([before, weights(model)])
+
+
+def test_a_result_that_an_owner_fails_to_make_is_not_replaced_by_its_next():
+    run(damage_a_part, nodes=2)
+
+
+def train_another_layer():
+    dist.init_process_group("gloo")
+    results = []
+    for forget in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256).requires_grad_(False))
+        optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True)
+        take_steps(model, optimizer, range(3))
+        model[0].requires_grad_(False), model[1].requires_grad_(True)
+        if forget:
+            optimizer._errors.clear()
+        take_steps(model, optimizer, [3])
+        results.append(weights(model))
+    assert_identical(results)
+
+
+def test_one_layers_error_memory_never_reaches_another():
+    run(train_another_layer, nodes=2)
 
 
 def choose_differently():

@@ -124,8 +124,9 @@ def test_choosing_a_method():
 
     # By hand: at 200 Mbit/s, a byte for each of 1e9 parameters takes 40 s. Four fragments hide 2 s each in 30 steps.
     waits = {"dense": 240, "diloco": 1.5 * 40 * sent["diloco"]}
-    waits |= {name: 3 * 40 * sent[name] for name in ("adaptive_demo", "sparseloco")}
-    waits["streaming_diloco"] = 3 * 40 * sent["streaming_diloco"] - 4 * 2 / 30
+    # In stages a node sends three quarters of its payload, and three times its quarter of the merged one.
+    waits |= {name: 0.75 * 2.75 * 40 * sent[name] for name in ("adaptive_demo", "sparseloco")}
+    waits["streaming_diloco"] = 0.75 * 2 * 40 * sent["streaming_diloco"] - 4 * 2 / 30
     assert ran.seconds == pytest.approx({name: 2 + wait for name, wait in waits.items()}, rel=1e-3)
     assert [name for name, seconds in ran.on_a_fast_link.items() if seconds <= 2] == ["streaming_diloco"]
 

@@ -145,6 +145,8 @@ class Advice:
             yield f"It fits   {'only with' if best.checkpointing else 'without'} gradient checkpointing"
         if factor != 1 and (keeping := [row for row in hidden if rate_factor(row.settings, self._task) == 1]):
             yield f"To keep your rate, choose {_config(_lowest_loss(keeping).settings)}."
+        if math.isinf(best.cost.join_seconds):
+            yield "The link then has no room for a node to join an open run that is under way."
         if self._own is not None:
             known, hides = self._own.over_no_link is not None, _is_within(self._own, FAST_ENOUGH)
             link = "hide the link" if hides else "do not hide the link" if known else "need --gpu to be timed"

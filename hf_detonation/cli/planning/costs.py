@@ -167,7 +167,8 @@ def _sizes(model: Model, settings: Mapping[str, Any], cluster: Cluster, exchange
         _entries(_segments(model.shapes, numbers, chunk, 0, cluster.shard_size))
         for chunk in (1, settings.get("chunk", 1))
     )
-    memory = 4 * (entries * (shared + private + passing) + owned * compressing) + buffers
+    marks = sum(marked_rows(shape)[0] for shape in model.shapes) / cluster.shard_size * (1 + local)
+    memory = 4 * (entries * (shared + private + passing) + owned * compressing + marks) + buffers
     errors = ("chunk" in settings) * exchanges[0].in_stages / nodes
     pending = bool(delay) / len(exchanges) if local else delay + max(delay - 1, 0) * settings.get("look_ahead", False)
     weights = 4 * sum(map(math.prod, model.shapes))

@@ -37,17 +37,20 @@ UTILISATION = 0.4
 """The share of the peak that a well-tuned step of a transformer reaches."""
 # The driver, NCCL and the allocator's gaps take the rest.
 _USABLE = 0.9
+_SIZE = r"(\d+\.?\d*)(?:([gm])(?:i?b)?)?"
 
 
 def gpu_named(name: str) -> Gpu:
     """As `nvidia-smi` or a price list writes it, or as `TERAFLOPS:GIGABYTES`."""
     if own := re.fullmatch(r"([1-9]\d*\.?\d*):([1-9]\d*\.?\d*)", name.strip()):
         return Gpu(*map(float, own.groups()))
-    words = re.findall(r"[a-z]*\d+[a-z]*|[a-z]+", name.lower().replace("rtx", " "))
+    words = re.findall(r"\d+\.\d+[a-z]*|[a-z]*\d+[a-z]*|[a-z]+", re.sub(r"(?<=\d) (?=[gm]i?b)|rtx", "", name.lower()))
     for known, gpu in GPUS.items():
-        if set(known.lower().split()) <= set(words):
-            size = re.search(r"(\d+) ?gi?b?\b", name.lower().replace(known.lower(), ""))
-            return gpu._replace(gigabytes=float(size[1])) if size else gpu
+        if set(own_words := known.lower().split()) <= set(words):
+            sizes = [size for word in words if word not in own_words and (size := re.fullmatch(_SIZE, word))]
+            if len(sizes) <= 1 and all(size[1] != "0" for size in sizes):
+                gigabytes = (float(size[1]) / (1024 if size[2] == "m" else 1) for size in sizes)
+                return gpu._replace(gigabytes=next(gigabytes, gpu.gigabytes))
     raise ValueError(
         f"--gpu {name!r} is not known; choose {either(GPUS)}. For another, give its dense 16-bit teraflops and its "
         "gigabytes, as in --gpu 312:80."

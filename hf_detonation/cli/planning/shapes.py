@@ -45,10 +45,11 @@ class Model(NamedTuple):
 
     def passing_bytes(self, tokens: int, shard_size: int, checkpointing: bool) -> float:
         """What a process holds beside the trainable shards, for a micro-batch of so many `tokens` at 16 bits."""
-        layer = 2 * 1.5 * self.layer_outputs + 12 * self.width
+        layer = 3 * self.layer_outputs + 18 * self.width
         activations = self.layers * 2 * self.width + layer if checkpointing else self.layers * layer
-        whole = self.gathered * (2 if self.frozen else 6)
-        return 2 * self.frozen / shard_size + whole + tokens * (activations + 12 * self.vocabulary)
+        # The logits, with their fp32 copies, are gone before the gathered weights' gradients are reduced.
+        passing = max(tokens * (activations + 12 * self.vocabulary), 4 * self.gathered * (not self.frozen))
+        return 2 * self.frozen / shard_size + 2 * self.gathered + passing
 
 
 def describe_model(source: str, lora_r: int, trust_remote_code: bool) -> Model:

@@ -184,9 +184,7 @@ def emit_prefetch(builder: Any, pointer: Any, index: Any) -> None:
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(
-        function, [address, I32(0), I32(int(__import__("os").environ.get("HINT", 2))), I32(1)]
-    )  # for reading, into L2, data
+    builder.call(function, [address, I32(0), I32(2), I32(1)])  # for reading, into L2, data
 
 
 prefetch = primitive(types.void(FLOATS, types.int64))(emit_prefetch)
