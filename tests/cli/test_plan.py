@@ -36,7 +36,8 @@ def run_each():
             value.nbytes for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)
         )
         held = state + 2 * sum(parameter.to_local().nbytes for parameter in model.parameters())
-        results.append((optimizer.metrics()["bytes_per_step"], held, state))
+        saved = [value for own in optimizer.state_dict()["state"].values() for value in own.values()]
+        results.append((optimizer.metrics()["bytes_per_step"], held, sum(getattr(each, "nbytes", 0) for each in saved)))
         optimizer.finish()
     return results
 
@@ -50,11 +51,11 @@ def test_its_bytes_are_a_real_runs_and_its_memory_covers_the_state(tmp_path):
             costs.cost_of(model, settings, costs.Cluster(3, 2, 1.0, 1e8, 0.01), Work()),
             zip(*of_processes, strict=True),
         )
-        # The owners' ranges are unequal by a few blocks.
-        assert cost.bytes_per_step == (pytest.approx(sum(sent) / 6) if cost.in_stages else sent[0])
+        # The owners' ranges are unequal by a few blocks, and their parts have no padding.
+        assert cost.bytes_per_step == (pytest.approx(sum(sent) / 6, rel=1e-3) if cost.in_stages else sent[0])
         assert held[0] < cost.memory_bytes <= 1.4 * held[0]  # the rest is payloads, and what a step holds for a moment
         saved = sum(state[:2]) + 4 * sum(map(math.prod, model.shapes))
-        assert saved <= 1.05 * cost.disk_bytes < 1.5 * saved  # the rest is exchanges in flight
+        assert saved <= 1.05 * cost.disk_bytes < 1.3 * saved  # it allows for an error memory, and a round under way
 
 
 @pytest.mark.quick

@@ -22,7 +22,7 @@ from ...distributed.channel import goes_direct
 from ...optimizer.exchange import IN_FLIGHT
 from ...optimizer.marks import notes_bytes
 from ...optimizer.schedule import split_evenly
-from ...optimizer.state_kinds import chunk_of, needs_marks
+from ...optimizer.state_kinds import chunk_of, needs_marks, state_shape
 from ...replicators import BucketReplicator, build_replicator
 from . import transfers
 from .shapes import Model
@@ -150,7 +150,6 @@ def _sizes(model: Model, settings: Mapping[str, Any], cluster: Cluster, exchange
     )
     shared = 1 + (bool(settings["outer_momentum"]) if local else moments)
     private = moments * local + (local or settings.get("look_ahead", False))
-    compressing = replicator.keeps_momentum + settings.get("grad_scaling", False) * 2 / chunk_of(settings)
     passing = 1 + max(
         local / len(exchanges), muon * hidden
     )  # the gradient; the distance from the anchor, or Muon's input
@@ -163,16 +162,22 @@ def _sizes(model: Model, settings: Mapping[str, Any], cluster: Cluster, exchange
         )
         copies = 5 if each.in_stages else 1 + nodes * (1 + goes_direct(max(each.payload_bytes), nodes))
         buffers = max(buffers, held * (1 if replicator.summed else copies))
-    entries, owned = (
-        _entries(_segments(model.shapes, numbers, chunk, 0, cluster.shard_size))
-        for chunk in (1, settings.get("chunk", 1))
+    entries = _entries(_segments(model.shapes, numbers, 1, 0, cluster.shard_size))
+    owned = _segments(model.shapes, numbers, settings.get("chunk", 1), 0, cluster.shard_size)
+    scales = [state_shape("scales", model.shapes[max(n, ~n)], own, own, chunk_of(settings)) for n, own in owned.items()]
+    compressing = _entries(owned) * replicator.keeps_momentum + sum(map(math.prod, scales)) * settings.get(
+        "grad_scaling", 0
     )
     marks = sum(marked_rows(shape)[0] for shape in model.shapes) / cluster.shard_size * (1 + local)
-    memory = 4 * (entries * (shared + private + passing) + owned * compressing + marks) + buffers
+    memory = 4 * (entries * (shared + private + passing) + compressing + marks) + buffers
     errors = ("chunk" in settings) * exchanges[0].in_stages / nodes
     pending = bool(delay) / len(exchanges) if local else delay + max(delay - 1, 0) * settings.get("look_ahead", False)
     weights = 4 * sum(map(math.prod, model.shapes))
-    return [int(memory), int(weights * (shared + private + compressing + errors + pending)), int(weights * shared)]
+    return [
+        int(memory),
+        int(weights * (shared + private + compressing / _entries(owned) + errors + pending)),
+        int(weights * shared),
+    ]
 
 
 def _entries(segments: Mapping[int, Shape]) -> int:
