@@ -4,6 +4,7 @@ The groups are torch's fake ones. To follow another collective, add a row to `_C
 """
 
 import os
+import threading
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hf_detonation.compression import wire
+from hf_detonation.distributed import channel
 from hf_detonation.membership import launcher
 
 _DONE = SimpleNamespace(wait=lambda *args: True, is_completed=lambda: True)
@@ -30,12 +32,8 @@ def _all_gather_single(size, result, own):
 def _all_to_all_single(size, result, own, from_each=None, to_each=None):
     if own.is_cpu:
         first = own[: to_each[0] if to_each else len(own) // size]
-        for rank, part in enumerate(result.split(from_each or len(first))):
-            if not (rank and from_each):
-                part.copy_(first)
-            else:  # from another replica in a stage: it has its own length, and marks every row
-                part.fill_(255)[-wire.TRAILER_BYTES :] = 0
-                wire.seal(part.numpy())
+        for part in result.split(from_each or len(first)):
+            part.copy_(first)
     return own.nbytes - (own[: to_each[0]].nbytes if to_each else own.nbytes // size)
 
 
@@ -77,6 +75,18 @@ def join(nodes, per_node, gpu):
         count(place, collective(len(ranks), *args))
         return _DONE if async_op else None
 
+    def pairwise(group, outgoing, incoming):
+        """In a stage, what another replica sends has a length of its own, and marks every row."""
+        count("link", sum(map(len, outgoing[1:])))
+        for rank, part in enumerate(incoming):
+            if not rank or (outgoing[0] is outgoing[-1] and threading.current_thread() is threading.main_thread()):
+                part.copy_(outgoing[0])
+            else:
+                part.fill_(255)[-wire.TRAILER_BYTES :] = 0
+                wire.seal(part.numpy())
+        return _DONE
+
+    channel.Pairwise = pairwise
     for name, collective in _COLLECTIVES.items():
         setattr(dist, name, partial(stand_in, collective))
     gpu.on_collective = lambda tensor: count("gpus", _all_reduce(per_node, tensor))  # DTensor's, in clipping

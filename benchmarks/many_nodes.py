@@ -7,6 +7,7 @@
 """
 
 import math
+import os
 import statistics
 from argparse import ArgumentParser
 
@@ -19,7 +20,7 @@ from team import Team
 from hf_detonation import FlexDeMo
 from hf_detonation.cli.planning import costs
 from hf_detonation.cli.planning.shapes import Model, sizes_of
-from hf_detonation.cli.planning.timing import measure_work
+from hf_detonation.cli.planning.timing import Work, measure_work
 from hf_detonation.compression.kernels.cpu import CpuKernel
 
 CPU, SHAPE, MBIT = torch.device("cpu"), (2048, 2048), 4
@@ -49,6 +50,8 @@ def on_real_processes(sizes, names):
         for name, settings in ((name, EXCHANGES[name]) for name in names):
             net.shape(MBIT, 50)  # first, since TCP sizes its window by the shortest round trip that it has seen
             cells, work = [], measure_work(settings, nodes, CpuKernel(), CPU)
+            sharing = max(1, nodes / len(os.sched_getaffinity(0)))  # the model gives each process a core
+            work = Work(*(sharing * each for each in work[:4]))
             with Team(net, nodes, 1, step_optimizer, settings) as team:
                 team.take(1)
                 for delay_ms in (50, 0):
@@ -88,12 +91,14 @@ def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="*", default=[2, 4, 8, 16], help="of real processes")
     parser.add_argument("--only", nargs="+", choices=EXCHANGES, default=list(EXCHANGES))
+    parser.add_argument("--real_only", action="store_true", help="leave out the second and third part")
     arguments = parser.parse_args()
     network.isolate()
     torch.set_num_threads(1)
     on_real_processes(arguments.nodes, arguments.only)
-    merging()
-    modelled()
+    if not arguments.real_only:
+        merging()
+        modelled()
 
 
 if __name__ == "__main__":

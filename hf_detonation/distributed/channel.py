@@ -7,7 +7,7 @@ cannot deadlock with FSDP's NCCL calls.
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .pairwise import Pairwise
 from .waiting import waiting_for
 
 DIRECT_BYTES = 1 << 27
 RELAY_BYTES = 1 << 24
+_LEAST_BUSY_BYTES = 1 << 16
 _MOST_JSON_BYTES = 1 << 28
 _MOST_RELAYED_BYTES = 1 << 32
 _Done = TypeVar("_Done")
@@ -99,12 +101,19 @@ class Channel:
         self.bytes_sent += sum_bytes(payload.nbytes, self.size)
         return Transfer(self.peers, work, total, payload.device)
 
-    def start_all_to_all(self, outgoing: Tensor, sizes_out: list[int], sizes_in: list[int]) -> Transfer:
-        """Send each member its own run of bytes on the host. The result holds theirs, end to end."""
-        received = torch.empty(sum(sizes_in), dtype=torch.uint8, device="cpu")
-        work = dist.all_to_all_single(received, outgoing, sizes_in, sizes_out, group=self.group, async_op=True)
-        self.bytes_sent += sum(sizes_out) - sizes_out[self.index]
+    def start_all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int]) -> Transfer:
+        """Send each member its own bytes, from the host. The result holds theirs, of these `sizes`, end to end."""
+        received = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=outgoing[0].is_pinned())
+        work = Pairwise(self.group, outgoing, received.split(list(sizes)))
+        self.bytes_sent += sum(map(len, outgoing)) - len(outgoing[self.index])
         return Transfer(self.peers, work, received, received.device)
+
+    def start_exchange_of(self, payload: Tensor) -> Transfer:
+        """As `start_gather`, for bytes on the host that may be many enough to keep the link busy."""
+        if len(payload) < _LEAST_BUSY_BYTES or not goes_direct(len(payload), self.size):
+            return self.start_gather(payload)
+        transfer = self.start_all_to_all([payload] * self.size, [len(payload)] * self.size)
+        return replace(transfer, result=transfer.result.view(self.size, -1))
 
     def gather_to_first(self, tensor: Tensor) -> Tensor | None:
         """On the first member, every member's `tensor` along a new first axis. Each sends its own once."""

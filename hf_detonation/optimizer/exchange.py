@@ -197,7 +197,7 @@ class Exchange:
             return self._staged[index].start(payload)
         if self.buckets[index][0].summed:
             return self.link.start_sum(payload.view(torch.float32))
-        return self.link.start_gather(payload)
+        return self.link.start_exchange_of(payload)
 
     def _read_gathered(self, payloads: Tensor) -> wire.Report:
         return wire.read_gathered(payloads)

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from queue import SimpleQueue
@@ -87,7 +88,7 @@ class StagedBucket:
         for part in apart(parts, ranges.part_sizes):
             wire.seal(part)
         own = [ranges.part_sizes[link.index]] * link.size
-        first = link.start_all_to_all(torch.from_numpy(parts), ranges.part_sizes, own)
+        first = link.start_all_to_all(torch.from_numpy(parts).split(ranges.part_sizes), own)
         link.bytes_sent += ranges.result_sizes[link.index] * (link.size - 1)
         return _Staged(link.peers, _worker(os.getpid()).submit(lambda: self._pass_on(first)), self._join)
 
@@ -103,8 +104,10 @@ class StagedBucket:
         except Exception as error:
             # The others get a result that fails its checksum. Without one, they would take the next bucket's for it.
             failure, result = error, np.zeros(ranges.result_sizes[link.index], np.uint8)
-        copies = torch.from_numpy(np.tile(result, link.size))
-        second = link.start_all_to_all(copies, [len(result)] * link.size, ranges.result_sizes)
+        second = link.start_all_to_all([torch.from_numpy(result)] * link.size, ranges.result_sizes)
+        if failure is not None:
+            with suppress(RuntimeError):
+                second.wait()  # a message that nobody holds is never sent
         return failure or second
 
     def _join(self, whole: Tensor) -> Tensor:

@@ -51,6 +51,13 @@ def test_eight_replicas_choose_stages_and_send_under_three_payloads_in_either_ki
         assert payload < each["bytes_per_step"] < 3 * payload
 
 
+def test_large_payloads_travel_pair_by_pair_to_the_same_end():
+    settings = {"topk": 512, "value_bits": 32, "delay": 1, "merge_in_stages": False}
+    launched, opened = run(train, False, settings, nodes=3), run_open(train, True, settings, sizes=[1] * 3)
+    assert launched[0]["bytes_per_step"] == launched[0]["predicted"] > 2 << 16
+    assert_trained(weights(new_model()), [each["weights"] for each in (*launched, *opened)])
+
+
 def stop_and_go_on():
     dist.init_process_group("gloo")
     results = []

@@ -13,17 +13,17 @@ from ...config.settings import resolve
 from ...distributed.channel import Channel
 from . import gpus
 from .costs import Cluster, Cost, cost_of
-from .losses import CANDIDATES, NOISE, Candidate, candidate_for, rate_factor
+from .losses import CANDIDATES, MOST_NODES_WITH_DELAY, NOISE, Candidate, Loss, candidate_for, rate_factor
 from .shapes import describe_model
 from .timing import Work, measure_work
 
 FAST_ENOUGH = 1.15
-_HEADS = "Loss", "Rate", "MB per step", "Memory, GB", "Disk, GB", "Join, min", "Step, s", "Over no link"
+_HEADS = "Loss (nodes)", "Rate", "MB per step", "Memory, GB", "Disk, GB", "Join, min", "Step, s", "Over no link"
 
 
 class _Row(NamedTuple):
     settings: dict[str, Any]
-    loss: float | None
+    loss: Loss | None
     cost: Cost
     memory_bytes: float
     checkpointing: bool
@@ -100,7 +100,7 @@ class Advice:
     def _cells(self, row: _Row) -> tuple[str, ...]:
         cost, mark = row.cost, "!" if not row.fits else "*" * row.checkpointing
         return (
-            "?" if row.loss is None else f"{row.loss:.3f}",
+            "?" if row.loss is None else f"{row.loss.over_adamw:.3f} ({row.loss.replicas})",
             f"{rate_factor(row.settings, self._task):g}x",
             _figure(cost.bytes_per_step / 1e6),
             mark + _figure(row.memory_bytes / 1e9),
@@ -111,7 +111,10 @@ class Advice:
         )
 
     def _notes(self) -> Iterator[str]:
-        yield f"Loss is over AdamW's, in short runs of small models ({self._task}). Rate is over AdamW's learning rate."
+        yield f"Loss is over AdamW's, in short runs of small models ({self._task}) on so many nodes; ? is not measured."
+        if self._arguments.nodes > MOST_NODES_WITH_DELAY:
+            yield "Without local steps, delay costs more loss with every node: a run on 32 ended 18% above AdamW."
+        yield "Rate is over AdamW's learning rate."
         yield "Bytes are what a node sends. Disk is one checkpoint on one node, and a save needs room for one more."
         yield "Join is the time that a new node of an open run needs to copy the weights and catch up."
         if self._gpu is None:
@@ -158,8 +161,8 @@ def _is_within(row: _Row, over_no_link: float) -> bool:
 
 
 def _lowest_loss(rows: list[_Row]) -> _Row:
-    least = min(row.loss or math.inf for row in rows)
-    return next(row for row in rows if (row.loss or math.inf) <= least + NOISE)
+    losses = [row.loss.over_adamw if row.loss else math.inf for row in rows]
+    return next(row for row, loss in zip(rows, losses, strict=True) if loss <= min(losses) + NOISE)
 
 
 def _figure(number: float) -> str:

@@ -18,7 +18,6 @@ from ...compression import stages, wire
 from ...compression.tiling import Ownership, Shape, marked_rows
 from ...compression.update_rules import RULES
 from ...config.settings import resolve, takes_local_steps
-from ...distributed.channel import goes_direct
 from ...optimizer.exchange import IN_FLIGHT
 from ...optimizer.marks import notes_bytes
 from ...optimizer.schedule import split_evenly
@@ -31,6 +30,8 @@ from .timing import Work
 _CONCURRENT = 2  # the collectives that a gloo group runs at once
 # A node that others copy from lets its payloads go first, but for no more than half of the time.
 _LEAST_FOR_JOINING = 0.5
+# TCP shares a link unevenly among a node's connections, and an exchange waits for the last. Fitted on 4 to 16 nodes.
+_STRAGGLING = 0.15
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,15 @@ def cost_of(model: Model, given: Mapping[str, Any], cluster: Cluster, work: Work
         computing = exchange.entries * (work.in_stages if exchange.in_stages else work.exchange)
         owning = exchange.entries * work.owning * exchange.in_stages
         trips = [each.round_trips for each in exchange.traffic[0]]
-        # Each stage has a group of its own. While one bucket waits for an answer, the next one uses the link.
-        waiting = max(*trips, sum(trips) / _CONCURRENT / (1 + exchange.in_stages)) * cluster.round_trip_seconds
+        # While one bucket waits for an answer, the next one uses the link.
+        waiting = (
+            max(*trips, sum(trips) / (IN_FLIGHT if exchange.in_stages else _CONCURRENT)) * cluster.round_trip_seconds
+        )
         first = trips[0] * cluster.round_trip_seconds + owning / buckets
-        travelling = max(sending + first, waiting + sending / _CONCURRENT, owning)
+        straggling = _STRAGGLING * sending * (cluster.nodes > 2)
+        travelling = max(sending + max(first, straggling), waiting + sending / _CONCURRENT, owning)
         if delay and sync_every == 1:  # several exchanges may then be in flight, but they share the link
-            seconds = max(step + computing, sending, owning, (travelling + computing) / (delay + 1))
+            seconds = max(step + computing, sending, owning, (travelling + computing) / delay)
         elif delay:
             seconds += computing + max(0, travelling - delay * step)
         else:  # all buckets but one are compressed or merged while others travel
@@ -160,7 +164,7 @@ def _sizes(model: Model, settings: Mapping[str, Any], cluster: Cluster, exchange
             if delay
             else sum(each.payload_bytes[:IN_FLIGHT])
         )
-        copies = 5 if each.in_stages else 1 + nodes * (1 + goes_direct(max(each.payload_bytes), nodes))
+        copies = 5 if each.in_stages else 1 + nodes
         buffers = max(buffers, held * (1 if replicator.summed else copies))
     entries = _entries(_segments(model.shapes, numbers, 1, 0, cluster.shard_size))
     owned = _segments(model.shapes, numbers, settings.get("chunk", 1), 0, cluster.shard_size)

@@ -1,36 +1,48 @@
 """The settings that `plan` compares, with their losses and learning rates from docs/results.md."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...config.settings import describe, resolve
+from ...config.settings import describe, resolve, takes_local_steps
 
 TASKS = ("pretraining", "finetuning", "lora")
 # Losses this close may differ by chance, and then the simpler settings win.
 NOISE = 0.01
-_NEARER_EIGHT = 4
+MOST_NODES_WITH_DELAY = 8
+"""Without local steps. Its loss grows with the replicas, and on 32 it was far above AdamW's."""
+
+
+class Loss(NamedTuple):
+    over_adamw: float
+    replicas: int
 
 
 class Candidate(NamedTuple):
     settings: dict[str, Any]
-    losses: tuple[float | None, ...] = (None, None, None)
-    """Over AdamW's on two replicas, for each of `TASKS`."""
-    on_eight: float | None = None
-    """In pretraining on eight replicas, merged in stages."""
+    on_two: tuple[float | None, ...] = (None, None, None)
+    """Over AdamW's, for each of `TASKS`."""
+    on_more: tuple[Loss, ...] = ()
+    """In pretraining, merged in stages."""
 
-    def loss(self, task: str, nodes: int) -> float | None:
-        many = task == "pretraining" and nodes >= _NEARER_EIGHT
-        return (self.on_eight if many else None) or self.losses[TASKS.index(task)]
+    def loss(self, task: str, nodes: int) -> Loss | None:
+        """The one that was measured on the nearest number of replicas."""
+        resolved, two = resolve(self.settings), self.on_two[TASKS.index(task)]
+        if two is None or (resolved["delay"] and not takes_local_steps(resolved) and nodes > MOST_NODES_WITH_DELAY):
+            return None
+        known = [*(self.on_more if task == "pretraining" else ()), Loss(two, 2)]
+        return min(known, key=lambda each: abs(math.log2(each.replicas / nodes)))
 
 
 # The simplest first.
 CANDIDATES = [
     Candidate({"method": "dense"}, (1.0, 1.0, 1.0)),
-    Candidate({"method": "adaptive_demo"}, (0.993, 1.002, 1.045)),
-    Candidate({"method": "adaptive_demo", "delay": 1}, (1.008, 1.003, 1.039)),
+    Candidate({"method": "adaptive_demo"}, (0.993, 1.002, 1.045), (Loss(0.994, 32), Loss(0.995, 8))),
+    Candidate({"method": "adaptive_demo", "delay": 1}, (1.008, 1.003, 1.039), (Loss(1.029, 8), Loss(1.014, 4))),
     Candidate({"method": "adaptive_demo", "topk": 28}, (1.022, None, None)),
-    Candidate({"method": "muon_demo"}, (0.913, 1.031, 1.105)),
-    Candidate({"method": "sparseloco", "update": "muon"}, (0.894, 0.974, 1.008), 1.015),
+    Candidate({"method": "muon_demo"}, (0.913, 1.031, 1.105), (Loss(0.981, 8),)),
+    # On eight replicas this was measured without stages.
+    Candidate({"method": "sparseloco", "update": "muon"}, (0.894, 0.974, 1.008), (Loss(1.015, 8),)),
     Candidate({"method": "streaming_diloco"}, (1.074, 1.055, 1.037)),
     Candidate({"method": "diloco"}, (1.083, 1.091, 1.109)),
     Candidate({"method": "sparseloco"}, (1.127, 1.093, 1.168)),

@@ -1,0 +1,61 @@
+"""Messages between pairs of a gloo group, which use a link in both directions at once.
+
+gloo sends a message only once its receiver has asked for it. Its collectives send first and ask afterwards, so the last
+member to arrive queues its requests behind its own data, and the others wait for those. Here all requests go first.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+_TAG = 1
+_GLANCE_SECONDS = 0.05
+
+
+class Pairwise:
+    """Stands where a `torch.distributed.Work` would. All members must start these in the same order."""
+
+    def __init__(self, group: Any, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        """Both have a tensor on the host for each member."""
+        own, size = group.rank(), group.size()
+        incoming[own].copy_(outgoing[own])
+        self._works: list[Any] = []
+        self._error: RuntimeError | None = None
+        self._lock = threading.Lock()
+        self._watcher: threading.Thread | None = None
+        for operation, tensors, direction in ((group.recv, incoming, -1), (group.send, outgoing, 1)):
+            for peer in ((own + direction * gap) % size for gap in range(1, size)):
+                self._post(operation, tensors[peer], peer)
+
+    def is_completed(self) -> bool:
+        """gloo tells that of a single message only to one who waits for it."""
+        if self._works and self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, name="hf_detonation arrival", daemon=True)
+            self._watcher.start()
+            self._watcher.join(_GLANCE_SECONDS)
+        return not self._works or self._error is not None
+
+    def wait(self) -> None:
+        with self._lock:
+            while self._works and self._error is None:
+                try:
+                    self._works[0].wait()
+                    del self._works[0]
+                except RuntimeError as error:
+                    self._error = error
+        if self._error is not None:
+            raise self._error
+
+    def _post(self, operation: Callable[..., Any], tensor: Tensor, peer: int) -> None:
+        """On a closed connection gloo fails at once. The error is wanted where the messages are waited for."""
+        try:
+            self._works.append(operation([tensor], peer, _TAG))
+        except RuntimeError as error:
+            self._error = self._error or error
+
+    def _watch(self) -> None:
+        with suppress(RuntimeError):
+            self.wait()
