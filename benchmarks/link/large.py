@@ -24,7 +24,13 @@ from .turns import take_turns, with_interval
 
 LLAMA_8B = "recipes/causal_lm/llama3_8b.json"
 STEP_SECONDS, MBIT, ROUND_TRIP_SECONDS, SHARD_SIZE = 4.0, 1000, 0.001, 8
-SETTINGS = [{}, {"delay": 1}, {"delay": 1, "topk": 96}, {"delay": 1, "topk": 80}, {"delay": 1, "merge_in_stages": False}]
+SETTINGS = [
+    {},
+    {"delay": 1},
+    {"delay": 1, "topk": 96},
+    {"delay": 1, "topk": 80},
+    {"delay": 1, "merge_in_stages": False},
+]
 
 
 def add_flags(add):

@@ -37,6 +37,7 @@ def add_flags(add):
     add("--delay_ms", type=int, default=0, help="in each direction")
     add("--only", nargs="+", choices=list(RATES)[1:], default=list(RATES)[1:])
     add("--lengths", type=float, nargs="+", default=[1, 1.5, 2], help="of the schedules, over AdamW's")
+    add("--dense", type=float, nargs=2, metavar=("SECONDS", "LOSS"), help="from an earlier race, to go on with it")
     add("--seed", type=int, default=0)
     add("--output", type=Path, default=Path("runs/quality"), help="the data is kept there")
 
@@ -86,7 +87,7 @@ def run(arguments):
             team.take(1)
         return *torch.load(data_path.with_name("race.pt")), steps
 
-    dense, steps, target, _ = timed(DENSE_16, 1, -math.inf, math.inf)
+    (dense, target), steps = arguments.dense or timed(DENSE_16, 1, -math.inf, math.inf)[::2], TASK.steps
     print(f"At {arguments.mbit} Mbit/s, AdamW ends with a test loss of {target:.3f}\n")
     print(f"| | Seconds | Over dense AdamW | Steps | Of a schedule of | Loss |\n{'|---' * 6}|")
     print(f"| {DENSE_16} | {dense:.1f} | 1 | {steps} | {steps} | {target:.3f} |", flush=True)

@@ -44,6 +44,7 @@ COMPARISONS = {
         Comparison("8 replicas", "pretraining", {}, 8),
         Comparison("8 replicas, without stages", "pretraining", {"merge_in_stages": False}, 8),
         Comparison("4 replicas, delay=1", "pretraining", {"delay": 1}, 4),
+        Comparison("4 replicas, delay=1, topk=96", "pretraining", {"delay": 1, "topk": 96}, 4),
         Comparison("8 replicas, delay=1", "pretraining", {"delay": 1}, 8),
         Comparison("32 replicas, delay=1, topk=80", "batch_32", {"delay": 1, "topk": 80}, 32),
         Comparison("32 replicas", "batch_32", {}, 32),

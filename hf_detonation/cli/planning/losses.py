@@ -28,10 +28,10 @@ class Candidate(NamedTuple):
     def loss(self, task: str, nodes: int) -> Loss | None:
         """The one that was measured on the nearest number of replicas."""
         resolved, two = resolve(self.settings), self.on_two[TASKS.index(task)]
-        if two is None or (resolved["delay"] and not takes_local_steps(resolved) and nodes > MOST_NODES_WITH_DELAY):
+        if resolved["delay"] and not takes_local_steps(resolved) and nodes > MOST_NODES_WITH_DELAY:
             return None
-        known = [*(self.on_more if task == "pretraining" else ()), Loss(two, 2)]
-        return min(known, key=lambda each: abs(math.log2(each.replicas / nodes)))
+        known = [*(self.on_more if task == "pretraining" else ()), *([] if two is None else [Loss(two, 2)])]
+        return min(known, key=lambda each: abs(math.log2(each.replicas / nodes)), default=None)
 
 
 # The simplest first.
@@ -39,6 +39,7 @@ CANDIDATES = [
     Candidate({"method": "dense"}, (1.0, 1.0, 1.0)),
     Candidate({"method": "adaptive_demo"}, (0.993, 1.002, 1.045), (Loss(0.994, 32), Loss(0.995, 8))),
     Candidate({"method": "adaptive_demo", "delay": 1}, (1.008, 1.003, 1.039), (Loss(1.029, 8), Loss(1.014, 4))),
+    Candidate({"method": "adaptive_demo", "delay": 1, "topk": 96}, on_more=(Loss(1.014, 4),)),
     Candidate({"method": "adaptive_demo", "topk": 28}, (1.022, None, None)),
     Candidate({"method": "muon_demo"}, (0.913, 1.031, 1.105), (Loss(0.981, 8),)),
     # On eight replicas this was measured without stages.
