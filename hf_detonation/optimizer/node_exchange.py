@@ -121,9 +121,9 @@ class NodeExchange(Exchange):
     def predicted_bytes(self, replicas: int) -> int:
         if self._topology.replica.index:
             return 0
-        staged, place = self._stages if self.in_stages(replicas) else {}, min(self.link.index, replicas - 1)
+        staged = self._stages if self.in_stages(replicas) else {}
         return sum(
-            staged[index].ranges_among(stages.Seats.full(replicas)).bytes_sent_by(place)
+            staged[index].ranges_among(stages.Seats.full(replicas)).bytes_sent_by(self.link.index)
             if index in staged
             else self._messages[index].size * (replicas - 1)
             for index in self._sent
@@ -220,7 +220,7 @@ class NodeExchange(Exchange):
             in_stages = partial(own.stages, members=members, own=link.roster.own.id, ranges=ranges)
             bytes_sent = ranges.bytes_sent_by(link.index)
         elif own:
-            own.forget()
+            own.merger.forget()  # it would be stale by the next exchange in stages
 
         def split(messages: Mapping[str, Tensor], process: int) -> Tensor:
             return (merged if merged and is_merged(messages) else message).split(messages, process)

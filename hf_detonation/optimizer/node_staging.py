@@ -41,10 +41,6 @@ class NodeStages:
         self._ranges = Ranges.of(self._runs, self._notes_bytes, seats)
         return self._ranges
 
-    def forget(self) -> None:
-        """An exchange goes without stages, so the error memory would be stale by the next one with them."""
-        self.merger.forget()
-
     def stages(self, message: np.ndarray, members: Sequence[Member], own: str, ranges: Ranges) -> Stages:
         merged, reports, faults = np.zeros(self._merged_bytes, np.uint8), list[wire.Report](), dict[str, str]()
         largest = np.array([inspection.largest_value(self._table, message)], np.float32)

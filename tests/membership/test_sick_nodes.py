@@ -39,15 +39,19 @@ def send_damaged(damage, times):
     Lane._send = damage_and_send
 
 
+def wait_until_named(node, words, nodes):
+    said = f"payload of node {node.name} is left out by all"
+    wait_until(lambda: all(said in each.log for each in nodes), said)
+    assert words in node.log.partition(said)[2]
+
+
 def fall_sick(settings):
     with Cluster(with_optimizer, settings) as cluster:
         nodes = cluster.found(1, 1, 1, 1)
         cluster.go_on(*nodes)
         for node, (damage, words) in zip(nodes, DAMAGES.items(), strict=True):
             node.order(send_damaged, damage, 1)
-            said = f"payload of node {node.name} is left out by all"
-            wait_until(lambda said=said: all(said in each.log for each in nodes), said)
-            assert words in node.log.partition(said)[2]
+            wait_until_named(node, words, nodes)
             cluster.go_on(*nodes)
         sick, *healthy = nodes
         sick.order(send_damaged, absurd, 1000)
@@ -83,9 +87,7 @@ def merge_badly():
         cluster.go_on(*nodes)
         for node, (damage, words) in zip(nodes, DAMAGES.items(), strict=True):
             node.order(spoil_result, damage)
-            said = f"payload of node {node.name} is left out by all"
-            wait_until(lambda said=said: all(said in each.log for each in nodes), said)
-            assert words in node.log.partition(said)[2]
+            wait_until_named(node, words, nodes)
         cluster.go_on(*nodes)
         results = cluster.finish(*nodes)
         cluster.check_journals()
