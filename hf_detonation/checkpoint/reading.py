@@ -19,6 +19,7 @@ from ..distributed.topology import Topology
 from ..optimizer import guesses
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
+from ..optimizer.saved_state import rates_alone
 from ..optimizer.state_kinds import is_private
 from . import changes, new_rates
 from .choosing import Choice
@@ -70,7 +71,7 @@ class Checkpoint:
         shared: list[tuple[Tensor, str]] = []
         with self._reading() as saved:
             states = [
-                optimizer._without_state(self.values["optimizers"][index])
+                rates_alone(self.values["optimizers"][index], optimizer.param_groups)
                 if index in anew
                 else self._read_optimizer(saved, run, index, shared)
                 for index, optimizer in enumerate(run.optimizers)

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
@@ -32,7 +31,7 @@ from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
 from ..membership import open_run
 from ..membership.figures import FIGURES
-from . import guesses, shared_state
+from . import facts, guesses, saved_state, shared_state
 from .announcement import announce
 from .calls import Call
 from .every_step import EveryStep
@@ -54,7 +53,6 @@ from .turnover import Turnover
 
 # Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
 _FIXED = frozenset(SETTING_NAMES) - ADAM_SETTINGS.keys()
-_LAYOUT = ("rank", "processes", "shard_size")
 
 
 class _State(defaultdict[Tensor, Any]):
@@ -123,7 +121,7 @@ class FlexDeMo(torch.optim.Optimizer):
             # A tensor stays, since its owner may change it in place. NumPy's numbers would reach the logs' JSON.
             group[name] = value if isinstance(value, Tensor) else plain_numbers(value)
         super().add_param_group(group)
-        self._run.groups.append(GroupSettings(resolved, own, _rates_of(group)))
+        self._run.groups.append(GroupSettings(resolved, own, facts.rates_of(group)))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -202,22 +200,7 @@ class FlexDeMo(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_not_showing("load_state_dict()")
-        saved = state_dict.get("owner", {})
-        if not state_dict["state"]:
-            state_dict = self._without_state(state_dict)
-        elif self._run.changes_method(saved):
-            warnings.warn(f"This state has method={saved['method']!r}, so only its rates are loaded.", stacklevel=2)
-            state_dict = self._without_state(state_dict)
-        else:
-            self._run.adopt({name: value for name, value in saved.items() if name not in _LAYOUT})
-        theirs, ours = self._run.upgraded(saved), self._owner()
-        for name in ours if state_dict["state"] else ():
-            if theirs.get(name) != ours[name]:
-                raise ValueError(
-                    f"This optimizer state was saved with {name} = {theirs.get(name)}, and here it is {ours[name]}. "
-                    "Momentum is private to a process: save state_dict() on every process, and load it on the same "
-                    "rank with the same layout and settings."
-                )
+        state_dict = saved_state.to_load(state_dict, self.param_groups, self._run)
         super().load_state_dict(state_dict)
         self.state = _State(dict, self.state)
         self._meter.load_state_dict(state_dict.get("meter", {}))
@@ -271,20 +254,11 @@ class FlexDeMo(torch.optim.Optimizer):
             raise ValueError(f"{call} needs this replica's own weights; call it outside shared_weights().")
 
     def _owner(self) -> dict[str, Any]:
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if run := open_run.current():
-            rank, processes = run.place
-        return dict(zip(_LAYOUT, (rank, processes, len(own_replica(parameters))), strict=True)) | self._run.describe()
+        return saved_state.owner_of(self.param_groups, self._run)
 
     @property
     def _settings(self) -> Settings:
         return self._run.resolved
-
-    def _without_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """For another method, which may need rates that the saved groups lack."""
-        groups = zip(self.param_groups, saved["param_groups"], strict=True)
-        return saved | {"state": {}, "param_groups": [own | theirs for own, theirs in groups]}
 
     def _migrate(self) -> None:
         """A collective of the node, after a state of the first release was loaded."""
@@ -350,8 +324,10 @@ class FlexDeMo(torch.optim.Optimizer):
     def _new_schedule(self, topology: Topology, parameters: Sequence[Tensor]) -> Schedule:
         groups, device = list(zip(self.param_groups, self._run.groups, strict=True)), common_device(parameters)
         params = build_trained_params(groups, self.state, self._model, set(map(id, parameters)))
-        agreement.agree(topology.world, self._facts(params))
-        agreement.agree(topology.world, self._standing(device, topology), lasting=False)
+        agreement.agree(topology.world, lasting := facts.lasting(self._run, params))
+        standing = facts.standing(self.param_groups, self._progress, self._tiles_shards)
+        alike = {} if topology.link.whole_nodes else {"the kind of device": device.type}
+        agreement.agree(topology.world, alike | standing, lasting=False)
         self._migrate()
         with agreement.together(topology.world):
             for param in params:
@@ -369,7 +345,7 @@ class FlexDeMo(torch.optim.Optimizer):
             frozen = shared_state.fingerprint_frozen(
                 shared_state.frozen_in(self._model, self.param_groups), topology.replica
             )
-            run.note_plan(self._facts(params) | {"the checksum of the frozen weights": sum(frozen)})
+            run.note_plan(lasting | {"the checksum of the frozen weights": sum(frozen)})
         membership.current().start_training()
         return self._build(topology, params, kernel)
 
@@ -390,23 +366,6 @@ class FlexDeMo(torch.optim.Optimizer):
         if (looks_ahead or takes_local_steps(self._settings)) and self._model is not None:
             self._shared.follow(self._model)
 
-    def _facts(self, params: list[TrainedParam]) -> dict[str, Any]:
-        """All that must be equal for replicas to stay identical."""
-        facts = agreement.versions() | self._run.describe()
-        facts |= {"merge_in_stages": self._settings["merge_in_stages"], "the number of trainable tensors": len(params)}
-        for index, own in enumerate(self._run.groups):
-            facts |= {f"{name} of parameter group {index} at the start": rate for name, rate in own.first_rates.items()}
-        return facts | {f"the shape of trainable tensor {i}": list(each.tensor.shape) for i, each in enumerate(params)}
-
-    def _standing(self, device: torch.device, topology: Topology) -> dict[str, Any]:
-        """More of that, which changes as a run goes on, or binds a launcher's run alone."""
-        facts: dict[str, Any] = {} if topology.link.whole_nodes else {"the kind of device": device.type}
-        facts |= {"the format of the loaded state": 1 if self._tiles_shards else 2}
-        facts |= {"the step in the loaded state": [self._progress.step, self._progress.exchange_counts]}
-        for index, group in enumerate(self.param_groups):
-            facts |= {f"{name} of parameter group {index}": value for name, value in _rates_of(group).items()}
-        return facts
-
     def _overflowed(self, params: Sequence[TrainedParam], topology: Topology) -> bool:
         """Under a GradScaler, whether any process overflowed. If none did, the gradients are unscaled on return."""
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
@@ -423,11 +382,6 @@ class FlexDeMo(torch.optim.Optimizer):
 
 def _settings_in(group: Group) -> Settings:
     return {name: value for name, value in group.items() if looks_like_setting(name)}
-
-
-def _rates_of(group: Group) -> dict[str, Any]:
-    rates: dict[str, Any] = {name: float(group[name]) for name in ("lr", "weight_decay", "eps") if name in group}
-    return rates | ({"betas": [float(beta) for beta in group["betas"]]} if "betas" in group else {})
 
 
 def _warn_if_unfinished(progress: Progress) -> None:
