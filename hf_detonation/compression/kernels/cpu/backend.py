@@ -151,6 +151,7 @@ def _numbers(rule: Rule, rates: Rates) -> tuple[float, ...]:
 
 @cache
 def _bases(size: int) -> Tensor:
-    """Cached for good, since tables hold its address."""
+    """As `dct.py` wants it, and then as `folded.py` does. Cached for good, since tables hold its address."""
     basis = dct_basis(size)
-    return torch.nn.functional.pad(torch.stack([basis, basis.T]), (0, -size % LANES)).contiguous()
+    both = torch.nn.functional.pad(torch.stack([basis, basis.T]), (0, -size % LANES))
+    return torch.cat([both.flatten(), basis[:, : size // 2].flatten()])

@@ -7,7 +7,8 @@ import numpy as np
 from ..contract import Merge
 from .butterfly import SIDE
 from .dct import add_coefficient, fetch_rows, forward, multiply_columns, tile_stride
-from .full_blocks import TOGETHER, add_to_slabs, invert_columns, invert_few, invert_slabs, take_in
+from .folded import add_to_folded, unfold
+from .full_blocks import TOGETHER, add_to_slabs, invert_columns, invert_slabs, take_in
 from .lanes import MASK_BITS, Pointer, floats, ints, jit, shifted
 from .record_positions import read_positions, write_positions
 from .records import all_finite, largest_of, read_values, write_values
@@ -19,7 +20,7 @@ from .tables import FADED, Array, scratch_row
 
 SCRATCH_ROWS = 6
 # Up to so many coefficients, inverting each by itself is quicker than a whole transform.
-_FEW = 150
+_FEW = 800
 _SENDERS, _AGREEMENT = int(Merge.SENDERS), int(Merge.AGREEMENT)
 _FADED = int(FADED.view(np.int32))
 
@@ -115,6 +116,14 @@ def _divisor(replicas: int, merge: int, of_sum: Any, of_each: Any) -> Any:
     return np.float32(replicas)
 
 
+@jit
+def _add(tile: Pointer, sent: tuple[Pointer, Pointer, int], dense: bool, halves: Pointer) -> None:
+    if dense:
+        add_to_slabs(tile, *sent)
+    else:
+        add_to_folded(tile, sent, halves)
+
+
 def apply_blocks(
     pieces: Array, scratch: Array, shards: Array, payloads: int, replicas: int, gap: int, dct: int, merge: int
 ) -> int:
@@ -128,7 +137,9 @@ def apply_blocks(
         keep, full = piece.keep, dct and height == SIDE and width == SIDE
         dense = full and replicas * keep > _FEW
         # Then the coefficients are added up in the tile, and divided once they are inverted.
-        in_tile = dense and (merge != _SENDERS or replicas == 1)
+        # Under `sign`, which goes with the other merges, coefficients that cancel must leave an exact zero.
+        in_tile = full and (replicas == 1 or merge == _AGREEMENT or (dense and merge != _SENDERS))
+        halves = shifted(floats(piece.basis_along), 2 * SIDE * SIDE)
         for block in range(piece.down * piece.across):
             tile, corner, found, squares = tiles[0], _corner(piece, block), 0, np.float32(0)
             ahead = _ahead(shard.weight, piece, block)
@@ -141,7 +152,7 @@ def apply_blocks(
                 if merge == _AGREEMENT:
                     squares += sum_of_squares(values, keep)
                 if in_tile:
-                    add_to_slabs(tile, positions, values, keep)
+                    _add(tile, (positions, values, keep), dense, halves)
                     continue
                 for i in range(keep):
                     if values[i] != 0:
@@ -160,12 +171,11 @@ def apply_blocks(
                     values[i] /= divisor
 
             divisor = np.float32(1)
-            if dense:
-                add_to_slabs(tile, touched, values, found)
-                of_sum = invert_slabs(tile, tiles[1], ahead, piece.stride)
+            if full:
+                _add(tile, (touched, values, found), dense, halves)
+                rest = tile, tiles[1], ahead, piece.stride
+                of_sum = invert_slabs(*rest) if dense else unfold(*rest)
                 divisor = _divisor(replicas, merge, of_sum, squares) if in_tile else divisor
-            elif full:
-                invert_few(tile, (touched, values, found), floats(piece.basis_along), ahead, piece.stride)
             else:
                 fetch_rows(shifted(floats(shard.weight), corner + width), piece.stride, height, width)
                 for i in range(found):

@@ -7,13 +7,13 @@ transformed, a quarter of the rows of the next four is prefetched. `ahead` is th
 from typing import Any
 
 from .butterfly import SIDE
-from .lanes import LANES, Pointer, jit, prefetch, shifted
+from .lanes import LANES, Pointer, jit, shifted
 from .passes import RUN, RUNS, WIDE, forward_from_slabs, forward_to_slab, inverse_columns, inverse_from_slab
-from .rows import add_multiple, copy_eight_rows, sum_of
+from .rows import copy_eight_rows, sum_of
 from .scaling import scale
 
 TOGETHER = RUN // SIDE
-_ROWS_PER_PASS, _LINE = SIDE // LANES, 16
+_ROWS_PER_PASS = SIDE // LANES
 
 
 @jit
@@ -55,18 +55,6 @@ def invert_slabs(slabs: Pointer, spare: Pointer, ahead: Pointer, stride: int) ->
             shifted(slabs, row * SIDE), shifted(spare, row), shifted(ahead, row // LANES * stride), stride
         )
     return sum_of(spare, SIDE)
-
-
-@jit
-def invert_few(tile: Pointer, sent: tuple[Pointer, Pointer, int], along: Pointer, ahead: Pointer, stride: int) -> None:
-    """Along the rows of a zeroed tile, for each of the positions and values by itself."""
-    (positions, values, count), lines = sent, _ROWS_PER_PASS * RUN // _LINE
-    each = -(-lines // max(count, 1))
-    for i in range(count):
-        for line in range(i * each, min((i + 1) * each, lines)):
-            prefetch(ahead, line * _LINE // RUN * stride + line * _LINE % RUN)
-        column = positions[i] & (SIDE - 1)
-        add_multiple(shifted(tile, positions[i] - column), shifted(along, column * SIDE), values[i])
 
 
 @jit

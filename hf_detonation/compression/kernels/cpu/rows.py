@@ -172,13 +172,6 @@ def step_by_sign(builder: Any, weight: Any, direction: Any, shrink: Any, lr: Any
     return builder.fsub(builder.fmul(shrink, weight), step)
 
 
-@primitive(types.void(FLOATS, FLOATS, types.float32))
-def add_multiple(builder: Any, target: Any, source: Any, factor: Any) -> None:
-    """Of 64 entries."""
-    old, new = (emit_load(builder, pointer, _START, MASK_BITS) for pointer in (target, source))
-    emit_store(builder, target, _START, emit_fma(builder, emit_splat(builder, factor, MASK_BITS), new, old))
-
-
 @primitive(types.void(FLOATS, FLOATS, types.int64, types.int64))
 def column_maxima(builder: Any, maxima: Any, values: Any, stride: Any, rows: Any) -> None:
     """The largest magnitude in each of 64 columns, over one row or more. A loop, so that they stay in registers."""
