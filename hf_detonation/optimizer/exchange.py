@@ -104,7 +104,7 @@ class Exchange:
             for bucket in replicator.plan({n: params[n].tensor.shape for n in shapes[replicator] if n >= 0}, 1 << 30)
             for part in bucket.parts
         ]
-        self._whole_bytes = sum(part.nbytes for part in wholes), sum(stages.as_merged(part).nbytes for part in wholes)
+        self._whole_bytes = stages.bytes_of(wholes)
         self._staged = self._stage_buckets(topology.replica)
 
     @property
@@ -183,7 +183,8 @@ class Exchange:
         return replicator.merge is not None and not self._is_summed(replicator)
 
     def _stage_buckets(self, replica: Channel) -> dict[int, StagedBucket]:
-        if not self.in_stages(self.link.size):
+        """In an open run the gateway does that, whenever the members are many enough."""
+        if self.link.whole_nodes or not self.in_stages(self.link.size):
             return {}
         second_link, staged = self._staging.second_link(), {}
         for index in self._merged:

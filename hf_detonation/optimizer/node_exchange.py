@@ -22,7 +22,7 @@ from ..compression.buckets import Bucket, Piece, Whole, fill
 from ..compression.kernels.contract import Kernel, Shard, Shards
 from ..compression.splice import Runs, Splice
 from ..compression.tiling import Shape, rows_of
-from ..distributed.channel import Channel, Transfer, rows_per_part
+from ..distributed.channel import Transfer, rows_per_part
 from ..distributed.gateway import Route
 from ..distributed.gateway_channels import Link
 from ..distributed.staged_rounds import is_merged
@@ -33,7 +33,7 @@ from ..replicators.top_k import TopK
 from .exchange import Exchange
 from .node_staging import TOLD_BYTES, NodeStages
 from .screening import Screening
-from .staging import StagedBucket, Staging
+from .staging import Staging
 from .trained_params import TrainedParam
 
 # A message is never cut inside a cell, so this bounds the dense ones.
@@ -207,9 +207,6 @@ class NodeExchange(Exchange):
 
     def _is_summed(self, replicator: BucketReplicator) -> bool:
         return replicator.summed and replicator.silent
-
-    def _stage_buckets(self, replica: Channel) -> dict[int, StagedBucket]:
-        return {}  # the gateway does that, whenever the members are many enough
 
     def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
         message, merged, link = self._messages[index], self._merged_messages.get(index), self.link

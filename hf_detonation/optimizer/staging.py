@@ -21,7 +21,7 @@ from ..compression import inspection, wire
 from ..compression.buckets import Bucket
 from ..compression.kernels import host_kernel
 from ..compression.kernels.contract import Kernel
-from ..compression.stages import Merger, Ranges, Seats, as_merged, runs_in
+from ..compression.stages import Merger, Ranges, Seats, bytes_of, runs_in
 from ..compression.stages.ranges import apart
 from ..distributed.agreement import text_checksum
 from ..distributed.channel import Channel, Transfer
@@ -76,7 +76,7 @@ class StagedBucket:
     def __init__(
         self, bucket: Bucket[Any], notes_bytes: int, link: Channel, second_link: Channel, merger: Merger
     ) -> None:
-        self._merged_bytes = wire.payload_bytes(sum(as_merged(part).nbytes for part in bucket.parts)) + notes_bytes
+        self._merged_bytes = wire.payload_bytes(bytes_of(bucket.parts)[1]) + notes_bytes
         self._link, self._second_link, self.merger = link, second_link, merger
         runs = runs_in(run for part in bucket.parts for run in inspection.runs_of(part))
         self._ranges = Ranges.of(runs, notes_bytes, Seats.full(link.size))

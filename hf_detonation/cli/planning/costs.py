@@ -137,10 +137,7 @@ def _exchange_of(shapes: Sequence[Shape], fragment: range, settings: Mapping[str
 @lru_cache(maxsize=8)
 def _record_bytes(replicator: BucketReplicator, shapes: tuple[Shape, ...]) -> list[tuple[int, int]]:
     """For each bucket: as it is sent, and merged in stages."""
-    return [
-        (sum(part.nbytes for part in bucket.parts), sum(stages.as_merged(part).nbytes for part in bucket.parts))
-        for bucket in replicator.plan(dict(enumerate(shapes)), 1 << 18)
-    ]
+    return [stages.bytes_of(bucket.parts) for bucket in replicator.plan(dict(enumerate(shapes)), 1 << 18)]
 
 
 def _sizes(model: Model, settings: Mapping[str, Any], cluster: Cluster, exchanges: Sequence[_Exchange]) -> list[int]:

@@ -8,9 +8,9 @@ The owners' results together make the **merged payload**, which every replica ap
 the same whoever owns what. All of this works on bytes in host memory, on every kind of device.
 """
 
-from .kinds import Kind, as_merged, runs_in, stages_pay
+from .kinds import Kind, as_merged, bytes_of, runs_in, stages_pay
 from .merging import Merger
 from .owners import Seats
 from .ranges import Ranges
 
-__all__ = ["Kind", "Merger", "Ranges", "Seats", "as_merged", "runs_in", "stages_pay"]
+__all__ = ["Kind", "Merger", "Ranges", "Seats", "as_merged", "bytes_of", "runs_in", "stages_pay"]

@@ -55,6 +55,11 @@ def as_merged(part: Any) -> Any:
     return part._replace(block=block._replace(keep=Kind(block.height * block.width, *block[2:]).merged.keep))
 
 
+def bytes_of(parts: Sequence[Any]) -> tuple[int, int]:
+    """Of their records: as a replica sends them, and merged."""
+    return sum(part.nbytes for part in parts), sum(as_merged(part).nbytes for part in parts)
+
+
 def bytes_in_stages(payload_bytes: int, merged_bytes: int, replicas: int) -> int:
     """What a replica sends: all of its payload but its own range, and that range merged to each of the others."""
     return (payload_bytes + merged_bytes) * (replicas - 1) // replicas
