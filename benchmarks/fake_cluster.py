@@ -77,7 +77,8 @@ def join(nodes, per_node, gpu):
 
     def pairwise(group, outgoing, incoming):
         """In a stage, what another replica sends has a length of its own, and marks every row."""
-        count("link", sum(map(len, outgoing[1:])))
+        place = "link" if max(dist.get_process_group_ranks(group)) >= per_node else "hosts"
+        count(place, sum(each.nbytes for each in outgoing[1:]))
         for rank, part in enumerate(incoming):
             if not rank or (outgoing[0] is outgoing[-1] and threading.current_thread() is threading.main_thread()):
                 part.copy_(outgoing[0])

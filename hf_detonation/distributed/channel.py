@@ -16,11 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .pairwise import Pairwise
-from .waiting import waiting_for
+from .waiting import THIS_NODE, waiting_for
 
 DIRECT_BYTES = 1 << 27
 RELAY_BYTES = 1 << 24
 _LEAST_BUSY_BYTES = 1 << 16
+# A node gathers a few numbers ahead of each layer, and waits at once. Among so few, gloo's own threads only add time.
+_FEW_MEMBERS = 4
 _MOST_JSON_BYTES = 1 << 28
 _MOST_RELAYED_BYTES = 1 << 32
 _Done = TypeVar("_Done")
@@ -85,7 +87,10 @@ class Channel:
             return Transfer.arrived(payload[None])
         host = on_host(payload)
         received = torch.empty((self.size, len(host)), dtype=host.dtype, device="cpu", pin_memory=host.is_pinned())
-        if goes_direct(host.nbytes, self.size):
+        work: Work
+        if self.peers == THIS_NODE and self.size <= _FEW_MEMBERS and len(host):
+            work = Pairwise(self.group, [host] * self.size, received.unbind())
+        elif goes_direct(host.nbytes, self.size):
             work = dist.all_to_all_single(received, host.repeat(self.size, 1), group=self.group, async_op=True)
         else:
             work = dist.all_gather(list(received), host, group=self.group, async_op=True)
@@ -110,7 +115,7 @@ class Channel:
 
     def start_exchange_of(self, payload: Tensor) -> Transfer:
         """As `start_gather`, for bytes on the host that may be many enough to keep the link busy."""
-        if len(payload) < _LEAST_BUSY_BYTES or not goes_direct(len(payload), self.size):
+        if not goes_in_pairs(len(payload), self.size):
             return self.start_gather(payload)
         transfer = self.start_all_to_all([payload] * self.size, [len(payload)] * self.size)
         return replace(transfer, result=transfer.result.view(self.size, -1))
@@ -225,6 +230,11 @@ def _within(size: int, most: int) -> int:
     if not 0 <= size <= most:
         raise RuntimeError(f"A process has announced a message of {size} bytes, and at most {most} are taken.")
     return size
+
+
+def goes_in_pairs(payload_bytes: int, members: int) -> bool:
+    """Of `start_exchange_of`. A small payload leaves so soon that no request waits behind it."""
+    return members > 1 and payload_bytes >= _LEAST_BUSY_BYTES
 
 
 def goes_direct(payload_bytes: int, members: int) -> bool:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from .commit import Round
+from .pairwise import posted
 from .roster import Member, Roster
 from .staged_rounds import Merged, StagedRounds, Stages, is_merged
 from .waiting import THIS_NODE, WAITS, NoAnswer
@@ -158,11 +159,11 @@ class Lane:
         self._latest, self.started = Arrival(ends.outside), self.started + 1
         message = _Message(route, own, roster.own.id, None, self._latest, {})
         if ends.process:
-            message.inside = {0: (own, _posted(ends.inside.send, own, 0, self._tag))} if len(own) else {}
+            message.inside = {0: (own, posted(ends.inside.send, own, 0, self._tag))} if len(own) else {}
             self._to_receive.put(message)
             return self._latest
         buffers = {process: _buffer(size) for process, size in enumerate(route.handed_in) if process and size}
-        message.inside = {at: (each, _posted(ends.inside.recv, each, at, self._tag)) for at, each in buffers.items()}
+        message.inside = {at: (each, posted(ends.inside.recv, each, at, self._tag)) for at, each in buffers.items()}
         if not roster.following:
             self._key = roster.epoch, self._key[1] * (self._key[0] == roster.epoch) + 1
             ids, paced = [each.id for each in route.members], self._paced and roster.paced
@@ -218,13 +219,13 @@ class Lane:
 
     def _take_from_gateway(self, message: _Message) -> Result:
         inside, text = self.connections.inside, _buffer(_NOTICE_BYTES)
-        for work in (*(work for _, work in message.inside.values()), _posted(inside.recv, text, 0, self._tag)):
+        for work in (*(work for _, work in message.inside.values()), posted(inside.recv, text, 0, self._tag)):
             self._wait_inside(work)
         notice = json.loads(text.numpy().tobytes().partition(b"\0")[0])
         if "error" in notice:
             raise NoAnswer(notice["error"])
         if len(data := _buffer(notice["bytes"])):
-            self._wait_inside(_posted(inside.recv, data, 0, self._tag))
+            self._wait_inside(posted(inside.recv, data, 0, self._tag))
         return Result(data, *notice["result"])
 
     def _hand_out(self, message: _Message) -> Result:
@@ -253,7 +254,7 @@ class Lane:
     def _tell(self, process: int, notice: Mapping[str, Any], data: Tensor | None = None) -> list[Any]:
         text = torch.frombuffer(bytearray(json.dumps(notice).encode() + b"\0"), dtype=torch.uint8)
         parts = [text] if data is None or not len(data) else [text, data]
-        return [_posted(self.connections.inside.send, part, process, self._tag) for part in parts]
+        return [posted(self.connections.inside.send, part, process, self._tag) for part in parts]
 
     def _take_from_nodes(self, message: _Message) -> tuple[dict[str, Tensor], bool]:
         """The messages that count, and whether this node was no member."""
@@ -284,22 +285,6 @@ class Lane:
             work.wait(timedelta(seconds=self.timeout_seconds) + _SPARE)
         except RuntimeError as error:
             raise NoAnswer(f"No answer from {THIS_NODE}. The cause: {error}") from error
-
-
-class _Failed:
-    def __init__(self, error: RuntimeError) -> None:
-        self._error = error
-
-    def wait(self, timeout: timedelta) -> None:
-        raise self._error
-
-
-def _posted(operation: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -> Any:
-    """On a closed connection gloo fails at once. The error is wanted where the message is waited for."""
-    try:
-        return operation([tensor], peer, tag)
-    except RuntimeError as error:
-        return _Failed(error)
 
 
 def _buffer(size: int) -> Tensor:

@@ -7,6 +7,7 @@ member to arrive queues its requests behind its own data, and the others wait fo
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
@@ -22,13 +23,15 @@ class Pairwise:
         """Both have a tensor on the host for each member."""
         own, size = group.rank(), group.size()
         incoming[own].copy_(outgoing[own])
-        self._works: list[Any] = []
+        self._works = [
+            posted(operation, tensors[peer], peer, _TAG)
+            for operation, tensors, direction in ((group.recv, incoming, -1), (group.send, outgoing, 1))
+            for peer in ((own + direction * gap) % size for gap in range(1, size))
+        ]
+        self._works.sort(key=lambda work: not isinstance(work, _Failed))
         self._error: RuntimeError | None = None
         self._lock = threading.Lock()
         self._watcher: threading.Thread | None = None
-        for operation, tensors, direction in ((group.recv, incoming, -1), (group.send, outgoing, 1)):
-            for peer in ((own + direction * gap) % size for gap in range(1, size)):
-                self._post(operation, tensors[peer], peer)
 
     def is_completed(self) -> bool:
         """gloo tells that of a single message only to one who waits for it."""
@@ -49,13 +52,22 @@ class Pairwise:
         if self._error is not None:
             raise self._error
 
-    def _post(self, operation: Callable[..., Any], tensor: Tensor, peer: int) -> None:
-        """On a closed connection gloo fails at once. The error is wanted where the messages are waited for."""
-        try:
-            self._works.append(operation([tensor], peer, _TAG))
-        except RuntimeError as error:
-            self._error = self._error or error
-
     def _watch(self) -> None:
         with suppress(RuntimeError):
             self.wait()
+
+
+class _Failed:
+    def __init__(self, error: RuntimeError) -> None:
+        self._error = error
+
+    def wait(self, *timeout: timedelta) -> None:
+        raise self._error
+
+
+def posted(operation: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -> Any:
+    """On a closed connection gloo fails at once. The error is wanted where the message is waited for."""
+    try:
+        return operation([tensor], peer, tag)
+    except RuntimeError as error:
+        return _Failed(error)

@@ -15,6 +15,7 @@ from transformers import Trainer
 
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
 from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.distributed import channel
 from hf_detonation.distributed.channel import Transfer
 
 
@@ -83,7 +84,7 @@ def record_a_step():
     weight.grad = torch.randn(4096, 2048, generator=torch.Generator().manual_seed(rank()))
     optimizer = FlexDeMo([weight], lr=1e-3)
     optimizer.step()
-    for owner, name in ((CpuKernel, "encode_blocks"), (dist, "all_gather"), (Transfer, "wait")):
+    for owner, name in ((CpuKernel, "encode_blocks"), (channel, "Pairwise"), (Transfer, "wait")):
         stock = getattr(owner, name)
         setattr(owner, name, lambda *a, stock=stock, name=name, **k: events.append(name) or stock(*a, **k))
     optimizer.step()
@@ -92,7 +93,7 @@ def record_a_step():
 
 def test_a_bucket_travels_while_the_next_is_compressed():
     events, everyone = zip(*run(record_a_step, nodes=2), strict=True)
-    assert events[0] == ["encode_blocks", "all_gather", "encode_blocks", "all_gather", "wait"]
+    assert events[0] == ["encode_blocks", "Pairwise", "encode_blocks", "Pairwise", "wait"]
     assert_trained({"weight": torch.zeros(4096, 2048)}, everyone)
 
 

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from ...compression import wire
-from ...distributed.channel import gather_bytes, goes_direct, sum_bytes
+from ...distributed.channel import gather_bytes, goes_direct, goes_in_pairs, sum_bytes
 
 _SEGMENT_BYTES = 1 << 20  # gloo's all-reduce moves pieces of this size, two at a time
 _PACKET_BYTES, _HEADER_BYTES, _NOTICE_BYTES = 1448, 66, 48
@@ -40,7 +40,7 @@ def summed(nbytes: int, nodes: int) -> Traffic:
 
 
 def gathered(nbytes: int, nodes: int) -> Traffic:
-    direct = goes_direct(nbytes, nodes)
+    direct = goes_in_pairs(nbytes, nodes) or goes_direct(nbytes, nodes)
     return Traffic(gather_bytes(nbytes, nodes), (nodes - 1) * (1 if direct else 2), 1 if direct else nodes - 1)
 
 
