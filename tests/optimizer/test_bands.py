@@ -104,7 +104,7 @@ def load_first_format():
     optimizer.load_state_dict(saved)
     optimizer._plan()
     for parameter in model.parameters():
-        state = whole_tensors(parameter, optimizer.state[parameter], 64)
+        (state,) = whole_tensors([parameter], [optimizer.state[parameter]], 64)
         assert state["marks"].all()
         found.append(state["momentum"].float())
     torch.testing.assert_close(found, list(before.values()), rtol=0, atol=2e-6)  # entries below 5, in fp32

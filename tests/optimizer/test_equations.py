@@ -10,7 +10,7 @@ from resuming import whole_tensors
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
-from training import use_kernel, whole
+from training import use_kernel, wholes
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import buckets
@@ -64,20 +64,24 @@ def record_case(settings, kernel, mesh, device):
     optimizer = FlexDeMo(model, **RATES, **settings, value_bits=32)
     torch.manual_seed(1 + rank() // mesh.size())
 
-    def snapshot(parameter):
-        tensors = whole_tensors(parameter, optimizer.state.get(parameter, {}), settings.get("chunk"))
-        return {name: value.numpy() for name, value in (tensors | {"weight": whole(parameter)}).items()}
+    def snapshot():
+        parameters = list(model.parameters())
+        states = whole_tensors(parameters, [optimizer.state.get(p, {}) for p in parameters], settings.get("chunk"))
+        both = zip(states, wholes(parameters), strict=True)
+        return [{name: value.numpy() for name, value in (state | {"weight": own}).items()} for state, own in both]
 
-    steps = []
+    steps, after = [], snapshot()
     for _ in range(3):
-        for parameter in model.parameters():
-            gradient = torch.randn(parameter.shape).to(device)
+        before = []
+        for parameter, state in zip(model.parameters(), after, strict=True):
+            gradient = torch.randn(parameter.shape)
+            before.append(state | {"gradient": gradient.numpy().copy()})
+            gradient = gradient.to(device)
             if mesh.size() > 1:
                 gradient = distribute_tensor(gradient, mesh, parameter.placements, src_data_rank=None)
             parameter.grad = gradient
-        before = [snapshot(p) | {"gradient": whole(p.grad).numpy()} for p in model.parameters()]
         optimizer.step()
-        steps.append(list(zip(before, map(snapshot, model.parameters()), strict=True)))
+        steps.append(list(zip(before, after := snapshot(), strict=True)))
     assert optimizer._schedule.kernel.name == kernel and len(optimizer._schedule.exchanges[0].buckets) > 1
     return steps
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
-from training import assert_identical, assert_trained, batch, language_model, use_kernel, weights, whole
+from training import assert_identical, assert_trained, batch, language_model, use_kernel, weights, wholes
 
 from hf_detonation import DetonationPlugin, FlexDeMo, Replicator
 
@@ -87,10 +87,10 @@ def train(settings, mesh, weight_decay):
             )
         if step in (0, STOP):
             optimizer.finish()
-            history.append({name: whole(parameter) for name, parameter in model[0].items()})
+            history.append(dict(zip(model[0], wholes(model[0].values()), strict=True)))
         optimizer.step()
     optimizer.finish()
-    return [*history, {name: whole(parameter) for name, parameter in model[0].items()}]
+    return [*history, dict(zip(model[0], wholes(model[0].values()), strict=True))]
 
 
 def train_all(kernel, shard_size):

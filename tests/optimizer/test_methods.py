@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
-from training import use_kernel, whole
+from training import use_kernel, wholes
 
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import buckets
@@ -44,12 +44,12 @@ def record_run(settings, mesh, faults=True):
             parameter.grad = distribute_tensor(own.to(mesh.device_type), mesh, parameter.placements, src_data_rank=None)
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step()
-        history.append([whole(parameter).numpy() for parameter in model.parameters()])
+        history.append([each.numpy() for each in wholes(model.parameters())])
     optimizer.param_groups[0]["lr"] = 0.0  # where a scheduler ends
     optimizer.finish()
     if faults and settings.get("replicator") != "none":
         assert optimizer.metrics()["dropped_gradients"] == 1
-    return [*history, [whole(parameter).numpy() for parameter in model.parameters()]]
+    return [*history, [each.numpy() for each in wholes(model.parameters())]]
 
 
 def record_cases(kernel, shard_size, device):

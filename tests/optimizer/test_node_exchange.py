@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from training import use_kernel, whole
+from training import use_kernel, wholes
 
 from hf_detonation import FlexDeMo, Replicator
 from hf_detonation.compression import buckets
@@ -100,7 +100,7 @@ def record_cases(names, is_open, kernels=("cpu",) * 3):
                 take_step(model, optimizer, step)
             optimizer.finish()
         said = " ".join(str(each.message) for each in caught)
-        results[name] = [whole(parameter) for parameter in model.parameters()], optimizer.metrics(), said
+        results[name] = wholes(model.parameters()), optimizer.metrics(), said
     return results
 
 
@@ -161,7 +161,7 @@ def drift_on(wrong_node):
         if (step, node()) == (2, wrong_node) and len(shard := local(model.p5)):
             shard[-1, -1] += 1
         take_step(model, optimizer, step)
-    return [whole(parameter) for parameter in model.parameters()], optimizer.metrics()["drift_repairs"]
+    return wholes(model.parameters()), optimizer.metrics()["drift_repairs"]
 
 
 def test_a_node_that_has_drifted_is_outvoted_and_repaired():

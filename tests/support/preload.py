@@ -19,7 +19,7 @@ MODULES = (
     *("hf_detonation.trainer", "hf_detonation.data", "datasets", "evaluate", "peft", "pytest", "scipy.fft"),
     *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
     *("torch.distributed.checkpoint", "torch.utils.serialization"),
-    *("hf_detonation.membership.contacts", "hf_detonation.plugin.open_world"),
+    *("hf_detonation.membership.contacts", "hf_detonation.plugin.open_world", "training"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
@@ -43,6 +43,11 @@ def remember_missing_packages():
     imports._is_package_available = cache(imports._is_package_available)
 
 
+def read_conversions():
+    """transformers compiles thousands of patterns when a process first saves or loads a model."""
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
+
 def prepare(step, *args):
     """A step that fails must fail only the tests that need it."""
     try:
@@ -57,6 +62,7 @@ with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # bitsandbytes wo
     for name in () if torch.cuda.device_count() else WITHOUT_A_GPU:
         prepare(import_module, name)
 prepare(load_kernels)
+prepare(read_conversions)
 prepare(remember_missing_packages)
 gc.freeze()  # or a worker's collections would walk, and so copy, all of this
 gc.callbacks.clear()  # sitecustomize.py's would hide a test's own objects from the collector

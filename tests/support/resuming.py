@@ -97,21 +97,28 @@ def whole_state(model, optimizer, chunk=64, dct=True):
     found["own weights"] = weights(model)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for number, state in sorted(optimizer.state_dict()["state"].items()):
-        for kind, tensor in whole_tensors(parameters[number], state, chunk, dct).items():
-            found.setdefault(kind, {})[names[id(parameters[number])]] = tensor
+    states = dict(sorted(optimizer.state_dict()["state"].items()))
+    parameters = [parameters[number] for number in states]
+    for parameter, own in zip(parameters, whole_tensors(parameters, states.values(), chunk, dct), strict=True):
+        for kind, tensor in own.items():
+            found.setdefault(kind, {})[names[id(parameter)]] = tensor
     return found
 
 
-def whole_tensors(parameter, state, chunk, dct=True):
-    """Of one parameter's state. Every kind but the momentum is cut along its first axis."""
-    mesh, found = getattr(parameter, "device_mesh", None), {}
-    for kind in sorted(kind for kind, value in state.items() if torch.is_tensor(value)):
-        parts = [state[kind].cpu().clone()] * (mesh.size() if mesh else 1)
-        if mesh:
-            dist.all_gather_object(parts, parts[0], mesh.get_group())
-        if kind == "momentum":
-            found[kind] = torch.tensor(whole_momentum([part.numpy() for part in parts], parameter.shape, chunk, dct))
-        else:
-            found[kind] = torch.cat(parts) if mesh else parts[0]
+def whole_tensors(parameters, states, chunk, dct=True):
+    """Of each parameter's state. Every kind but the momentum is cut along its first axis."""
+    own = [{kind: state[kind].cpu() for kind in sorted(state) if torch.is_tensor(state[kind])} for state in states]
+    everyone, found = [own], []
+    if mesh := next((each.device_mesh for each in parameters if hasattr(each, "device_mesh")), None):
+        everyone *= mesh.size()
+        dist.all_gather_object(everyone, own, mesh.get_group())
+    for place, parameter in enumerate(parameters):
+        found.append({})
+        for kind, mine in own[place].items():
+            parts = [each[place][kind] for each in everyone] if hasattr(parameter, "device_mesh") else [mine]
+            if kind == "momentum":
+                momentum = whole_momentum([part.numpy() for part in parts], parameter.shape, chunk, dct)
+                found[-1][kind] = torch.tensor(momentum)
+            else:
+                found[-1][kind] = torch.cat(parts) if len(parts) > 1 else mine.clone()
     return found

@@ -1,16 +1,20 @@
 """Small real models, real English, and what every run must show."""
 
+import math
+from collections import defaultdict
 from functools import cache
 from pydoc_data.topics import topics
 
 import torch
-from torch.distributed.tensor import DTensor
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
 from hf_detonation.compression.kernels.portable import TorchKernel
 from hf_detonation.optimizer import flexdemo
 
 ENGLISH = "\n".join(topics[name] for name in sorted(topics))
+_BYTES = bytearray(" ".join(ENGLISH.split()), "ascii", "ignore")
 # Sizes that no chunk and no shard size divides.
 SIZES = {"vocab_size": 131, "hidden_size": 68, "num_hidden_layers": 2, "num_attention_heads": 2}
 FAMILIES = {
@@ -29,7 +33,7 @@ def language_model(family="llama", seed=0, **changes):
 
 @cache
 def _tokens():
-    return torch.frombuffer(bytearray(" ".join(ENGLISH.split()), "ascii", "ignore"), dtype=torch.uint8).long()
+    return torch.frombuffer(_BYTES, dtype=torch.uint8).long()
 
 
 def rows(count, start=0, length=32):
@@ -58,14 +62,34 @@ def arguments(**changes):
 
 def weights(model):
     """Whole copies of the trainable parameters, as this replica has them."""
-    return {name: whole(parameter) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(trained, wholes(trained.values()), strict=True))
 
 
 def whole(tensor):
-    tensor = tensor.detach()
-    if isinstance(tensor, DTensor):
-        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
-    return tensor.to("cpu", copy=True)
+    return wholes([tensor])[0]
+
+
+@torch.no_grad()
+def wholes(tensors):
+    """Copies on the host. Rows on a CPU travel together: a `full_tensor` for each would be much of a test's time."""
+    found, by_mesh = list(tensors), defaultdict(dict)
+    for place, tensor in enumerate(found):
+        if not isinstance(tensor, DTensor):
+            found[place] = tensor.detach().to("cpu", copy=True)
+        elif tensor.device_mesh.device_type == "cpu" and tensor.placements == (Shard(0),):
+            by_mesh[tensor.device_mesh, tensor.dtype][place] = tensor
+        else:
+            found[place] = tensor.detach().to(tensor.device_mesh.device_type).full_tensor().to("cpu", copy=True)
+    for (mesh, dtype), sharded in by_mesh.items():
+        sizes = [-(-len(each) // mesh.size()) * math.prod(each.shape[1:]) for each in sharded.values()]
+        own, everyone = torch.zeros(sum(sizes), dtype=dtype), torch.empty(mesh.size(), sum(sizes), dtype=dtype)
+        for part, shard in zip(own.split(sizes), map(DTensor.to_local, sharded.values()), strict=True):
+            part[: shard.numel()] = shard.flatten()
+        dist.all_gather(list(everyone), own, mesh.get_group())
+        for (place, tensor), parts in zip(sharded.items(), everyone.split(sizes, 1), strict=True):
+            found[place] = parts.flatten()[: tensor.numel()].view(tensor.shape).clone()
+    return found
 
 
 def assert_identical(everyone):

@@ -100,7 +100,7 @@ def _serve(pipe, environment):
         faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
         os.chdir(path.parent)
         before = None if last else (dict(os.environ), _definitions())
-        torch.save(result := attempt(function, *args), path)
+        torch.save(result := attempt(function, *args), path, pickle_protocol=5)  # the default is slow on arrays
         sys.stdout.flush()
         if last or isinstance(result, Failure):  # leaving breaks the collectives in which the others wait
             return
