@@ -14,7 +14,6 @@ from ..distributed.parameters import FILLED_IN
 from . import gradient_hooks
 from .patching import changed, replace_method
 from .torch_internals import outside_inference_mode
-from .versions import TESTED
 
 Places = Sequence[tuple[nn.Module, str]]
 
@@ -35,8 +34,15 @@ class Root:
         return self.state._post_forward(module, (), output)
 
     def abandon(self) -> None:
-        """After an exception in a pass."""
+        """After an exception in a pass. torch 2.16 would also drop what earlier passes have accumulated."""
+        groups = [state._fsdp_param_group for state in self.state._state_ctx.all_states]
+        params = [param for group in filter(None, groups) for param in group.fsdp_params]
+        held = [each for param in params for each in (param.sharded_param, getattr(param, "_unsharded_param", None))]
+        gradients = [(each, each.grad) for each in held if each is not None]
         self.state._reset_iter_state()
+        for parameter, gradient in gradients:
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
 
 
 def has_own_parameters(module: Any) -> bool:
@@ -50,7 +56,6 @@ class Block:
     def __init__(self, module: Any, before_gather: Callable[[], object], before_reduce: Callable[[], object]) -> None:
         self.state = module._get_fsdp_state()
         self.group = group = self.state._fsdp_param_group
-        _check_gradient_types(group)
         self.before_gather, self.before_reduce = before_gather, before_reduce
         self.showing_shards = False
         replace_method(group, "unshard", self.unshard)
@@ -125,12 +130,10 @@ class Block:
 
     def add(self, whole: nn.Parameter, places: Places) -> None:
         """Shard one more parameter, and put the shard in its `places`."""
-        group = self.group
+        group, policy = self.group, self.state._mp_policy
         meshes = group.mesh_info, group.post_forward_mesh_info
-        param = FSDPParam(
-            whole, _module_info(places), *meshes, group.device, None, group.mp_policy, group.offload_policy
-        )
-        param.init_dtype_attrs(group.mp_policy)
+        param = FSDPParam(whole, _module_info(places), *meshes, group.device, None, policy, group.offload_policy)
+        param.init_dtype_attrs(policy)
         group.fsdp_params.append(param)
 
     def set_precision(self, policy: MixedPrecisionPolicy) -> None:
@@ -172,28 +175,19 @@ class Block:
         """
         group, gathered = self.group, self.ever_gathered()
         for param in filter(_is_trained, gathered):
-            if param._unsharded_param.grad is None:
-                param._unsharded_param.grad = torch.zeros_like(param._unsharded_param)
+            if (whole := param._unsharded_param).grad is None:
+                whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
                 FILLED_IN[param.sharded_param] = True
             # FSDP settles these once, and finds none in a block that is frozen at that time.
             group._orig_dtype, group._reduce_dtype = param.orig_dtype, param.reduce_dtype
         with changed(group, "fsdp_params", gathered):
+            if hasattr(group, "_init_reduce_scatter_param_order"):  # torch 2.16 keeps places in that list
+                group._init_reduce_scatter_param_order()
             type(group).post_backward(group)
 
 
-def _check_gradient_types(group: Any) -> None:
-    """`Block.reduce` hands FSDP gradients and types. Where FSDP keeps those elsewhere, it would ignore ours or fail."""
-    has_ours = hasattr(group, "_orig_dtype") and hasattr(group, "_reduce_dtype")
-    has_ours = has_ours and all(hasattr(param, "unsharded_accumulated_grad") for param in group.fsdp_params)
-    if not has_ours or hasattr(FSDPParam, "unsharded_grad_dtype"):
-        raise ValueError(
-            f"hf_detonation cannot shard a model with torch {torch.__version__}, whose FSDP treats the types of "
-            f"gradients in a new way. Run `pip install 'torch=={TESTED['torch'][1]}.*'` on every node."
-        )
-
-
 def _is_trained(param: Any) -> bool:
-    pending = param._unsharded_param.grad is not None or param.unsharded_accumulated_grad is not None
+    pending = param._unsharded_param.grad is not None or getattr(param, "unsharded_accumulated_grad", None) is not None
     return pending or param.sharded_param.requires_grad
 
 

@@ -4,10 +4,12 @@ import ast
 import inspect
 import re
 from importlib import import_module
+from importlib.metadata import version
 
 import pytest
 import transformers
 from accelerate import Accelerator
+from packaging.version import Version
 from processes import ROOT, run
 from torch.distributed import ProcessGroupGloo
 from torch.utils.data import DataLoader
@@ -29,6 +31,7 @@ def attributes(section=""):
 
 
 TRAINER, ACCELERATOR = "transformers:Trainer", "accelerate:Accelerator"
+LATER = Version(version("torch")).release >= (2, 16)
 MODEL, FSDP = "transformers:PreTrainedModel", "torch.distributed.fsdp._fully_shard"
 DPO, GRPO = "trl:DPOTrainer", "trl:GRPOTrainer"
 GLOO_OPTIONS = "_devices", "_threads", "_timeout"
@@ -172,7 +175,7 @@ PINS = {
     "_fully_shard._fsdp_common": (f"{FSDP}._fsdp_common:TrainingState", "IDLE = ", "PRE_BACKWARD = "),
     "_fully_shard._fsdp_param": (
         f"{FSDP}._fsdp_param_group:FSDPParamGroup.__init__",
-        "FSDPParam(param, module_info, mesh_info, post_forward_mesh_info, device, shard_placement_fn, mp_policy,",
+        "FSDPParam(param, module_info, mesh_info, post_forward_mesh_info, device, shard_placement_fn, mp_policy",
     ),
     **{
         f"FSDPState.{name}": (f"{FSDP}._fsdp_state:FSDPState", f"def {name}(self")
@@ -189,9 +192,15 @@ PINS = {
         "if self._all_gather_result is not None:",
     ),
     **{
-        f"FSDPParamGroup.{name}": (f"{FSDP}._fsdp_param_group:FSDPParamGroup.post_backward", f"self.{name}")
-        for name in ("_training_state", "_orig_dtype", "_reduce_dtype")
+        f"FSDPParamGroup.{name}": (f"{FSDP}._fsdp_param_group:FSDPParamGroup.post_backward", on_2_16 if LATER else text)
+        for name, text, on_2_16 in (
+            ("_training_state", "self._training_state", "self._training_state"),
+            ("_orig_dtype", "self._orig_dtype", "= self._get_reduce_dtype("),
+            ("_reduce_dtype", "self._reduce_dtype", "= self._get_reduce_dtype("),
+            ("_init_reduce_scatter_param_order", "in self.fsdp_params:", "self._take_unsharded_grads_to_reduce()"),
+        )
     },
+    "FSDPState._state_ctx": (f"{FSDP}._fsdp_state:FSDPState._reset_iter_state", "in self._state_ctx.all_states"),
     "FSDPParam._module_info": (f"{FSDP}._fsdp_param:FSDPParam._setattr_on_modules", "self._module_info.module"),
     "FSDPParam._setattr_on_modules": (f"{FSDP}._fsdp_param:FSDPParam.to_sharded", "self._setattr_on_modules("),
     "FSDPParam._post_load_hook_handle": (f"{FSDP}._fsdp_param:FSDPParam.__init__", "self._post_load_hook_handle = "),

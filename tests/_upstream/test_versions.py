@@ -20,7 +20,7 @@ def build_plugins(library, version):
         warnings.simplefilter("always")
         DetonationPlugin(), DetonationPlugin()
     module.__version__ = before
-    return [str(each.message) for each in caught if "is tested with" in str(each.message)]
+    return [str(each.message) for each in caught if f"is tested with {library}" in str(each.message)]
 
 
 @pytest.mark.parametrize(("library", "version"), [("transformers", "6.0.0.dev0"), ("accelerate", "1.2.0")])

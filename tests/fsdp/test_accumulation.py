@@ -2,12 +2,12 @@
 
 from functools import partial
 
+import pytest
 import torch
 from accelerate import Accelerator
-from processes import assert_all_refuse, attempt, rank, run
+from processes import rank, run
 from resuming import OnEvents
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from training import arguments, batch, language_model, rows, whole
 
 from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer
@@ -18,8 +18,9 @@ def whole_gradient_entries(model):
         module._get_fsdp_state()._fsdp_param_group for module in model.modules() if isinstance(module, FSDPModule)
     ]
     params = [param for group in groups for param in group.fsdp_params]
-    held = [each for param in params for each in (param._unsharded_param.grad, param.unsharded_accumulated_grad)]
-    return sum(each.numel() for each in held if each is not None)
+    held = [param._unsharded_param.grad for param in params]
+    held += [getattr(param, "unsharded_accumulated_grad", None) for param in params]
+    return sum(each.numel() for each in set(held) - {None})
 
 
 def flat_gradient(model):
@@ -68,10 +69,23 @@ def test_whole_gradients_are_kept_only_by_choice_and_the_sum_is_the_same():
             assert (gradient - expected).norm() <= 1e-6 * expected.norm()  # another order of summation
 
 
-def shard_with_a_later_torch():
-    FSDPParam.unsharded_grad_dtype = None
-    return attempt(Accelerator(fsdp_plugin=DetonationPlugin()).prepare, language_model())
+def accumulate_around_a_failed_pass(sync_each_batch, fails):
+    plugin = DetonationPlugin(sync_each_batch=sync_each_batch)
+    accelerator = Accelerator(fsdp_plugin=plugin, gradient_accumulation_steps=2, mixed_precision="bf16")
+    model = accelerator.prepare(language_model())
+    for part in range(2):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch(1, 2 * part + rank())).loss)
+        if fails and not part:
+            with pytest.raises(IndexError):
+                model(input_ids=torch.tensor([[10**6]]))
+    return flat_gradient(model)
 
 
-def test_a_torch_with_other_types_of_gradients_is_refused():
-    assert_all_refuse(run(shard_with_a_later_torch, per_node=2, may_fail=True), "types of gradients", "pip install")
+def accumulate_with_and_without_a_failure():
+    return [[accumulate_around_a_failed_pass(each, fails) for fails in (False, True)] for each in (True, False)]
+
+
+def test_a_pass_that_fails_keeps_what_has_accumulated():
+    for own in run(accumulate_with_and_without_a_failure, per_node=2):
+        assert all(plain.any() and torch.equal(plain, failed) for plain, failed in own)
