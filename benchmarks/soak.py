@@ -23,6 +23,8 @@ from soak_nodes import SAVE_STEPS, SHARDS, STEPS, TIMEOUT_SECONDS, Hang, Nodes
 METHODS = [
     "--method adaptive_demo",
     "--method adaptive_demo --delay 1",
+    "--method adaptive_demo --merge_in_stages true",
+    "--method adaptive_demo --merge_in_stages true --delay 1",
     "--method muon_demo --sync_every 3",
     "--method demo",
     "--method demo --update muon --value_bits 2 --delay 1",
