@@ -12,6 +12,8 @@ DEFAULT_TIMEOUT_SECONDS = 1800.0
 MAX_CHUNK = 256
 VALUE_BITS = (32, 16, 8, 4, 2, 1)
 MERGES = ("all", "senders", "agreement")
+MOST_REPLICAS_WITH_DELAY = 8
+"""Without local steps. Its loss grows with the replicas, and on 32 it was far above AdamW's."""
 
 # Under the papers' outer momentum of 0.9, a user's AdamW rate overshoots.
 _DILOCO = {"replicator": "full", "sync_every": 30, "outer_lr": 0.6, "outer_momentum": 0.7}
@@ -26,7 +28,7 @@ METHODS: dict[str, Settings] = {
     "diloco": _DILOCO,
     "streaming_diloco": _DILOCO | {"value_bits": 4, "fragments": 4, "delay": 1},
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
-    "muon_demo": _MUON_DEMO | _AGREEMENT,
+    "muon_demo": _MUON_DEMO | _AGREEMENT | {"look_ahead": True},
 }
 # Copies of the names, which stand for a method that nobody chose. They are known by identity, so they stay plain
 # strings for logs and YAML, and keep that meaning through `dataclasses.replace` and `asdict`.
@@ -101,6 +103,8 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
         for name, most in (("fragments", sync_every), ("delay", sync_every - 1)):
             if name not in chosen and name in preset:
                 wanted[name] = min(preset[name], most)
+        if wanted["delay"] and "look_ahead" in wanted:  # the other methods' checkpoints do not name it
+            defaults["look_ahead"] = False
     else:
         if "adamw" in update and "grad_scaling" not in chosen:
             wanted["grad_scaling"] = False
@@ -198,7 +202,7 @@ def _why_not(name: str, replicator: Any, update: str) -> str:
     if name == "grad_scaling":
         return "to local steps, where AdamW or Muon scales each step; leave it out."
     if name == "look_ahead":
-        return "here; it needs a delay, no local steps, and update='sgd' or 'sign'."
+        return "here; it needs a delay, and either local steps or update='sgd' or 'sign'."
     if replicator == "full" and name in USERS_REPLICATOR_SETTINGS:
         return "to replicator='full', which leaves only rounding errors in the momentum, below 32 bits; leave it out."
     kind, choice, table = (

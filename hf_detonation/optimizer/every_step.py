@@ -1,6 +1,7 @@
 """The schedule with an exchange in every step."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..compression.kernels.contract import Shard
 from ..compression.update_rules import Rates, Rule
+from ..config.settings import MOST_REPLICAS_WITH_DELAY
 from ..distributed.parameters import local
 from . import guesses
 from .progress import Pending
@@ -16,7 +18,10 @@ from .schedule import Schedule
 from .trained_params import TrainedParam
 from .updater import Gradients
 
-_FARTHEST = 2.0
+_TOO_MANY_FOR_DELAY = (
+    f"Among more than {MOST_REPLICAS_WITH_DELAY} replicas, delay without local steps can cost much loss: a test run on "
+    "32 ended 18% above AdamW. Leave delay out, or let `hf-detonation plan` choose settings that hide the link."
+)
 
 
 class EveryStep(Schedule):
@@ -40,13 +45,15 @@ class EveryStep(Schedule):
         if not self.delay:
             self._apply(pending)
             return
+        if self.link.size > MOST_REPLICAS_WITH_DELAY:
+            warnings.warn(_TOO_MANY_FOR_DELAY, stacklevel=1)
         self._put_off(pending)
         for number in self._ahead:
             self.params[number].keep_anchor()
         self._apply_due()
         if self._ahead:
             self._guessed_at = [
-                lr * self._reach(p) / self._guess_weight(p)
+                lr * (1.0 if p.rule.signed else self._reach(p)) / self._guess_weight(p)
                 for p, lr in zip(self.params, self.progress.lrs, strict=True)
             ]
             self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self._guessed_at)
@@ -76,33 +83,18 @@ class EveryStep(Schedule):
 
     def _guess(self, targets: Mapping[int, Tensor], lrs: list[float]) -> None:
         """Where the exchanges in flight would take the anchors if all replicas sent alike. A collective of the node."""
-        exchange, shards = self.exchanges[0], {}
+        shards = {}
         for number, (param, lr) in enumerate(zip(self.params, lrs, strict=True)):
             weight = targets.get(number, local(param.tensor)).contiguous()
             shards[number] = Shard(weight, None, None, (), Rule(), Rates(0.0, 1.0))
             if number in targets:
                 weight.copy_(param.state["anchor"])
                 shards[number].rule, shards[number].rates = param.rule, Rates(lr * param.gain, 1.0)
-        exchange.marks.show(shards)
         for pending in self.progress.pending:
-            with exchange.bands.updating(shards, self.kernel) as segments:
-                if pending.sending is not None:
-                    exchange.apply_own(pending.sending, segments)
-                else:
-                    self._descend(
-                        exchange, segments, {n: p.state[pending.own_name] for n, p in exchange.params.items()}
-                    )
+            self._follow_own(pending, shards)
         for number, target in targets.items():
             if shards[number].weight is not target:
                 target.copy_(shards[number].weight)
-
-    def _reach(self, param: TrainedParam) -> float:
-        """Under `agreement`, what the replicas have in common counts for more in the merged step than in one payload.
-
-        The guess has to lead as far, or that part oscillates. But it also multiplies this replica's own noise.
-        """
-        applies = param.settings.get("merge_rule") == "agreement" and not param.rule.signed
-        return min(max(self.link.size / 2, 1.0), _FARTHEST) if applies else 1.0
 
     def _guess_weight(self, param: TrainedParam) -> float:
         """What this replica's payloads are larger by than those of the average one. Under `sign`, nothing shows it."""

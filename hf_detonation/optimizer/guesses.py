@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config.settings import takes_local_steps
 from ..distributed.channel import Channel
 from ..distributed.parameters import local
 from .trained_params import TrainedParam
@@ -38,6 +39,7 @@ def edited(params: Sequence[TrainedParam], replica: Channel) -> list[bool]:
 def keep_edits_since_loading(params: Sequence[TrainedParam], replica: Channel) -> None:
     """A loaded guess cannot be made again, so a changed tensor becomes its anchor whole. A collective of the node."""
     params = [param for param in params if param.looks_ahead and "anchor" in param.state]
+    params = [param for param in params if not takes_local_steps(param.settings)]  # an edit is then part of the round
     for param, flag in zip(params, edited(params, replica) if params else (), strict=True):
         if flag and not torch.equal(param.state["anchor"], local(param.tensor)):
             warn_of_edits()

@@ -1,9 +1,10 @@
 """The schedule with rounds of local steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..compression.kernels.contract import Shard
 from ..compression.update_rules import Rates, Rule
@@ -67,9 +68,25 @@ class LocalSteps(Schedule):
         progress.unsent[fragment] = False
         return self._send(fragment, shards, present, {n: self.params[n].state.get("own_marks") for n in shards})
 
+    def _put_off(self, pending: Pending) -> None:
+        """A replica that looks ahead goes on from where its own payload would take the anchor."""
+        super()._put_off(pending)
+        ahead = self._looking_ahead(pending)
+        offsets = {number: torch.zeros_like(param.state["anchor"]) for number, param in ahead.items()}
+        self._add_guess(offsets, pending, 1)
+        for number, param in ahead.items():
+            local(param.tensor).copy_(offsets[number].add_(param.state["anchor"]))
+
     def _apply(self, pending: Pending) -> None:
-        """Move the anchor, and go there; only halfway, if steps were taken while the exchange travelled."""
-        anchors = self._anchors(pending.fragment)
+        """Move the anchor, and go there.
+
+        Of the steps that were taken while the exchange travelled, a replica that looks ahead keeps all. Any other goes
+        only halfway. That would oscillate if the anchor moved several times as far as the replicas' mean.
+        """
+        anchors, has_stepped = self._anchors(pending.fragment), self.progress.unsent[pending.fragment]
+        ahead = self._looking_ahead(pending) if has_stepped else {}
+        since = {number: (local(p.tensor) - p.state["anchor"]).contiguous() for number, p in ahead.items()}
+        self._add_guess(since, pending, -1)
         self._receive(pending, anchors)
         for number, shard in anchors.items():
             shrink, self.progress.shrinks[number] = self.progress.shrinks[number], 1.0
@@ -78,10 +95,25 @@ class LocalSteps(Schedule):
         self._repair_if_drifted(pending.fragment)
         for number, shard in anchors.items():
             weight = local(self.params[number].tensor)
-            if self.progress.unsent[pending.fragment]:
+            if number in since:
+                weight.copy_(since[number].add_(shard.weight))
+            elif has_stepped:
                 weight.lerp_(shard.weight, 0.5)
             else:
                 weight.copy_(shard.weight)
+
+    def _looking_ahead(self, pending: Pending) -> dict[int, TrainedParam]:
+        return {number: param for number, param in self.exchanges[pending.fragment].params.items() if param.looks_ahead}
+
+    def _add_guess(self, offsets: Mapping[int, Tensor], pending: Pending, times: int) -> None:
+        """The outer step that this replica's payload alone would give. A collective of the node."""
+        if not offsets:
+            return
+        shards = {}
+        for number, param in self.exchanges[pending.fragment].params.items():
+            lr = times * param.settings["outer_lr"] * self._reach(param) / self.weights.planned * (number in offsets)
+            shards[number] = Shard(offsets.get(number, param.state["anchor"]), None, None, (), Rule(), Rates(lr, 1.0))
+        self._follow_own(pending, shards)
 
     def _anchors(self, fragment: int) -> dict[int, Shard]:
         """The shards for the outer step."""

@@ -25,6 +25,8 @@ from .terms import Terms
 from .trained_params import TrainedParam
 from .updater import Gradients, Updater
 
+_FARTHEST = 2.0
+
 
 class Schedule(ABC):
     def __init__(
@@ -132,7 +134,8 @@ class Schedule(ABC):
 
         pending.idle, marked = exchange.read_notes(sending)
         yield from directions(pending.state_name, merge)
-        if exchange.looks_ahead and pending.due > self.progress.step + 1:
+        # Local steps take their guess back on arrival. Without them, the next guess starts from that exchange's result.
+        if exchange.looks_ahead and (self.sync_every > 1 or pending.due > self.progress.step + 1):
             yield from directions(pending.own_name, lambda segments: exchange.apply_own(sending, segments))
         for number, param in exchange.params.items():
             if "marks" in param.state:
@@ -182,6 +185,24 @@ class Schedule(ABC):
                 )
         self.progress.dropped.record(pending.report.dropped, pending.steps)
         self._drifted |= pending.report.drifted
+
+    def _reach(self, param: TrainedParam) -> float:
+        """Under `agreement`, what the replicas have in common counts for more in the merged step than in one payload.
+
+        The guess has to lead as far, or that part oscillates. But it also multiplies this replica's own noise.
+        """
+        applies = param.settings.get("merge_rule") == "agreement"
+        return min(max(self.link.size / 2, 1.0), _FARTHEST) if applies else 1.0
+
+    def _follow_own(self, pending: Pending, shards: Shards) -> None:
+        """Update `shards` along this replica's own payload. A collective of the node."""
+        exchange = self.exchanges[pending.fragment]
+        exchange.marks.show(shards)
+        with exchange.bands.updating(shards, self.kernel) as segments:
+            if pending.sending is not None:
+                exchange.apply_own(pending.sending, segments)
+            else:
+                self._descend(exchange, segments, {n: p.state[pending.own_name] for n, p in exchange.params.items()})
 
     def _loaded_news(self, pending: Pending) -> News:
         marked = {}

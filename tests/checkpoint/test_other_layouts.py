@@ -11,6 +11,7 @@ METHODS = {
     "adaptive_demo": {"delay": 2},
     "demo": {"update": "adamw", "delay": 1},
     "local steps": {"method": "diloco", "sync_every": 3},
+    "local steps, looking ahead": {"method": "muon_demo", "update": "adamw", "sync_every": 4, "delay": 2},
 }
 
 
@@ -52,6 +53,7 @@ PRIVATE = {
     "adaptive_demo": {"momentum", "scales", "own weights", "own_pending_7"},
     "demo": {"momentum"},
     "local steps": {"own weights", "own_marks", "exp_avg", "exp_avg_sq"},
+    "local steps, looking ahead": {"own weights", "own_marks", "exp_avg", "exp_avg_sq", "momentum", "own_pending_6"},
 }
 
 

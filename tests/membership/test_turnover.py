@@ -77,6 +77,7 @@ METHODS = [
     "random with local steps",
     "streaming_diloco",
     "sparseloco, delayed",
+    "muon_demo, looking ahead",
     "muon_demo",
 ]
 

@@ -1,11 +1,13 @@
 """While a replica looks ahead, what a script does to its model and its optimizer is not lost."""
 
 import copy
+import warnings
 from dataclasses import asdict
 
 import pytest
 import resuming
 import torch
+import torch.distributed as dist
 from processes import run
 from torch import nn
 from training import assert_identical
@@ -123,3 +125,30 @@ def test_the_fields_of_an_empty_config_do_not_ask_for_another_method():
     train(*first, range(2))
     model, optimizer = resumed(*first, **{k: v for k, v in asdict(DetonationConfig(delay=0)).items() if v is not None})
     assert optimizer.state_dict()["owner"]["method"] == "demo" and optimizer.state[model[0].weight]["step"] == 2
+
+
+def descend_a_bowl(**settings):
+    """Every replica's gradient is the weight plus much noise of its own. Gives its size, and the run's warnings."""
+    torch.manual_seed(dist.get_rank())
+    weight = nn.Parameter(torch.ones(32, 32))
+    optimizer = FlexDeMo([weight], lr=0.05, **settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(40):
+            weight.grad = weight.detach() + torch.randn(32, 32)
+            optimizer.step()
+    optimizer.finish()
+    return weight.square().mean().sqrt().item(), [str(each.message) for each in caught]
+
+
+def descend_each_way():
+    dist.init_process_group("gloo")
+    local = {"method": "muon_demo", "update": "sgd", "sync_every": 2, "topk": 4096, "value_bits": 32}
+    ways = {"delay": 1}, local, local | {"delay": 1}, local | {"delay": 1, "look_ahead": False}
+    return [descend_a_bowl(merge_in_stages=False, **each) for each in ways]
+
+
+def test_among_many_replicas_a_delay_needs_local_steps_that_look_ahead():
+    (_, (said,)), (undelayed, _), (ahead, silence), (halfway, _) = run(descend_each_way, nodes=9)[0]
+    assert "hf-detonation plan" in said and not silence
+    assert undelayed < 0.3 and ahead < 1.2 * undelayed and halfway > 1.2 * ahead

@@ -7,6 +7,7 @@ SHAPES = [(131, 67), (200,), (2, 70), (70, 3, 5, 5), (3,), (67, 58)]
 HIDDEN = [True, False, True, True, False, False]
 ADAM = {"betas": (0.8, 0.9), "eps": 0.05}
 PUBLISHED = {"topk": 32, "value_bits": 32, "momentum_decay": 0.999}
+STREAMING = {"sync_every": 2, "fragments": 2, "delay": 1}
 CASES = {
     "adaptive_demo": {},
     "adaptive_demo, looking two steps ahead": {"delay": 2, "chunk": 24, "topk": 10, "value_bits": 16, **ADAM},
@@ -32,6 +33,8 @@ CASES = {
     "streaming_diloco": {"method": "streaming_diloco", "sync_every": 4, "fragments": 2, "delay": 2, **ADAM},
     "sparseloco": {"method": "sparseloco", "sync_every": 3, **ADAM},
     "muon_demo": {"method": "muon_demo", "sync_every": 3, "value_bits": 32, **ADAM},
+    "muon_demo, looking ahead": {"method": "muon_demo", "value_bits": 32, "outer_lr": 0.8, **STREAMING, **ADAM},
+    "streaming_diloco, looking ahead": {"method": "streaming_diloco", "look_ahead": True, **STREAMING, **ADAM},
     "sparseloco, delayed": {"method": "sparseloco", "sync_every": 3, "delay": 1, **ADAM},
 }
 IN_STAGES = (

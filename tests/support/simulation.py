@@ -163,7 +163,7 @@ class Simulation:
 
     def visible(self):
         """Each replica's weights as its model holds them."""
-        if not self.settings.get("look_ahead"):
+        if self.local or not self.settings.get("look_ahead"):
             return self.weights
         step = np.sign if self.settings["update"] == "sign" else np.copy
         # No row is marked before the first exchange is applied. Exact values without positions need no marks.
@@ -172,8 +172,7 @@ class Simulation:
         for directions in ahead if self.settings["update"] == "sign" else ():
             self.unsure_signs |= (np.abs(directions) < 10 * CLOSE * np.abs(directions).max()).any(axis=0)
         lr = self.lr * gain(self.settings, self.anchor)
-        if self.settings.get("merge_rule") == "agreement" and self.settings["update"] == "sgd":
-            lr *= np.clip(len(self.weights) / 2, 1, 2)
+        lr *= self._reach() if self.settings["update"] == "sgd" else 1
         return [w - lr * sum(step(each[1 + r]) for each in ahead) for r, w in enumerate(self.weights)]
 
     def finish(self):
@@ -183,9 +182,16 @@ class Simulation:
             self._close_round()
             self._apply()
 
+    def _reach(self):
+        return np.clip(len(self.weights) / 2, 1, 2) if self.settings.get("merge_rule") == "agreement" else 1
+
     def _close_round(self):
         self.unsent = False
         self._send([self.anchor - weight for weight in self.weights])
+        if self.settings.get("look_ahead"):  # no row is marked before the first exchange is applied
+            lr = self.settings["outer_lr"] * self._reach() * (self.exchange_index > 1)
+            self.guesses = [self.anchor - lr * own for own in self.pending[-1][1][1:]]
+            self.weights = list(self.guesses)
 
     def _send(self, gradients):
         gradients = np.array(gradients, dtype=np.float64)
@@ -225,4 +231,7 @@ class Simulation:
         self.anchor = self.anchor - self.settings["outer_lr"] * (
             u + self.settings["outer_momentum"] * self.outer_velocity
         )
+        if self.unsent and self.settings.get("look_ahead"):
+            self.weights = [self.anchor + own - guess for own, guess in zip(self.weights, self.guesses, strict=True)]
+            return
         self.weights = [(weight + self.anchor) / 2 if self.unsent else self.anchor.copy() for weight in self.weights]

@@ -24,6 +24,7 @@ METHODS = {
     },
     "diloco with muon": {"method": "diloco", "sync_every": 3, "update": "muon"},
     "streaming_diloco": {"method": "streaming_diloco", "sync_every": 4, "delay": 2},
+    "muon_demo, looking ahead": {"method": "muon_demo", "sync_every": 4, "fragments": 4, "delay": 2},
     "sparseloco, delayed": {"method": "sparseloco", "sync_every": 4, "delay": 2},
 }
 

@@ -9,11 +9,11 @@ import torch
 
 from ...compression import determinism
 from ...compression.kernels import choose_kernel
-from ...config.settings import resolve
+from ...config.settings import MOST_REPLICAS_WITH_DELAY, resolve
 from ...distributed.channel import Channel
 from . import gpus
 from .costs import Cluster, Cost, cost_of
-from .losses import CANDIDATES, MOST_NODES_WITH_DELAY, NOISE, Candidate, Loss, candidate_for, rate_factor
+from .losses import CANDIDATES, NOISE, Candidate, Loss, candidate_for, rate_factor
 from .shapes import describe_model
 from .timing import Work, measure_work
 
@@ -112,7 +112,7 @@ class Advice:
 
     def _notes(self) -> Iterator[str]:
         yield f"Loss is over AdamW's, in short runs of small models ({self._task}) on so many nodes; ? is not measured."
-        if self._arguments.nodes > MOST_NODES_WITH_DELAY:
+        if self._arguments.nodes > MOST_REPLICAS_WITH_DELAY:
             yield "Without local steps, delay costs more loss with every node: a run on 32 ended 18% above AdamW."
         yield "Rate is over AdamW's learning rate."
         yield "Bytes are what a node sends. Disk is one checkpoint on one node, and a save needs room for one more."

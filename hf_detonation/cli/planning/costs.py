@@ -172,7 +172,8 @@ def _sizes(model: Model, settings: Mapping[str, Any], cluster: Cluster, exchange
     marks = sum(marked_rows(shape)[0] for shape in model.shapes) / cluster.shard_size * (1 + local)
     memory = 4 * (entries * (shared + private + passing) + compressing + marks) + buffers
     errors = ("chunk" in settings) * exchanges[0].in_stages / nodes
-    pending = bool(delay) / len(exchanges) if local else delay + max(delay - 1, 0) * settings.get("look_ahead", False)
+    in_flight = math.ceil(delay * len(exchanges) / settings["sync_every"]) / len(exchanges)
+    pending = in_flight + (in_flight if local else max(delay - 1, 0)) * settings.get("look_ahead", False)
     weights = 4 * sum(map(math.prod, model.shapes))
     return [
         int(memory),

@@ -4,13 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...config.settings import describe, resolve, takes_local_steps
+from ...config.settings import MOST_REPLICAS_WITH_DELAY, describe, resolve, takes_local_steps
 
 TASKS = ("pretraining", "finetuning", "lora")
 # Losses this close may differ by chance, and then the simpler settings win.
 NOISE = 0.01
-MOST_NODES_WITH_DELAY = 8
-"""Without local steps. Its loss grows with the replicas, and on 32 it was far above AdamW's."""
 
 
 class Loss(NamedTuple):
@@ -28,7 +26,7 @@ class Candidate(NamedTuple):
     def loss(self, task: str, nodes: int) -> Loss | None:
         """The one that was measured on the nearest number of replicas."""
         resolved, two = resolve(self.settings), self.on_two[TASKS.index(task)]
-        if resolved["delay"] and not takes_local_steps(resolved) and nodes > MOST_NODES_WITH_DELAY:
+        if resolved["delay"] and not takes_local_steps(resolved) and nodes > MOST_REPLICAS_WITH_DELAY:
             return None
         known = [*(self.on_more if task == "pretraining" else ()), *([] if two is None else [Loss(two, 2)])]
         return min(known, key=lambda each: abs(math.log2(each.replicas / nodes)), default=None)

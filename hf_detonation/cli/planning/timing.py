@@ -56,7 +56,9 @@ def measure_work(given: Mapping[str, Any], nodes: int, kernel: Kernel, device: t
         _time_bucket(replicator, kernel, b, outer, nodes) for b in replicator.plan({0: shape}, kernel.piece_entries)
     ]
     *exchange, alone = map(sum, zip(*timed, strict=True))
-    if settings.get("look_ahead"):  # a copy of the anchor, and an update for each exchange in flight
+    if settings.get("look_ahead") and local:  # a guess, and taking it back
+        other += 2 * alone / settings["sync_every"]
+    elif settings.get("look_ahead"):  # a copy of the anchor, and an update for each exchange in flight
         other += _time(lambda: weight.copy_(moments[0]), device) + settings["delay"] * alone
     muon = None
     if settings["update"] == "muon":
