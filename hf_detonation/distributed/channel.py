@@ -88,7 +88,7 @@ class Channel:
         host = on_host(payload)
         received = torch.empty((self.size, len(host)), dtype=host.dtype, device="cpu", pin_memory=host.is_pinned())
         work: Work
-        if self.peers == THIS_NODE and self.size <= _FEW_MEMBERS and len(host):
+        if self.peers.startswith(THIS_NODE) and self.size <= _FEW_MEMBERS and len(host):
             work = Pairwise(self.group, [host] * self.size, received.unbind())
         elif goes_direct(host.nbytes, self.size):
             work = dist.all_to_all_single(received, host.repeat(self.size, 1), group=self.group, async_op=True)

@@ -5,15 +5,27 @@ member to arrive queues its requests behind its own data, and the others wait fo
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 _TAG = 1
 _GLANCE_SECONDS = 0.05
+# A group's later messages would wait for ever behind one that was freed on its way, as when a script loads a state.
+_UNFINISHED: WeakKeyDictionary[Any, deque["Pairwise"]] = WeakKeyDictionary()
+_TIMEOUTS: WeakKeyDictionary[Any, timedelta] = WeakKeyDictionary()
+_LOCK = threading.Lock()
+
+
+def set_timeout(group: Any, seconds: float) -> None:
+    """gloo changes it for collectives alone: a single message would keep the one that the group was made with."""
+    _TIMEOUTS[group] = timedelta(seconds=seconds)
+    group.set_timeout(_TIMEOUTS[group])
 
 
 class Pairwise:
@@ -32,6 +44,10 @@ class Pairwise:
         self._error: RuntimeError | None = None
         self._lock = threading.Lock()
         self._watcher: threading.Thread | None = None
+        self._timeout = [_TIMEOUTS[group]] if group in _TIMEOUTS else []
+        with _LOCK:
+            self._unfinished = _UNFINISHED.setdefault(group, deque())
+            self._unfinished.append(self)
 
     def is_completed(self) -> bool:
         """gloo tells that of a single message only to one who waits for it."""
@@ -45,10 +61,13 @@ class Pairwise:
         with self._lock:
             while self._works and self._error is None:
                 try:
-                    self._works[0].wait()
+                    self._works[0].wait(*self._timeout)
                     del self._works[0]
                 except RuntimeError as error:
                     self._error = error
+        with _LOCK:  # messages keep their order, so the earlier ones have ended too
+            while self in self._unfinished:
+                self._unfinished.popleft()
         if self._error is not None:
             raise self._error
 

@@ -19,10 +19,11 @@ import torch
 from .._upstream import torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
+from ..distributed.waiting import THIS_NODE
 
 LAST = 1 << 40
 _ALL = -1
-_PEERS = "the other processes of this node, which must run the model too, since each holds only a shard of it"
+_PEERS = f"{THIS_NODE}, which must run the model too, since each holds only a shard of it"
 
 
 class Stage(IntEnum):

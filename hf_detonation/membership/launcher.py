@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from ..config.validation import either
-from ..distributed import agreement
+from ..distributed import agreement, pairwise
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, OTHER_NODES, THIS_NODE, waiting_for
@@ -141,7 +141,7 @@ def own_group(groups: list[list[int]], timeout_seconds: float, backend: str, lan
     made, key = _MADE.setdefault(dist.group.WORLD, {}), (str(groups), backend, lane)
     if key not in made:
         made[key], _ = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=timeout_seconds), backend)
-    made[key].set_timeout(timedelta(seconds=timeout_seconds))
+    pairwise.set_timeout(made[key], timeout_seconds)
     return made[key]
 
 

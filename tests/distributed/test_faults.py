@@ -4,7 +4,6 @@ import os
 import signal
 import time
 import warnings
-from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from transformers import TrainingArguments
 from hf_detonation import DetonationConfig, FlexDeMo
 from hf_detonation.compression import wire
 from hf_detonation.data import parse_arguments
+from hf_detonation.distributed import pairwise
 from hf_detonation.distributed.parameters import local
 from hf_detonation.fsdp import full_state_dict
 from hf_detonation.optimizer import drift
@@ -187,7 +187,7 @@ def lose_a_peer(how):
 def shorten_timeouts():
     """Only now, as a loaded machine may take longer to start."""
     for group in dist.distributed_c10d._world.pg_map:
-        group.set_timeout(timedelta(seconds=4))
+        pairwise.set_timeout(group, 4)
 
 
 @pytest.mark.parametrize("how", ["never starts", "never reaches the trainer", "stalls", "dies"])
