@@ -53,7 +53,7 @@ class EveryStep(Schedule):
         self._apply_due()
         if self._ahead:
             self._guessed_at = [
-                lr * (1.0 if p.rule.signed else self._reach(p)) / self._guess_weight(p)
+                lr * (1.0 if p.rule.signed else self._reach(p, self.link.size)) / self._guess_weight(p)
                 for p, lr in zip(self.params, self.progress.lrs, strict=True)
             ]
             self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self._guessed_at)

@@ -71,7 +71,9 @@ class LocalSteps(Schedule):
     def _put_off(self, pending: Pending) -> None:
         """A replica that looks ahead goes on from where its own payload would take the anchor."""
         super()._put_off(pending)
-        ahead = self._looking_ahead(pending)
+        if not (ahead := self._looking_ahead(pending)):
+            return
+        pending.replicas, pending.weight = self.link.size, self.weights.planned
         offsets = {number: torch.zeros_like(param.state["anchor"]) for number, param in ahead.items()}
         self._add_guess(offsets, pending, 1)
         for number, param in ahead.items():
@@ -111,7 +113,8 @@ class LocalSteps(Schedule):
             return
         shards = {}
         for number, param in self.exchanges[pending.fragment].params.items():
-            lr = times * param.settings["outer_lr"] * self._reach(param) / self.weights.planned * (number in offsets)
+            reach = self._reach(param, pending.replicas) / pending.weight if number in offsets else 0.0
+            lr = times * reach * param.settings["outer_lr"]
             shards[number] = Shard(offsets.get(number, param.state["anchor"]), None, None, (), Rule(), Rates(lr, 1.0))
         self._follow_own(pending, shards)
 

@@ -21,6 +21,9 @@ class Pending:
     """`None` once loaded: each parameter's state then holds its direction, which fits any layout and any wire."""
     report: Report = Report(0, False)
     idle: list[int] = field(default_factory=list)
+    replicas: int = 1
+    weight: float = 1.0
+    """Of this replica's payload, among so many `replicas`. Local steps need both to take their guess back."""
 
     @property
     def state_name(self) -> str:
@@ -77,7 +80,7 @@ class Progress:
         state["turns"] = state.pop("exchange_counts")
         pending = [
             {"turn": each.exchange_index, "report": list(each.report), "idle": list(each.idle)}
-            | {name: getattr(each, name) for name in ("fragment", "due", "steps")}
+            | {name: getattr(each, name) for name in ("fragment", "due", "steps", "replicas", "weight")}
             for each in self.pending
         ]
         return state | {"dropped": asdict(self.dropped), "pending": pending}
@@ -96,6 +99,8 @@ class Progress:
                 None,
                 Report(*each["report"]),
                 each.get("idle", []),
+                each.get("replicas", 1),
+                each.get("weight", 1.0),
             )
             for each in state["pending"]
         ]

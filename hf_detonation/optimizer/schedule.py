@@ -186,13 +186,13 @@ class Schedule(ABC):
         self.progress.dropped.record(pending.report.dropped, pending.steps)
         self._drifted |= pending.report.drifted
 
-    def _reach(self, param: TrainedParam) -> float:
+    def _reach(self, param: TrainedParam, replicas: int) -> float:
         """Under `agreement`, what the replicas have in common counts for more in the merged step than in one payload.
 
         The guess has to lead as far, or that part oscillates. But it also multiplies this replica's own noise.
         """
         applies = param.settings.get("merge_rule") == "agreement"
-        return min(max(self.link.size / 2, 1.0), _FARTHEST) if applies else 1.0
+        return min(max(replicas / 2, 1.0), _FARTHEST) if applies else 1.0
 
     def _follow_own(self, pending: Pending, shards: Shards) -> None:
         """Update `shards` along this replica's own payload. A collective of the node."""

@@ -13,6 +13,7 @@ from torch import nn
 from training import assert_identical
 
 from hf_detonation import DetonationConfig, FlexDeMo
+from hf_detonation.optimizer.share import Share
 
 pytestmark = pytest.mark.quick
 
@@ -152,3 +153,24 @@ def test_among_many_replicas_a_delay_needs_local_steps_that_look_ahead():
     (_, (said,)), (undelayed, _), (ahead, silence), (halfway, _) = run(descend_each_way, nodes=9)[0]
     assert "hf-detonation plan" in said and not silence
     assert undelayed < 0.3 and ahead < 1.2 * undelayed and halfway > 1.2 * ahead
+
+
+def change_shares_amid_an_exchange():
+    """The last step has no gradient of its own, so it must end at the anchor."""
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    weight, distances = nn.Parameter(torch.ones(32, 32)), []
+    optimizer = FlexDeMo([weight], lr=0.01, method="muon_demo", update="sgd", sync_every=2, delay=1)
+    for step, share in enumerate([0.5, 0.5, 0.7, 0.7, 0.1]):
+        weight.grad = torch.randn(32, 32) * (step < 4)
+        optimizer._share = Share(1 - share if dist.get_rank() else share)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        optimizer.step()
+        distances.append((weight - optimizer.state[weight]["anchor"]).norm().item())
+    optimizer.finish()
+    return distances
+
+
+def test_local_steps_take_back_the_guess_that_they_made():
+    for *_, guess, left in run(change_shares_amid_an_exchange, nodes=2):
+        assert guess > 0.1 and left < 1e-4 * guess
