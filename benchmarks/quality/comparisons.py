@@ -23,6 +23,7 @@ class Comparison(NamedTuple):
 
 
 _SMALL, _TEXT = ("pretraining", "vocabulary", "finetuning", "lora", "vit"), ("pretraining", "vocabulary")
+_IN_FRAGMENTS = {"method": "muon_demo", "sync_every": 4, "fragments": 4, "delay": 1, "topk": 320}
 COMPARISONS = {
     "default": [
         *(Comparison("At AdamW's best rate", task, {}) for task in _SMALL),
@@ -47,6 +48,10 @@ COMPARISONS = {
         Comparison("4 replicas, delay=1, topk=96", "pretraining", {"delay": 1, "topk": 96}, 4),
         Comparison("8 replicas, delay=1", "pretraining", {"delay": 1}, 8),
         Comparison("32 replicas, delay=1, topk=80", "batch_32", {"delay": 1, "topk": 80}, 32),
+        *(
+            Comparison(f"{replicas} replicas, muon_demo in fragments", task, _IN_FRAGMENTS, replicas, factor=4)
+            for replicas, task in ((4, "pretraining"), (8, "pretraining"), (32, "batch_32"))
+        ),
         Comparison("32 replicas", "batch_32", {}, 32),
         Comparison("32 replicas, without stages", "batch_32", {"merge_in_stages": False}, 32),
         Comparison("8 replicas, without stages", "batch_256", {"merge_in_stages": False}, 8, seeds=1),

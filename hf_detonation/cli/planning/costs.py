@@ -93,7 +93,8 @@ def cost_of(model: Model, given: Mapping[str, Any], cluster: Cluster, work: Work
         waiting = (
             max(*trips, sum(trips) / (IN_FLIGHT if exchange.in_stages else _CONCURRENT)) * cluster.round_trip_seconds
         )
-        first = trips[0] * cluster.round_trip_seconds + owning / buckets
+        # Owners pass their ranges on at different times, so the link stays busy during the second stage's trip.
+        first = (trips[0] - exchange.in_stages) * cluster.round_trip_seconds + owning / buckets
         straggling = _STRAGGLING * sending * (cluster.nodes > 2)
         travelling = max(sending + max(first, straggling), waiting + sending / _CONCURRENT, owning)
         if delay and sync_every == 1:  # several exchanges may then be in flight, but they share the link

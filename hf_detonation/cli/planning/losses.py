@@ -40,6 +40,10 @@ CANDIDATES = [
     Candidate({"method": "adaptive_demo", "delay": 1, "topk": 96}, on_more=(Loss(1.014, 4),)),
     Candidate({"method": "adaptive_demo", "topk": 28}, (1.022, None, None)),
     Candidate({"method": "muon_demo"}, (0.913, 1.031, 1.105), (Loss(0.981, 8),)),
+    Candidate(
+        {"method": "muon_demo", "sync_every": 4, "fragments": 4, "delay": 1, "topk": 320},
+        on_more=(Loss(1.009, 32), Loss(0.921, 8), Loss(0.905, 4)),
+    ),
     # On eight replicas this was measured without stages.
     Candidate({"method": "sparseloco", "update": "muon"}, (0.894, 0.974, 1.008), (Loss(1.015, 8),)),
     Candidate({"method": "streaming_diloco"}, (1.074, 1.055, 1.037)),
@@ -59,7 +63,7 @@ def rate_factor(settings: Mapping[str, Any], task: str) -> float:
     """On the learning rate that suits AdamW."""
     resolved = resolve(settings)
     if resolved["update"] == "muon":
-        factors = (8, 4, 2) if resolved["method"] == "muon_demo" else (8, 2, 2)
+        factors = (4 if resolved["delay"] else 8, 4, 2) if resolved["method"] == "muon_demo" else (8, 2, 2)
     elif resolved["method"] == "sparseloco":
         factors = (4, 2, 2)
     elif resolved["update"] == "sign" and "rate" in resolved:
