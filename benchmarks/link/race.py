@@ -21,7 +21,7 @@ from hf_detonation import FlexDeMo
 
 from .contenders import DENSE_16, DILOCO, OURS, as_peer
 
-TASK, POINTS = TASKS["pretraining"], 24
+TASK, POINTS = TASKS["pretraining"], 72
 RATES = {
     DENSE_16: 1e-3,
     "adaptive_demo": 1e-3,
@@ -67,7 +67,7 @@ def train(pause, name, data_path, steps, seed, target, most_seconds):
         scheduler.step()
         model.zero_grad()
         seconds += (time.perf_counter() - began) * (number > 1)  # the first step connects
-        if number % (steps // POINTS) == 0 and (2 * number >= steps):
+        if number == steps or (number % (steps // POINTS) == 0 and 2 * number >= steps and target > -math.inf):
             loss, over = evaluate(model, data["test"])[0], torch.tensor(float(seconds > most_seconds))
             dist.all_reduce(over)
             if loss <= target or over:
