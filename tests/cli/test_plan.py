@@ -109,10 +109,16 @@ def test_a_gpus_name_gives_the_step_the_fit_and_the_rate(plan_8b):
     printed = plan_8b(flags)
     # 6 operations for each of 7.5B weights and 65,536 tokens, and 4% for attention, at 40% of 989 teraflops.
     assert float(re.search(r"take about (\S+) s", printed)[1]) == pytest.approx(7.77, abs=0.02)
-    assert "Choose    DetonationConfig(method='muon_demo'" in printed and "Rate      0.0024" in printed
+    assert "Choose    DetonationConfig(method='muon_demo', sync_every=4" in printed and "Rate      0.0012" in printed
     assert "It fits   without" in printed and re.search(r"muon_demo --sync_every 16 +\? +8x", printed)
     assert "does not fit" in plan_8b("--gpu 4090 --tokens_per_step 65536")
     assert "It fits   only with" in plan_8b("--gpu 4090 --tokens_per_step 65536 --lora_r 16 --sequence_length 1024")
+
+
+def test_many_nodes_get_local_steps_to_hide_the_link(plan_8b):
+    printed = plan_8b("--nodes 64 --shard_size 8 --gpu H100 --step_seconds 4")
+    assert "As flags  --method muon_demo --sync_every 4 --fragments 4 --delay 1 --topk 320" in printed
+    assert float(re.search(r"--topk 320 .*\(32\) +4x .* (\S+)x", printed)[1]) <= 1.1
 
 
 @pytest.mark.quick
