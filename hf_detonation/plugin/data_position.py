@@ -120,12 +120,18 @@ class EpochReader:
 
 def shuffler_of(loader: Any) -> torch.Generator | None:
     """The generator with which Accelerate gives all processes the same order, or else the one that a sampler keeps."""
-    found, sampler = getattr(loader, "synchronized_generator", None), loader
-    while found is None and sampler is not None:
-        sampler = next((each for name in _NESTED if (each := getattr(sampler, name, None)) is not None), None)
-        # Accelerate's seedable sampler seeds its generator anew in each epoch.
-        found = None if hasattr(sampler, "initial_seed") else getattr(sampler, "generator", None)
+    generators = getattr(loader, "synchronized_generator", None), *(each.generator for each in random_samplers(loader))
+    found = next((each for each in generators if each is not None), None)
     return found if isinstance(found, torch.Generator) else None
+
+
+def random_samplers(loader: Any) -> Iterator[Any]:
+    """Those that take a generator, from the outermost on. Accelerate's seedable one seeds its own in each epoch."""
+    sampler = loader
+    while sampler is not None:
+        sampler = next((each for name in _NESTED if (each := getattr(sampler, name, None)) is not None), None)
+        if hasattr(sampler, "generator") and not hasattr(sampler, "initial_seed"):
+            yield sampler
 
 
 def _workers_draw(loader: Any) -> bool:

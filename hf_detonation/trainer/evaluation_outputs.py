@@ -1,7 +1,7 @@
 """Sends an evaluation's logits and labels to where they are used, and counts their bytes."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -49,11 +49,23 @@ class EvaluationOutputs:
         own_bytes = sum(tensor.nbytes for tensor in torch_internals.tensors_in(outputs))
         if not self._to_first or self._trainer.args.eval_use_gather_object:
             self.bytes_sent += own_bytes * (world.size - 1) * link.size  # a ring, which leaves each node once
-            return original(outputs)
+            return self._gather_objects(outputs) if self._trainer.args.eval_use_gather_object else original(outputs)
         self.bytes_sent += own_bytes * (world.size - replica.size)
         # In place of the gather within, so that Accelerate still drops the rows that pad the last batch.
         with changed(self._trainer.accelerator, "gather", partial(recursively_apply, self._send_to_first)):
             return original(outputs)
+
+    def _gather_objects(self, outputs: Any) -> Any:
+        """Accelerate takes whatever it gets for a list of rows, and gives such a list."""
+        if isinstance(outputs, tuple):
+            return tuple(map(self._gather_objects, outputs))
+        if isinstance(outputs, Mapping):
+            return {name: self._gather_objects(each) for name, each in outputs.items()}
+        gather = partial(self._trainer.accelerator.gather_for_metrics, use_gather_object=True)
+        if not isinstance(outputs, Tensor):
+            return None if outputs is None else gather(outputs)
+        rows = [row.to(outputs.device) for row in gather(torch.atleast_1d(outputs).cpu())]
+        return torch.stack(rows) if len({row.shape for row in rows}) == 1 else rows
 
     def _send_to_first(self, tensor: Tensor) -> Tensor:
         """The other processes keep a row, so that Trainer's loop runs alike on all."""

@@ -93,9 +93,7 @@ class TrainingRun(TrainerCallback):
             self._batches = SplitBatches(trainer, loader, topology, rows, position)
         else:
             rows_per_batch = trainer_internals.batch_size(trainer) * trainer.accelerator.num_processes
-            self._batches = Batches(
-                loader, topology, rows_per_batch, position, trainer.args.gradient_accumulation_steps
-            )
+            self._batches = Batches(loader, topology, rows_per_batch, position, trainer.args)
         trainer._step_counts.splitting = bool(rows)
         return self._batches
 

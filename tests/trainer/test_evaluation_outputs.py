@@ -54,3 +54,28 @@ def test_rank_0_alone_gets_the_logits_and_all_get_its_metrics():
     assert all(metrics["eval_bytes_sent"] < 2000 and "more than the" not in said for metrics, _, said in shrunk)
     assert_all_refuse(failed[:1], "division by zero", kind="ZeroDivisionError")
     assert_all_refuse(failed[1:], "On rank 0", "division by zero")
+
+
+def predict_as_objects():
+    def with_objects(logits, labels):
+        return logits[:, :, 0], [{"first": row[: 1 + int(row[0]) % 3]} for row in labels]
+
+    args = arguments(per_device_eval_batch_size=2, eval_use_gather_object=True)
+    trainer = DetonationTrainer(language_model(), args)
+    plain = [trainer.predict(rows(ROWS)) for _ in range(2)]
+    trainer.preprocess_logits_for_metrics, args.eval_do_concat_batches = with_objects, False
+    return plain, trainer.predict(rows(ROWS)).predictions
+
+
+def test_outputs_that_are_gathered_as_objects_are_those_of_one_process():
+    inputs = batch(ROWS)
+    alone = language_model()(**inputs)
+    for plain, batches in run(predict_as_objects, nodes=3):
+        for each in plain:
+            np.testing.assert_array_equal(each.label_ids, inputs["labels"])
+            np.testing.assert_allclose(each.predictions, alone.logits.detach(), atol=1e-5)
+            assert each.metrics["test_loss"] == pytest.approx(alone.loss.item(), 1e-5)
+        logits, objects = zip(*batches, strict=True)
+        np.testing.assert_allclose(np.concatenate(logits), alone.logits[:, :, 0].detach(), atol=1e-5)
+        found = [row["first"].tolist() for own in objects for row in own]
+        assert found == [row[: 1 + int(row[0]) % 3].tolist() for row in inputs["labels"]]
