@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from .lanes import emit_aligned_frame, emit_fma, emit_prefetch
+from .lanes import LINE, emit_aligned_frame, emit_fma, emit_prefetch
 
 SIDE = 64
-_LINE = 16  # floats in a cache line
 
 
 class Step:
@@ -122,7 +121,7 @@ def emit_steps(builder: Any, loads: Sequence[Step], fetches: Sequence[tuple[Any,
     emit_aligned_frame(builder)
     steps = list(_in_order(loads))
     lines = sorted(
-        (at / count, number, at) for number, (_, count) in enumerate(fetches) for at in range(0, count, _LINE)
+        (at / count, number, at) for number, (_, count) in enumerate(fetches) for at in range(0, count, LINE)
     )
     for done, step in enumerate(steps):
         step.outputs = step.emit(builder, *(each.step.outputs[each.output] for each in step.inputs))

@@ -7,10 +7,8 @@ of a side, followed by its transpose, both with their rows padded with zeros to 
 import numpy as np
 
 from .butterfly import SIDE
-from .lanes import LANES, Pointer, fma, jit, load, prefetch, round_up, shifted, splat, store
-from .passes import WIDE, forward_columns, forward_eight_rows
-
-_LINE = 16  # floats in a cache line
+from .lanes import LANES, LINE, WIDE, Pointer, fma, jit, load, prefetch, round_up, shifted, splat, store
+from .passes import forward_columns, forward_eight_rows
 
 
 @jit
@@ -22,7 +20,7 @@ def tile_stride(width: int) -> int:
 def fetch_rows(start: Pointer, stride: int, rows: int, width: int) -> None:
     """Memory is read while the butterflies run; the processor cannot foresee a walk down 64 rows."""
     for row in range(rows):
-        for column in range(0, width, _LINE):
+        for column in range(0, width, LINE):
             prefetch(start, row * stride + column)
 
 

@@ -1,14 +1,15 @@
 """The DCT and its inverse for blocks of 64 x 64, which hold nearly all entries of a large model.
 
 A block's rows lie far apart, and no processor foresees a walk down them. So the blocks go by fours, and while one is
-transformed, a quarter of the rows of the next four is prefetched. `ahead` is the start of that quarter.
+transformed, a quarter of the rows of the next four is prefetched. `ahead` is the start of that quarter. The next
+block's momentum is prefetched by `selection.py`, so that the memory is not idle then.
 """
 
 from typing import Any
 
 from .butterfly import SIDE
-from .lanes import LANES, Pointer, jit, shifted
-from .passes import RUN, RUNS, WIDE, forward_from_slabs, forward_to_slab, inverse_columns, inverse_from_slab
+from .lanes import LANES, WIDE, Pointer, jit, shifted
+from .passes import RUN, RUNS, forward_from_slabs, forward_to_slab, inverse_columns, inverse_from_slab
 from .rows import copy_eight_rows, sum_of
 from .scaling import scale
 
@@ -31,13 +32,12 @@ def take_in(
         copy_eight_rows(shifted(tile, row * SIDE), shifted(source, row * stride), stride, shifted(sizes, row))
     if shard.scales:
         scale(tile, SIDE, SIDE, SIDE, scales, shard, sizes)
-    following = shifted(momentum, SIDE * SIDE)
     for row in range(0, SIDE, WIDE):
-        forward_to_slab(shifted(tile, row * SIDE), ahead, stride, following)
-        ahead, following = shifted(ahead, RUNS * stride), shifted(following, RUNS * RUN)
+        forward_to_slab(shifted(tile, row * SIDE), ahead, stride)
+        ahead = shifted(ahead, RUNS * stride)
     for column in range(0, SIDE, WIDE):
-        forward_from_slabs(shifted(momentum, column), shifted(tile, column * WIDE), decay, ahead, stride, following)
-        ahead, following = shifted(ahead, RUNS * stride), shifted(following, RUNS * RUN)
+        forward_from_slabs(shifted(momentum, column), shifted(tile, column * WIDE), decay, ahead, stride)
+        ahead = shifted(ahead, RUNS * stride)
 
 
 @jit

@@ -8,11 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 LANES = 8
+# Lanes do not mix, so this changes no bit. Without AVX-512, 16 of them would only overflow the registers.
+WIDE = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else LANES
+LINE = 16  # floats in a cache line
 MASK_BITS = 64
 MAGNITUDE_BITS = 0x7FFFFFFF
 
@@ -23,6 +27,7 @@ jit = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wr
 
 I32 = ir.IntType(32)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
+LINE_OF_ZEROS = ir.Constant(ir.VectorType(ir.FloatType(), LINE), None)
 FLOATS, INTS = types.CPointer(types.float32), types.CPointer(types.int32)
 
 
@@ -184,7 +189,7 @@ def emit_prefetch(builder: Any, pointer: Any, index: Any) -> None:
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(2), I32(1)])  # for reading, into L2, data
+    builder.call(function, [address, I32(0), I32(3), I32(1)])  # for reading, into L1, data
 
 
 prefetch = primitive(types.void(FLOATS, types.int64))(emit_prefetch)

@@ -10,16 +10,13 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
-from numba.core.codegen import get_host_cpu_features
+from numba import types
 
 from .butterfly import SIDE, Step, Values, by_frequency, emit_steps, mirrored, transformed
-from .lanes import FLOATS, LANES, emit_fma, emit_load, emit_shuffle, emit_splat, emit_store, primitive
+from .lanes import FLOATS, LANES, WIDE, emit_fma, emit_load, emit_shuffle, emit_splat, emit_store, primitive
 
-# Lanes do not mix, so this changes no bit. Without AVX-512, 16 of them would only overflow the registers.
-WIDE = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else LANES
 RUN, RUNS = 4 * SIDE, WIDE // LANES
-"""A call prefetches so many runs of so many floats from `ahead`, which are `stride` apart; and from `momentum`."""
+"""A call prefetches so many runs of so many floats from `ahead`, which are `stride` apart."""
 _index = ir.IntType(64)
 Vectors = list[Any]
 _Loaded = tuple[list[Step], Values]
@@ -116,17 +113,15 @@ def forward_eight_rows(builder: Any, tile: Any, source: Any, stride: Any) -> Non
     emit_steps(builder, loads)
 
 
-@primitive(types.void(FLOATS, FLOATS, types.int64, FLOATS))
-def forward_to_slab(builder: Any, rows: Any, ahead: Any, stride: Any, momentum: Any) -> None:
+@primitive(types.void(FLOATS, FLOATS, types.int64))
+def forward_to_slab(builder: Any, rows: Any, ahead: Any, stride: Any) -> None:
     loads, x = _turning(builder, rows, _index(SIDE), WIDE, lambda column: column)
     _store(builder, rows, WIDE, transformed(x, inverse=False))
-    emit_steps(builder, loads, _kilobytes(builder, ahead, stride) + _kilobytes(builder, momentum, _index(RUN)))
+    emit_steps(builder, loads, _kilobytes(builder, ahead, stride))
 
 
-@primitive(types.void(FLOATS, FLOATS, types.float32, FLOATS, types.int64, FLOATS))
-def forward_from_slabs(
-    builder: Any, columns: Any, slabs: Any, decay: Any, ahead: Any, stride: Any, momentum: Any
-) -> None:
+@primitive(types.void(FLOATS, FLOATS, types.float32, FLOATS, types.int64))
+def forward_from_slabs(builder: Any, columns: Any, slabs: Any, decay: Any, ahead: Any, stride: Any) -> None:
     """Decays the first `columns` of a block's momentum, and adds the result."""
 
     def add(row: int, vector: Any) -> Any:
@@ -135,7 +130,7 @@ def forward_from_slabs(
 
     loads, x = _turning(builder, slabs, _index(WIDE), WIDE, lambda row: row // WIDE * WIDE * SIDE + row % WIDE)
     _store(builder, columns, SIDE, _each(transformed(x, inverse=False), add))
-    emit_steps(builder, loads, _kilobytes(builder, ahead, stride) + _kilobytes(builder, momentum, _index(RUN)))
+    emit_steps(builder, loads, _kilobytes(builder, ahead, stride))
 
 
 @primitive(types.void(FLOATS, FLOATS, FLOATS, types.int64))

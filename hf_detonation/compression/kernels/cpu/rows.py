@@ -10,8 +10,9 @@ from numba import types
 from .lanes import (
     FLOATS,
     LANES,
+    LINE,
+    LINE_OF_ZEROS,
     MASK_BITS,
-    VECTOR,
     Pointer,
     emit_fma,
     emit_load,
@@ -135,12 +136,12 @@ def copy_eight_rows(builder: Any, tile: Any, source: Any, stride: Any, squares: 
     """Of 64 entries each. `squares` gets the sum of each row's."""
     sums = []
     for row in range(LANES):
-        start, total = builder.gep(source, [builder.mul(stride, stride.type(row))]), ir.Constant(VECTOR, None)
-        for column in range(0, MASK_BITS, LANES):
-            vector = emit_load(builder, start, stride.type(column))
+        start, total = builder.gep(source, [builder.mul(stride, stride.type(row))]), LINE_OF_ZEROS
+        for column in range(0, MASK_BITS, LINE):
+            vector = emit_load(builder, start, stride.type(column), LINE)
             emit_store(builder, tile, stride.type(row * MASK_BITS + column), vector)
             total = emit_fma(builder, vector, vector, total)
-        sums.append(total)
+        sums.append(builder.fadd(*(emit_shuffle(builder, total, total, [*range(at, at + LANES)]) for at in (0, LANES))))
     for picks in ([0, 2, 8, 10, 4, 6, 12, 14], [0, 2, 8, 10, 4, 6, 12, 14], [0, 1, 2, 3, 8, 9, 10, 11]):
         halves = picks, [pick + (1 if len(sums) > 2 else 4) for pick in picks]
         pairs = zip(sums[::2], sums[1::2], strict=True)

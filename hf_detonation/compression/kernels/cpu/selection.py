@@ -7,6 +7,7 @@ import numpy as np
 
 from .lanes import (
     LANES,
+    LINE,
     MASK_BITS,
     Pointer,
     count_bits,
@@ -14,6 +15,7 @@ from .lanes import (
     lowest_bit,
     magnitude,
     mask_at_least,
+    prefetch,
     round_up,
     shifted,
     splat,
@@ -82,6 +84,8 @@ def select(values: Pointer, length: int, keep: int, chosen: Pointer, spare: Poin
     found = 0
     for start in range(0, length, MASK_BITS):
         mask = mask_at_least(values, start, floor)
+        for line in range(0, MASK_BITS, LINE):
+            prefetch(values, length + start + line)  # the next block
         at, found = found, found + count_bits(mask)
         while True:  # four at a time, whether there are that many or not: the next ones overwrite the rest
             for i in range(4):
