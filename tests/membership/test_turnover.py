@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 from cluster import Cluster, wait_until
@@ -147,6 +148,28 @@ def die_in(event):
     from transformers import Trainer
 
     setattr(Trainer, event, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def lose_single_processes():
+    with Cluster(with_trainer) as cluster:
+        a, b, c, d = cluster.found(2, 2, 2, 1)
+        cluster.go_on(a, b, c, d)
+        a.order(die_in, "compute_loss", process=1)
+        cluster.go_on(b, c, d)
+        b.order(die_in, "compute_loss", process=0)
+        cluster.go_on(c, d)
+        c.order(time.sleep, 1000, process=1)
+        cluster.go_on(d)
+        assert a.wait() and b.wait()
+        results = cluster.finish(d)
+        cluster.check_journals()
+        return results, cluster.events()
+
+
+def test_a_node_goes_as_a_whole_when_one_of_its_processes_dies_or_hangs():
+    results, events = play(lose_single_processes)
+    assert_one_model(results)
+    assert [name for name, _ in events] == ["a", "b", "c"]
 
 
 def die_amid_evaluations_and_saves():

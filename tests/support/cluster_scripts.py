@@ -101,6 +101,8 @@ def with_plugin(settings=(), data=None):
             accelerator.backward(model(input_ids=batch["input_ids"], labels=batch["labels"]).loss)
             before = optimizer.steps()
             optimizer.step(), scheduler.step(), optimizer.zero_grad()
+            if optimizer.step_was_skipped:
+                continue
             with optimizer.shared_weights():
                 own = batch["row"].tolist() * (optimizer.steps() == before + 1)
                 cluster.note(
