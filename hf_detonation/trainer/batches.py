@@ -5,14 +5,14 @@ from functools import partial
 from operator import length_hint
 from typing import Any
 
-import torch
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
 from ..distributed.topology import Topology
 from ..plugin.approach import Approach
-from ..plugin.data_position import DataPosition, EpochReader, random_samplers, shuffler_of
+from ..plugin.data_position import DataPosition, EpochReader
 from .preemption import shelter_worker
+from .sampler_seed import SamplerSeed
 
 
 class Batches:
@@ -22,9 +22,7 @@ class Batches:
         self._loader, self._topology, self.position = loader, topology, position
         self.sized, self.rows_per_batch = loader, rows_per_batch
         self.approach, self.node_rows = Approach(loader, args.gradient_accumulation_steps), None
-        unseeded = (each for each in random_samplers(loader) if each.generator is None)
-        self._unseeded = None if shuffler_of(loader) else next(unseeded, None)
-        self._seed = args.seed if args.data_seed is None else args.data_seed
+        self._seed = SamplerSeed(loader, args)
         self._reader: EpochReader | None = None
         if getattr(loader, "num_workers", 0):
             base = getattr(loader, "base_dataloader", loader)
@@ -35,12 +33,10 @@ class Batches:
         return has_length(self._loader) and self.position.batches >= len(self._loader)
 
     def start_epoch(self, epoch: int) -> None:
-        self._seed_sampler(epoch)
-        self.position, self._reader = DataPosition.starting(epoch, self._loader), None
+        self.position, self._reader = self._seed.start_epoch(epoch), None
 
     def resume_epoch(self, accumulation: int) -> None:
-        if self.position.shuffler is not None:  # or the saved run drew this epoch's order from the global generator
-            self._seed_sampler(self.position.epoch)
+        self._seed.resume_epoch(self.position)
         _, rest = self.position.replay(self._loader, accumulation)
         self._reader = self._read(rest)
 
@@ -50,7 +46,7 @@ class Batches:
     def move_to(self, position: DataPosition, shared_state: Any) -> None:
         """To where the members are, on a node that is still alone."""
         self.position = position
-        self._seed_sampler(position.epoch)
+        self._seed.resume_epoch(position)
         self._reader = self._read(self.approach.go_to(position))
 
     def fetch(self, get_batch_samples: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
@@ -66,11 +62,6 @@ class Batches:
 
     def end_step(self) -> None:
         """Nothing depends on how long it took."""
-
-    def _seed_sampler(self, epoch: int) -> None:
-        """Otherwise it uses the global generator, which masking and dropout move unequally on the processes."""
-        if self._unseeded is not None:
-            self._unseeded.generator = torch.Generator().manual_seed(self._seed + epoch)
 
     def _read(self, batches: Iterator[Any]) -> EpochReader:
         batches = self.approach.watch(batches, self.position)

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer
 
 from .._upstream import torch_internals
 from .._upstream.patching import changed
 from ..distributed import agreement
 from ..distributed.topology import Topology
+
+_PADDING = -100  # as Trainer joins batches of unequal lengths
 
 
 class EvaluationOutputs:
@@ -64,8 +67,11 @@ class EvaluationOutputs:
         gather = partial(self._trainer.accelerator.gather_for_metrics, use_gather_object=True)
         if not isinstance(outputs, Tensor):
             return None if outputs is None else gather(outputs)
-        rows = [row.to(outputs.device) for row in gather(torch.atleast_1d(outputs).cpu())]
-        return torch.stack(rows) if len({row.shape for row in rows}) == 1 else rows
+        own = torch.atleast_1d(outputs).to("cpu", copy=True)  # a view would travel with all that it is a view of
+        rows = [row.to(outputs.device) for row in gather(own)]
+        if len({row.shape for row in rows}) == 1:
+            return torch.stack(rows)
+        return pad_sequence(rows, True, _PADDING) if self._trainer.args.eval_do_concat_batches else rows
 
     def _send_to_first(self, tensor: Tensor) -> Tensor:
         """The other processes keep a row, so that Trainer's loop runs alike on all."""

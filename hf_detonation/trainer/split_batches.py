@@ -24,6 +24,7 @@ from ..plugin.data_position import DataPosition, shuffler_of
 from .micro_batches import MicroBatches, MicroSteps
 from .preemption import shelter_worker
 from .row_shares import RowShares
+from .sampler_seed import SamplerSeed
 
 _LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "multiprocessing_context", "timeout")
 
@@ -81,7 +82,7 @@ class SplitBatches:
         self._sampler, self._most = batch_sampler_of(loader).sampler, trainer_internals.batch_size(trainer)
         if isinstance(self._sampler, LengthGroupedSampler):  # it groups by a node's own batch size
             self._sampler.batch_size = max(rows // trainer.accelerator.num_processes, 1)
-        self._epoch_rows = len(self._sampler)
+        self._epoch_rows, self._seed = len(self._sampler), SamplerSeed(loader, trainer.args)
         if trainer.args.dataloader_drop_last:
             self._epoch_rows -= self._epoch_rows % (rows if rows % self._accumulation else rows // self._accumulation)
         self.sized = SizedLoader(loader.dataset, math.ceil(self._epoch_rows * self._accumulation / rows))
@@ -114,9 +115,10 @@ class SplitBatches:
         return self.position.batches >= len(self.sized)
 
     def start_epoch(self, epoch: int) -> None:
-        self.position, self._parts, self._order = DataPosition.starting(epoch, self._loader), None, None
+        self.position, self._parts, self._order = self._seed.start_epoch(epoch), None, None
 
     def resume_epoch(self, accumulation: int) -> None:
+        self._seed.resume_epoch(self.position)
         self.position.rewind(self._loader)
         self._parts, self._order = None, self._draw_order()
 
@@ -127,6 +129,7 @@ class SplitBatches:
         """To where the members are, on a node that is still alone."""
         self.position, self._parts, self._order, self._underway = position, None, None, None
         self._shares.load_state_dict(shared_state)
+        self._seed.resume_epoch(position)
         position.rewind(self._loader)
         if position.batches:  # otherwise they have yet to draw the order, and all do that together
             self._order = self._draw_order()

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from processes import assert_all_refuse, attempt, run
+from processes import assert_all_refuse, attempt, rank, run
 from training import arguments, batch, language_model, rows
 
 from hf_detonation import DetonationTrainer
@@ -63,14 +63,18 @@ def predict_as_objects():
     args = arguments(per_device_eval_batch_size=2, eval_use_gather_object=True)
     trainer = DetonationTrainer(language_model(), args)
     plain = [trainer.predict(rows(ROWS)) for _ in range(2)]
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: labels[:, : 1 + rank()]
+    ragged = trainer.predict(rows(ROWS)).predictions
     trainer.preprocess_logits_for_metrics, args.eval_do_concat_batches = with_objects, False
-    return plain, trainer.predict(rows(ROWS)).predictions
+    return plain, ragged, trainer.predict(rows(ROWS)).predictions
 
 
 def test_outputs_that_are_gathered_as_objects_are_those_of_one_process():
     inputs = batch(ROWS)
     alone = language_model()(**inputs)
-    for plain, batches in run(predict_as_objects, nodes=3):
+    cut = np.where(np.arange(3) <= (np.arange(ROWS) // 2 % 3)[:, None], inputs["labels"][:, :3], -100)
+    for plain, ragged, batches in run(predict_as_objects, nodes=3):
+        np.testing.assert_array_equal(ragged, cut)
         for each in plain:
             np.testing.assert_array_equal(each.label_ids, inputs["labels"])
             np.testing.assert_allclose(each.predictions, alone.logits.detach(), atol=1e-5)
