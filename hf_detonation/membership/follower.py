@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -240,6 +241,7 @@ class Follower:
                 return None
             self._download, self._asked = None, False
             self._history.restart(int(download.offer["calls"]), int(download.offer["commits"]))
+            self._take_freed_slots()
             told = {"state": download.offer["state"], "commits": self._history.commits, "slots": self.slots}
             return {"snapshot": str(download.path), **told}
         if header["what"] == "difference":
@@ -254,6 +256,13 @@ class Follower:
             self._tell(f"copying a snapshot of {self._copied / 1e6:,.1f} MB from node {source.name}", True)
             return None
         raise ValueError("it is not the one expected")
+
+    def _take_freed_slots(self) -> None:
+        """A node may have gone while this one copied. Later, the members would wait while it reads a stream anew."""
+        if max(self.slots) >= self._seat.founding:
+            with suppress(OSError, ValueError):
+                slots = self._client.call("slots", run=self._seat.run, node=self._presence.id)
+                self._node = self._node | {"slots": slots}
 
     def _judge_download(self, download: Download) -> None:
         rate, needed = download.bytes_per_second, float(download.offer["bytes_per_second"])

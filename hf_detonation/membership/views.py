@@ -101,10 +101,18 @@ class Run:
         self.late = {key: each for key, each in self.late.items() if not each.is_gone}
         return [*self.nodes.values(), *self.late.values()]
 
+    def taken_slots(self, own: str) -> set[int]:
+        others = (each for each in (*self.everyone(), *self._entering.values()) if launch_of(each.id) != own)
+        return {slot for each in others if each.ending is None for slot in each.slots}
+
     def free_slots(self, wanted: int, own: str) -> list[int]:
-        others = (each for each in self.everyone() if launch_of(each.id) != own and each.ending is None)
-        taken = {slot for each in others for slot in each.slots}
+        taken = self.taken_slots(own)
         return list(islice((slot for slot in count() if slot not in taken), wanted))
+
+    def lower_slots(self, node: Node) -> None:
+        if (slots := self.free_slots(node.processes, launch_of(node.id))) != node.slots:
+            node.slots = slots
+            self._begin_change()  # a later coordinator knows only what is in a view
 
     def note_events(self, events: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Gives those that are new. Every member tells of each."""

@@ -64,6 +64,33 @@ def test_no_row_of_a_stream_is_trained_twice(script):
     assert taken["c"][last][0] % ROWS_PER_FILE == taken["a"][last][0] % ROWS_PER_FILE
 
 
+def lose_a_node_while_another_copies():
+    with Cluster(trainer_on_stream) as cluster:
+        a, b = cluster.found(1, 1)
+        cluster.go_on(a, b, steps=20)
+        cluster.limit(0.5, [2], inward=True)
+        c = cluster.start("c")
+        wait_until(lambda: "copying a snapshot" in c.log, "a snapshot")
+        b.kill()
+        cluster.go_on(a, steps=1)
+        cluster.limit(1000, [c.place], inward=True)
+        cluster.go_on(a, c)
+        cluster.kill_coordinator()  # its successor must know that the part is taken
+        cluster.start_coordinator()
+        wait_until(lambda: cluster.status()["state"] == "training", "the new coordinator's run")
+        spare = cluster.start("spare")
+        cluster.go_on(a, c, spare)
+        results = cluster.finish(a, c, spare)
+        assert "rows may be trained twice" in spare.log and "twice" not in c.log
+        return results, [row for node in (a, b, c) for own in node.journal[2:] for row in own["rows"][-2:]]
+
+
+def test_a_node_takes_a_part_that_is_freed_while_it_copies():
+    results, everything = play(lose_a_node_while_another_copies)
+    assert_one_model(results)
+    assert len(set(everything)) == len(everything)
+
+
 def low_tokens(completion_ids, **unused):
     return [-sum(ids) / len(ids) / 384 for ids in completion_ids]
 
