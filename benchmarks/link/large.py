@@ -39,7 +39,8 @@ def add_flags(add):
     add("--nodes", type=int, default=4)
     add("--settings", type=json.loads, nargs="+", default=SETTINGS, help="each as JSON")
     add("--step_seconds", type=float, default=2.0, help="of the scale model")
-    add("--steps", type=int, default=5, help="per turn; at least a round of local steps")
+    add("--steps", type=int, default=12, help="per turn; short turns miss the stalls of a link that is nearly full")
+    add("--seconds", type=float, default=240, help="after which a row ends anyway, if it has had three turns")
 
 
 def sleep_and_step(pause, settings, shapes, seconds):
@@ -78,7 +79,7 @@ def run(arguments):
             with Team(net, nodes, 1, sleep_and_step, *emulated) as team:
                 team.take(every)
                 steps, skip = every * math.ceil(arguments.steps / every), 2 * resolve(settings)["delay"]
-                ratios = take_turns(team, alone, steps, skip, 1, 0.02, 90)["ratios"]
+                ratios = take_turns(team, alone, steps, skip, 1, 0.02, arguments.seconds)["ratios"]
             clusters = (
                 costs.Cluster(n, SHARD_SIZE, STEP_SECONDS, 1e6 * MBIT, ROUND_TRIP_SECONDS) for n in (nodes, 64, 256)
             )

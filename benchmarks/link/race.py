@@ -52,7 +52,7 @@ def train(pause, name, data_path, steps, seed, target, most_seconds):
     if name in OURS:
         groups = groups_of(model, TASK, rest={"update": "adamw"} if name == "muon_demo" else None)
         optimizer = FlexDeMo(groups, RATES[name], **OURS[name])
-        step = optimizer.step
+        step = lambda: optimizer.step()  # noqa: E731  # the scheduler replaces that method
     else:
         wrapped, optimizer, step = as_peer(name, model, groups_of(model, TASK), RATES[name])
     scheduler, seconds = get_linear_schedule_with_warmup(optimizer, round(WARM_UP * steps), steps), 0.0

@@ -46,7 +46,9 @@ COMPARISONS = {
         Comparison("8 replicas, without stages", "pretraining", {"merge_in_stages": False}, 8),
         Comparison("4 replicas, delay=1", "pretraining", {"delay": 1}, 4),
         Comparison("4 replicas, delay=1, topk=96", "pretraining", {"delay": 1, "topk": 96}, 4),
+        Comparison("4 replicas, delay=1, topk=80", "pretraining", {"delay": 1, "topk": 80}, 4),
         Comparison("8 replicas, delay=1", "pretraining", {"delay": 1}, 8),
+        Comparison("8 replicas, delay=1, topk=80", "pretraining", {"delay": 1, "topk": 80}, 8),
         Comparison("32 replicas, delay=1, topk=80", "batch_32", {"delay": 1, "topk": 80}, 32),
         *(
             Comparison(f"{replicas} replicas, muon_demo in fragments", task, _IN_FRAGMENTS, replicas, factor=4)
