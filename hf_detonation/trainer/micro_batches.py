@@ -2,12 +2,13 @@
 
 Trainer takes each micro-batch for a whole batch, so its loss is a mean whether or not it uses the count of labels. That
 mean is weighted by its part of the node's tokens, and the optimizer weights the node by its part of the step's.
+A loss of the script's own sees the count of the whole step, and dividing by that gives it the same mean.
 """
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ from ..distributed.topology import Topology
 from ..membership.figures import FIGURES
 from ..optimizer.share import Share
 from .callbacks import flexdemo_in
+from .loss_scales import Scales
+from .step_counts import count_tokens
 
 
 class MicroBatch(NamedTuple):
@@ -49,6 +52,8 @@ class MicroSteps:
     def __init__(self, trainer: Trainer, topology: Topology, after_passes: Callable[[], None]) -> None:
         self._trainer, self._topology, self._after_passes = trainer, topology, after_passes
         self._own_tokens = self.node_tokens = 0
+        self._all_tokens: Callable[[], float] | None = None
+        """Waits for the step's count of labels, if a loss of the script's own is to get that."""
 
     def weigh(
         self,
@@ -73,7 +78,13 @@ class MicroSteps:
             )
         of_node = topology.replica.total(sum(tokens))
         counts.start_step(inputs[:real], share=of_node / topology.replica.size)
-        self._own_tokens, self.node_tokens = sum(tokens), of_node
+        self._own_tokens, self.node_tokens, self._all_tokens = sum(tokens), of_node, None
+        if counts.losses.is_own and trainer.args.average_tokens_across_devices:
+            if counts.is_alone:
+                self._all_tokens = lambda: of_node * topology.world.size // topology.replica.size
+            else:
+                everyone = topology.start_gather([sum(tokens)], stand_ins=True)
+                self._all_tokens = cache(lambda: everyone().sum().item())
         return MicroBatches(
             # FSDP takes the mean over the node's processes.
             MicroBatch(each, _at_least_one(own), weight * topology.replica.size / max(of_node, 1), place < real)
@@ -122,22 +133,32 @@ class MicroSteps:
 
     def _run_one(self, training_step: Callable[..., Tensor], model: Any, batch: MicroBatch, is_last: bool) -> Tensor:
         trainer, accelerator, passes = self._trainer, self._trainer.accelerator, list[None]()
+        losses, scales, labels, accumulation = trainer._step_counts.losses, Scales(), batch.labels, 1
+        if self._all_tokens and isinstance(labels, Tensor):
+            accumulation, labels = trainer.current_gradient_accumulation_steps, labels.clone()
+            scales.of_sums = labels.fill_(max(self._all_tokens(), 1)).item() / (batch.labels.item() * accumulation)
+
+        def times() -> int:
+            """Trainer would add up so many micro-batches, and with them any means that stand beside the sums."""
+            return accumulation if losses.trainer_sums and scales.is_summed else 1
+
         with ExitStack() as stack:
+            labels = stack.enter_context(losses.applying(scales, labels))
             stack.enter_context(changed(trainer.args, "average_tokens_across_devices", False))
             stack.enter_context(changed(trainer, "current_gradient_accumulation_steps", 1))
-            backward = partial(_backward, accelerator.backward, batch.weight, passes)
+            backward = partial(_backward, accelerator.backward, lambda: batch.weight * times(), passes)
             stack.enter_context(changed(accelerator, "backward", backward))
             # Other nodes run other numbers of micro-batches, so a gather among all would never be answered.
             stack.enter_context(gathering_in_replica(accelerator, self._topology, callers=None))
             if not is_last:
                 stack.enter_context(trainer_internals.accumulating(trainer, model))
-            loss = training_step(model, batch.inputs, batch.labels)
+            loss = training_step(model, batch.inputs, labels)
         if not passes:
             raise ValueError(
                 "This training_step does not call self.accelerator.backward(loss), so its gradient cannot be "
                 "weighted by its rows. Call that in place of loss.backward()."
             )
-        return loss
+        return loss * times()
 
     def _stand_in_for_passes(self, loss: Tensor) -> None:
         """They would have undone an evaluation's mode and its gathering of whole weights, and set the loss scale up."""
@@ -156,16 +177,16 @@ class MicroSteps:
         """What the model's loss is a mean over."""
         if labels is not None:
             return round(float(labels))
-        own = inputs.get("labels") if isinstance(inputs, Mapping) else None
-        if isinstance(own, Tensor) and own.ndim > 1 and not own.is_floating_point():
-            return int(own[..., int(trainer_internals.shifts_labels(self._trainer)) :].ne(-100).sum())
-        return rows
+        own = count_tokens(self._trainer, inputs)
+        return rows if own is None else own
 
 
 def _at_least_one(labels: Any) -> Any:
     return labels.clamp(min=1) if isinstance(labels, Tensor) else labels and max(labels, 1)
 
 
-def _backward(original: Callable[..., None], weight: float, passes: list[None], loss: Tensor, **options: Any) -> None:
+def _backward(
+    original: Callable[..., None], weight: Callable[[], float], passes: list[None], loss: Tensor, **options: Any
+) -> None:
     passes.append(None)
-    original(loss * weight, **options)
+    original(loss * weight(), **options)

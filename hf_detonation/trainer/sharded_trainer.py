@@ -132,9 +132,11 @@ class ShardedTrainer(TrainerOverrides):
             loss = super().training_step(model, *args, **kwargs)
         return self._step_counts.reweigh(model, loss)
 
-    def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        self._step_counts.probe(model)
-        return super().compute_loss(model, *args, **kwargs)
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        loss, outputs = self._step_counts.losses.compute_loss(super().compute_loss, model, inputs, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
 
     def store_flos(self) -> None:
         self._training_logs.store_flos()

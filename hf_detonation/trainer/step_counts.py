@@ -1,20 +1,21 @@
 """Keeps Trainer's own small gathers, of labels and of input tokens, from costing round trips."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from .._upstream import torch_internals, trainer_internals
+from .._upstream import trainer_internals
 from .._upstream.patching import changed
 from .._upstream.trl_internals import SFT_MODULE, adds_router_loss
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from .callbacks import flexdemo_in
-from .token_count_probe import watch_token_count
+from .loss_scales import LossScales, Scales
 
 
 class StepCounts:
@@ -26,7 +27,10 @@ class StepCounts:
 
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         self._trainer, self._topology = trainer, topology
-        self._probed = False
+        self.losses, self._scales = LossScales(trainer), Scales()
+        self._mean_weights: dict[int, Callable[[], float]] = {}
+        """By its place in the step, the labels of a micro-batch over those that the processes have on average."""
+        self._place = 0
         self._weight: Callable[[], float] | None = None
         """Waits for the true count of this step's labels, and gives the assumed count over it."""
         self._unweighted_loss: Tensor | float = 0.0
@@ -47,32 +51,60 @@ class StepCounts:
             batches, labels = get_batch_samples()
         if batches:
             self.start_step(batches, share=1.0)
-        if ours and labels is not None:
-            labels = torch.full_like(labels, self._count_labels(int(labels)))
+        tokens = [count_tokens(trainer, batch) for batch in batches] if ours else []
+        everyone = None
+        if (ours and labels is not None) or any(each is not None for each in tokens):
+            own = [each or 0 for each in tokens] + [0] * (args.gradient_accumulation_steps - len(tokens))
+            everyone = cache(self._start_gather([0 if labels is None else int(labels), *own]))
+            if labels is not None:
+                labels = torch.full_like(labels, self._count_labels(int(labels), everyone))
+        self._mean_weights = {
+            place: partial(_over_mean, each, everyone, 1 + place)
+            for place, each in enumerate(tokens)
+            if everyone and each is not None
+        }
         return batches, labels
+
+    def run(self, training_step: Callable[..., Tensor], model: Any, inputs: Any, labels: Any = None) -> Tensor:
+        """Around `training_step`."""
+        trainer = self._trainer
+        processes = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
+        self._scales = Scales(processes, self._mean_weights.pop(self._place, Scales.of_means))
+        self._place += 1
+        with self.losses.applying(self._scales, labels) as labels:
+            return training_step(model, inputs, labels)
 
     def start_step(self, batches: list[Any], share: float) -> None:
         trainer = self._trainer
-        self._weight, self._unweighted_loss, self.share = None, 0.0, share
+        self._weight, self._unweighted_loss, self.share, self._place = None, 0.0, share, 0
         if trainer.args.include_num_input_tokens_seen != "no" and not trainer_internals.counts_inputs_itself(trainer):
             self._inputs_seen = self._topology.start_gather([trainer_internals.count_inputs(trainer, batches)])
 
-    def _count_labels(self, own: int) -> int:
-        topology, flexdemo = self._topology, flexdemo_in(self._trainer.optimizer)
-        # Under local steps a replica's gradient is its own affair, and needs no weight among the others.
-        alone = topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
-        if alone:
-            of_replica = topology.replica.total(own)
+    @property
+    def is_alone(self) -> bool:
+        """Under local steps a replica's gradient is its own affair, and needs no weight among the others."""
+        flexdemo = flexdemo_in(self._trainer.optimizer)
+        return self._topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
+
+    def _start_gather(self, numbers: list[int]) -> Callable[[], Tensor]:
+        """Gives a row for each process whose labels count."""
+        if self.is_alone:
+            return partial(torch.tensor, self._topology.replica.gather_numbers(numbers), device="cpu")
+        return self._topology.start_gather(numbers, stand_ins=True)
+
+    def _count_labels(self, own: int, everyone: Callable[[], Tensor]) -> int:
+        topology = self._topology
+        if self.is_alone:
+            of_replica = int(everyone()[:, 0].sum())
             self.share = of_replica / topology.replica.size
             assumed, rest = divmod(max(of_replica, 1) * topology.world.size, topology.replica.size)
             if rest and self._divides_whole_loss():
                 self._weight = lambda: assumed / (assumed + rest / topology.replica.size)
             return assumed
-        arrival = topology.start_gather([own], stand_ins=True)
         if not self._divides_whole_loss():
-            return int(arrival().sum())
+            return int(everyone()[:, 0].sum())
         assumed = max(topology.replica.total(own), 1) * topology.world.size // topology.replica.size
-        self._weight = lambda: assumed / max(arrival().sum().item(), 1)
+        self._weight = lambda: assumed / max(everyone()[:, 0].sum().item(), 1)
         return assumed
 
     def _divides_whole_loss(self) -> bool:
@@ -85,19 +117,10 @@ class StepCounts:
         configs = config, getattr(config, "text_config", None)
         return not (trainer.compute_loss_func or any(getattr(each, "output_router_logits", False) for each in configs))
 
-    def probe(self, model: nn.Module) -> None:
-        """Before a forward pass. The first that gets a count shows whether the model uses it."""
-        trainer = self._trainer
-        if trainer.model_accepts_loss_kwargs and not self._probed:
-            self._probed = True
-            watch_token_count(
-                torch_internals.uncompiled(model), lambda: setattr(trainer, "model_accepts_loss_kwargs", False)
-            )
-
     def reweigh(self, model: nn.Module, loss: Tensor) -> Tensor:
         """After a micro-batch's backward pass. The step's last one corrects the gradient, and the losses of all."""
         last = self._trainer.accelerator.sync_gradients
-        if self._weight is None or not self._trainer.model_accepts_loss_kwargs:  # the probe may just have shown that
+        if self._weight is None or self._scales.has_mean:
             return loss
         earlier = self._unweighted_loss
         self._unweighted_loss = 0.0 if last else earlier + loss.nan_to_num(0, 0, 0)
@@ -114,3 +137,16 @@ class StepCounts:
         elif self._trainer.accelerator.sync_gradients:
             self._trainer.state.num_input_tokens_seen += int(self._inputs_seen().sum())
             self._inputs_seen = None
+
+
+def count_tokens(trainer: Trainer, inputs: Any) -> int | None:
+    """The labels of a batch that has one for each token, whether or not Trainer counts them."""
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    if isinstance(labels, Tensor) and labels.ndim > 1 and not labels.is_floating_point():
+        return int(labels[..., int(trainer_internals.shifts_labels(trainer)) :].ne(-100).sum())
+    return None
+
+
+def _over_mean(own: int, everyone: Callable[[], Tensor], column: int) -> float:
+    total = everyone()[:, column].sum().item()
+    return own * len(everyone()) / total if total else 1.0

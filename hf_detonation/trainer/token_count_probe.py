@@ -4,7 +4,8 @@ Trainer assumes so of every model that takes `**kwargs`, and multiplies the loss
 up for it. T5, BERT and many others ignore the count, so their losses and gradients would grow with the cluster.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ _KEYWORD = "num_items_in_batch"
 _HANDLING = ("__get__", "to", "is_floating_point", "detach")
 
 
-def watch_token_count(model: nn.Module, if_ignored: Callable[[], None]) -> None:
-    """Watch the first forward pass that gets labels and a count; call `if_ignored` before that pass returns."""
+@contextmanager
+def watching_token_count(model: nn.Module, tell: Callable[[bool], None]) -> Iterator[None]:
+    """After a forward pass that gets labels and a count, `tell` hears whether it has used the count."""
     used = False
 
     class Watched(Tensor):
@@ -38,12 +40,10 @@ def watch_token_count(model: nn.Module, if_ignored: Callable[[], None]) -> None:
     @torch.compiler.disable
     def after(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         if isinstance(kwargs.get(_KEYWORD), Watched):
-            for hook in hooks:
-                hook.remove()
-            if not used:
-                if_ignored()
+            tell(used)
 
-    hooks = (
+    with (
         model.register_forward_pre_hook(before, with_kwargs=True),
         model.register_forward_hook(after, with_kwargs=True),
-    )
+    ):
+        yield

@@ -191,7 +191,7 @@ class TrainingRun(TrainerCallback):
             self._batches.start_epoch(epoch)
         # Above any subclass's methods, which may wrap the iterator that they get, or change the loss.
         with ExitStack() as stack:
-            step = partial(_noted, trainer.training_step)
+            step = partial(_noted, partial(trainer._step_counts.run, trainer.training_step))
             if isinstance(self._batches, SplitBatches):
                 step = partial(self._batches.steps.run, trainer.training_step)
                 operations = partial(self._batches.steps.count_operations, trainer.floating_point_ops)
