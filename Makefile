@@ -54,7 +54,7 @@ benchmark-gpu: $(if $(READY),,.venv/has-benchmarks)
 benchmark-open: .venv/has-open
 	$(BIN)/python benchmarks/open_runs.py $(FLAGS)
 
-benchmark-turnover benchmark-open_soak: benchmark-%: .venv/has-dev
+benchmark-layouts benchmark-turnover benchmark-open_soak: benchmark-%: .venv/has-dev
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/support $(BIN)/python benchmarks/$*.py $(FLAGS)
 
 benchmark-recipes: .venv/has-dev

@@ -13,13 +13,13 @@ import torch
 
 FAMILIES = (
     *("bert", "clip", "distilbert", "gpt2", "llama", "m2m_100"),
-    *("mixtral", "olmo2", "opt", "resnet", "t5", "vit"),
+    *("mixtral", "olmo2", "opt", "patchtst", "resnet", "t5", "vit"),
 )
 MODULES = (
     *("hf_detonation.trainer", "hf_detonation.data", "datasets", "evaluate", "peft", "pytest", "scipy.fft"),
     *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
     *("torch.distributed.checkpoint", "torch.utils.serialization"),
-    *("hf_detonation.membership.contacts", "hf_detonation.plugin.open_world", "training"),
+    *("hf_detonation.membership.contacts", "hf_detonation.plugin.open_world", "training", "scripts"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
