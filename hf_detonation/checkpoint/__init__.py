@@ -36,7 +36,8 @@ The keys of the manifest:
 - `sha256` is the checksum of the other keys, as `json.dumps(..., sort_keys=True)` writes them.
 
 The keys of the tensors:
-- `weights/NAME` is a parameter as all replicas share it, or this process's buffer.
+- `weights/NAME` is a parameter as all replicas share it, or this process's buffer. A complex one has pairs of reals
+  along a last axis, which its shape in the manifest leaves out.
 - `own-weights/NAME` is this replica's own copy, in the middle of a round of local steps.
 - `optimizer-I/KIND/NAME` is optimizer state. KIND is one of these:
   - `momentum`, `exp_avg`, `exp_avg_sq`, `velocity` or `outer_velocity`;

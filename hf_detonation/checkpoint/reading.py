@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..config.settings import takes_local_steps
 from ..distributed import agreement, json_values
-from ..distributed.parameters import are_sharded, local
+from ..distributed.parameters import are_sharded, is_cut, local, real_shape
 from ..distributed.topology import Topology
 from ..optimizer import guesses
 from ..optimizer.announcement import describe_layout, say
@@ -25,7 +25,7 @@ from ..optimizer.state_kinds import is_private
 from . import changes, new_rates
 from .choosing import Choice
 from .files import Damaged
-from .manifest import FELLOWS
+from .manifest import FELLOWS, TensorInfo
 from .model_facts import compare_models, describe_models
 from .shards import Layout, SavedReplica
 from .snapshot import ERRORS, Run, state_key
@@ -87,7 +87,7 @@ class Checkpoint:
                         weight = local(run.tensors[names[number]])
                         own["anchor"].copy_(weight)
                         if self._owns_state:
-                            self._read_into(weight, saved, f"own-weights/{names[number]}", names[number])
+                            self._read_into(weight, saved, f"own-weights/{names[number]}", run, names[number])
                 optimizer.load_state_dict(state | {"owner": optimizer._owner(), "tiles_shards": False})
                 if not takes_local_steps(optimizer._settings):
                     guesses.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
@@ -124,20 +124,21 @@ class Checkpoint:
                 raise Damaged(f"The files of {self._choice.folder} do not fit its manifest: {error!r}") from error
 
     def _read_into(
-        self, target: Tensor, saved: SavedReplica | None, key: str, name: str, layout: Layout | None = None
+        self, target: Tensor, saved: SavedReplica | None, key: str, run: Run, name: str, layout: Layout | None = None
     ) -> None:
         if saved is not None:
-            replica = self._topology.replica
-            target.copy_(
-                saved.read(key, self._manifest.tensors[name], replica.index, replica.size, layout or Layout()).view_as(
-                    target
-                )
-            )
+            target.copy_(saved.read(key, *self._part_of(run, name), layout or Layout()).view_as(target))
+
+    def _part_of(self, run: Run, name: str) -> tuple[TensorInfo, int, int]:
+        """The saved tensor, in real numbers, and which of how many parts of it this process holds."""
+        tensor, replica = run.tensors[name], self._topology.replica
+        info = self._manifest.tensors[name]._replace(shape=list(real_shape(tensor)))
+        return (info, 0, 1) if info.sharded and not is_cut(tensor) else (info, replica.index, replica.size)
 
     def _read_weights(self, saved: SavedReplica | None, run: Run) -> list[tuple[Tensor, str]]:
         weights = {name: local(run.tensors[name]) for name in self._manifest.tensors}
         for name, weight in weights.items():
-            self._read_into(weight, saved, f"weights/{name}", name)
+            self._read_into(weight, saved, f"weights/{name}", run, name)
         torch.autograd.graph.increment_version(
             [each for each in run.tensors.values() if isinstance(each, nn.Parameter)]
         )
@@ -153,14 +154,14 @@ class Checkpoint:
         for number, (name, settings) in enumerate((name, own.resolved) for names, own in groups for name in names):
             if name not in values["state"]:
                 continue
-            weight, info, replica = local(run.tensors[name]), self._manifest.tensors[name], self._topology.replica
+            weight, part = local(run.tensors[name]), self._part_of(run, name)
             fresh = not self._owns_state and is_private("step", settings)
             state = states[number] = {"step": 0 if fresh else values["state"][name]["step"]}
             for kind in values["state"][name]["tensors"]:
                 layout = Layout(kind, settings.get("chunk"), settings["replicator"] == "demo")
-                tensor = state[kind] = weight.new_zeros(layout.local_shape(info, replica.index, replica.size))
+                tensor = state[kind] = weight.new_zeros(layout.local_shape(*part), dtype=torch.float32)
                 if kind != "anchor" and (self._owns_state or not is_private(kind, settings)):
-                    self._read_into(tensor, saved, state_key(index, kind, name), name, layout)
+                    self._read_into(tensor, saved, state_key(index, kind, name), run, name, layout)
                 if kind != "anchor" and not is_private(kind, settings):
                     shared.append((tensor, name))
         progress = values["progress"] | ({} if self._owns_state else {"unreported_drops": 0})
@@ -178,7 +179,6 @@ class Checkpoint:
         def described(tensors: Mapping[str, Any], base: Mapping[str, int]) -> dict[str, Any]:
             return dict.fromkeys(base, "frozen") | {
                 name: f"{'trainable' if info.trainable else 'frozen'}, of shape {info.shape}"
-                + (", sharded" if info.sharded else "")
                 for name, info in tensors.items()
             }
 

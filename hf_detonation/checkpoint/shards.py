@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compression.momentum_layout import first_format_shape, retile
 from ..compression.tiling import Ownership, Shape, is_stack
+from ..distributed.parameters import local
 from ..optimizer.state_kinds import SCALING_CHUNK, is_owned, state_shape
 from .files import Damaged, inside
 from .manifest import Manifest, TensorInfo
@@ -65,6 +66,13 @@ class SavedReplica(ExitStack):
         parts = [self._read_run(key, info, run, layout) for run in layout.runs(info.shape, shard, shards) if run]
         return parts[0] if len(parts) == 1 else torch.cat([torch.zeros(0), *parts])
 
+    def whole_weight(self, name: str) -> Tensor:
+        """A complex one is `cfloat`, the only such type that safetensors holds."""
+        key, info = f"weights/{name}", self._manifest.tensors[name]
+        if not info.sharded and local(self.file(0).get_tensor(key)).shape == (*info.shape, 2):
+            return torch.view_as_complex(local(self.file(0).get_tensor(key)).to(torch.float32, copy=True))
+        return self.read(key, info, 0, 1).view(info.shape).clone()
+
     def _read_run(self, key: str, info: TensorInfo, wanted: range, layout: Layout) -> Tensor:
         def entries(rows: int) -> int:
             return math.prod(layout.shape(info, rows))
@@ -89,7 +97,7 @@ class SavedReplica(ExitStack):
         return retile(torch.cat(parts), (len(wanted), *info.shape[1:]), *tiling) if tiling else torch.cat(parts)
 
     def _get(self, key: str, shard: int, entries: int) -> Tensor:
-        tensor = self.file(shard).get_tensor(key)
+        tensor = local(self.file(shard).get_tensor(key))  # early checkpoints have complex buffers as they are
         if tensor.numel() != entries:
             raise Damaged(f"{key} in {self.path(shard)} has {tensor.numel()} entries, and the manifest says {entries}.")
         return tensor.flatten()

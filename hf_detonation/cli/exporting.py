@@ -94,10 +94,6 @@ def _whole_weights(folder: Path, manifest: Manifest, replica: int) -> dict[str, 
     """Of the first model, if an accelerator had several."""
     try:
         with SavedReplica(folder, manifest, replica) as saved:
-            return {
-                name: saved.read(f"weights/{name}", info, 0, 1).view(info.shape).clone()
-                for name, info in manifest.tensors.items()
-                if not name.partition(":")[0].isdigit()
-            }
+            return {name: saved.whole_weight(name) for name in manifest.tensors if not name.partition(":")[0].isdigit()}
     except (SafetensorError, RuntimeError) as error:
         raise Damaged(f"The files of {folder} do not fit its manifest: {error}") from error

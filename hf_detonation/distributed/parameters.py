@@ -18,17 +18,28 @@ FILLED_IN = WeakIdKeyDictionary()
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's part of `tensor`. Ask anew at each step: FSDP moves shards when it first pads them."""
+    """This process's part of `tensor`. Ask anew at each step: FSDP moves shards when it first pads them.
+
+    Complex numbers show as pairs of reals, along a last axis.
+    """
     if torch.is_grad_enabled():  # a step has it off already, and calls this twice for each tensor
         with torch.no_grad():
             return local(tensor)
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    if tensor.is_conj():  # as a gradient may be. Such a tensor has no view of its pairs
+        tensor.data = tensor.resolve_conj()
+    part = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return torch.view_as_real(part) if part.is_complex() else part
+
+
+def real_shape(tensor: Tensor) -> torch.Size:
+    """That of the whole tensor, as `local` shows it."""
+    return torch.Size([*tensor.shape, 2]) if tensor.is_complex() else tensor.shape
 
 
 def local_gradient(parameter: Tensor) -> Tensor | None:
     if parameter.grad is None:
         return None
-    return local(parameter.grad).to_dense().float().contiguous()
+    return local(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad).float().contiguous()
 
 
 def all_to_all(
@@ -51,12 +62,22 @@ def are_sharded(tensors: Sequence[Tensor]) -> list[bool]:
 
 def is_packed(parameter: Tensor) -> bool:
     """Whether it is quantised, in a way that FSDP cannot shard."""
-    return not parameter.is_floating_point() or type(parameter) is not nn.Parameter
+    return not (parameter.is_floating_point() or parameter.is_complex()) or type(parameter) is not nn.Parameter
+
+
+def stays_whole(parameter: Tensor) -> bool:
+    """FSDP refuses scalars and complex numbers, and float64 beside the fp32 of the other weights."""
+    return parameter.ndim == 0 or parameter.is_complex() or parameter.dtype == torch.float64
+
+
+def training_dtype(dtype: torch.dtype) -> torch.dtype:
+    """16-bit weights would round small steps away."""
+    return torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32
 
 
 def is_cut(tensor: Tensor) -> bool:
     """Whether a replica of several processes holds it in shards. A replica of one may hold it as a plain tensor."""
-    return isinstance(tensor, DTensor) or (tensor.ndim > 0 and not is_packed(tensor))
+    return isinstance(tensor, DTensor) or not (stays_whole(tensor) or is_packed(tensor))
 
 
 def reshard(model: nn.Module) -> None:
@@ -94,7 +115,7 @@ def own_replica(parameters: Sequence[Tensor]) -> list[int]:
 def common_device(parameters: Sequence[Tensor]) -> torch.device:
     """The one device that holds the local shards, once they are known to be fit for training."""
     for parameter in parameters:
-        if parameter.dtype != torch.float32:
+        if parameter.dtype != training_dtype(parameter.dtype):
             raise ValueError(
                 f"A trainable parameter of shape {tuple(parameter.shape)} is {parameter.dtype}, and FlexDeMo needs "
                 "float32: 16-bit weights round small steps away. Call model.float() and use mixed precision, "

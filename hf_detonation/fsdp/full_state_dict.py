@@ -52,6 +52,9 @@ def save_full_model(
     meet_to_save(replica)
     if replica.anywhere(write is not None):
         state = full_state_dict(model, keep=write is not None, folder=folder)
+        state |= {
+            name: each.cfloat() for name, each in state.items() if each.is_complex()
+        }  # all that safetensors holds
         with together(replica):  # or the others would be early for the next meeting, or miss that the disk is full
             if write is not None:
                 with _taking_turns(folder), disk_errors():

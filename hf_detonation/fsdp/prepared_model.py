@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .._upstream import fsdp_internals, gradient_hooks, model_internals, torch_internals
 from ..distributed import agreement
-from ..distributed.parameters import are_sharded, is_packed, local, owners_of
+from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole
 from ..distributed.topology import Topology
 from ..optimizer.uncopied import Uncopied, do_nothing, wrap_uncopied
 from .collective_order import CollectiveOrder
@@ -117,7 +117,7 @@ class PreparedModel:
         model_internals.generate_alone(model)
         if blocks is None:
             return
-        blocks.scalars = [parameter for parameter in self._known.values() if parameter.ndim == 0]
+        blocks.scalars = [parameter for parameter in self._known.values() if stays_whole(parameter)]
         self._reads.watch(model.named_parameters())
         allow_merging(model, blocks)
         for name, module in _models_within(model):
@@ -152,7 +152,7 @@ class PreparedModel:
             if name in new:
                 value = from_first_process(value, replica)
             places, current = owners[id(old)], old
-            if blocks is None or old.ndim == 0:
+            if blocks is None or stays_whole(old):
                 old.data = value.to(self._device)
             elif (home := homes[places[0][0]]) is None:
                 raise ValueError(f"{name} lies outside every sharded block. Add it before the model is prepared.")

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .._upstream import fsdp_internals, torch_internals
 from ..distributed.channel import Channel
+from ..distributed.parameters import FILLED_IN, local
 from .collective_order import LAST, CollectiveOrder, Service
 
 
@@ -21,6 +22,7 @@ class ShardedBlocks:
             if fsdp_internals.has_own_parameters(module):
                 self.by_module[module] = self._connect(module, name or "the model", len(self.by_module))
         self.scalars: Sequence[nn.Parameter] = ()
+        """With the other parameters that stay whole, such as complex ones."""
         self._averaging = Service("average the scalars' gradients", self._average, self._trained_scalars)
         order.in_use = True
 
@@ -64,6 +66,9 @@ class ShardedBlocks:
     def _average(self) -> None:
         """Do for the scalars what FSDP does for the rest. Averaging a sum twice does no harm, so accumulation works."""
         trained = [scalar for scalar in self.scalars if scalar.requires_grad]
-        own = torch.stack([torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in trained])
-        for scalar, mean in zip(trained, self._replica.start_sum(own).wait() / self._replica.size, strict=True):
-            scalar.grad = mean.clone()
+        for scalar in (scalar for scalar in trained if scalar.grad is None):
+            scalar.grad, FILLED_IN[scalar] = torch.zeros_like(scalar), True
+        own = [local(scalar.grad) for scalar in trained if scalar.grad is not None]
+        means = self._replica.start_sum(torch.cat([each.flatten() for each in own])).wait() / self._replica.size
+        for gradient, mean in zip(own, means.split([each.numel() for each in own]), strict=True):
+            gradient.copy_(mean.view(gradient.shape))

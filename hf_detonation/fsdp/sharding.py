@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from .._upstream import gradient_hooks, torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
-from ..distributed.parameters import are_sharded, is_packed, local, owners_of
+from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole, training_dtype
 from ..distributed.topology import Topology
 from .precision import HALF, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
@@ -37,6 +37,8 @@ def shard_model(
     policy = settle_policy(model, precision)
     norms, owners = fp32_norms(model, policy), owners_of(model)
     _share_buffers(model, topology.replica, device)
+    for table in (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)):
+        table.sparse = False  # the gradient is the same, and neither FSDP nor clipping takes a sparse one
     packed = keep_packed_whole(model, owners, topology.world, device)
     hooked = [
         (old, *owners[id(old)][0]) for old in model.parameters() if id(old) in owners and gradient_hooks.has_any(old)
@@ -54,7 +56,7 @@ def shard_model(
             )
             for module, name in owners.pop(id(old)):
                 module.register_parameter(name, new)
-            if new.ndim == 0:  # FSDP refuses these
+            if stays_whole(new):
                 scalars.append(new)
         if whole:
             continue
@@ -119,7 +121,7 @@ def _configuration(model: nn.Module) -> dict[str, Any]:
 
 def from_first_process(tensor: Tensor, replica: Channel) -> Tensor:
     """The node's other processes may have other seeds or, under low-RAM loading, weights that nothing initialised."""
-    dtype = torch.float32 if tensor.requires_grad else tensor.dtype
+    dtype = training_dtype(tensor.dtype) if tensor.requires_grad else tensor.dtype
     if replica.index == 0 and not (source := drawn(tensor)).is_meta:
         value = source.detach().to(dtype).contiguous()
     else:

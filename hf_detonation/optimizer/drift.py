@@ -24,8 +24,8 @@ def fingerprint_of(params: Sequence[TrainedParam], link: Channel, replica: Chann
     starts, end = [], 0
     for _, param in shared:
         first_row = param.held.start if link.whole_nodes else 0
-        starts.append(end + first_row * param.tensor.shape[1:].numel())
-        end += param.tensor.numel()
+        starts.append(end + first_row * param.shape[1:].numel())
+        end += param.shape.numel()
     sums = weighted_sums([tensor for tensor, _ in shared], starts)
     total = sum(sums)
     if link.whole_nodes:

@@ -88,7 +88,7 @@ class EveryStep(Schedule):
         """Where the exchanges in flight would take the anchors if all replicas sent alike. A collective of the node."""
         shards = {}
         for number, (param, lr) in enumerate(zip(self.params, lrs, strict=True)):
-            weight = targets.get(number, local(param.tensor)).contiguous()
+            weight = targets.get(number, local(param.tensor)).float().contiguous()
             shards[number] = Shard(weight, None, None, (), Rule(), Rates(0.0, 1.0))
             if number in targets:
                 weight.copy_(param.state["anchor"])
@@ -109,7 +109,7 @@ class EveryStep(Schedule):
         if self._guessed_at is None:
             return
         edited = guesses.edited([self.params[number] for number in self._ahead], self.replica)
-        weights = {n: local(self.params[n].tensor) for n, flag in zip(self._ahead, edited, strict=True) if flag}
+        weights = {n: local(self.params[n].tensor).float() for n, flag in zip(self._ahead, edited, strict=True) if flag}
         if not weights:
             return
         guesses.warn_of_edits()

@@ -103,7 +103,7 @@ class Exchange:
         wholes = [
             part
             for replicator in filter(self._can_stage, shapes)
-            for bucket in replicator.plan({n: params[n].tensor.shape for n in shapes[replicator] if n >= 0}, 1 << 30)
+            for bucket in replicator.plan({n: params[n].shape for n in shapes[replicator] if n >= 0}, 1 << 30)
             for part in bucket.parts
         ]
         self._whole_bytes = stages.bytes_of(wholes)

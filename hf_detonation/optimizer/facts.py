@@ -15,7 +15,7 @@ def lasting(run: RunSettings, params: Sequence[TrainedParam]) -> dict[str, Any]:
     facts |= {"merge_in_stages": run.resolved["merge_in_stages"], "the number of trainable tensors": len(params)}
     for index, own in enumerate(run.groups):
         facts |= {f"{name} of parameter group {index} at the start": rate for name, rate in own.first_rates.items()}
-    return facts | {f"the shape of trainable tensor {i}": list(each.tensor.shape) for i, each in enumerate(params)}
+    return facts | {f"the shape of trainable tensor {i}": list(each.shape) for i, each in enumerate(params)}
 
 
 def standing(groups: Sequence[Group], progress: Progress, tiles_shards: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed.agreement import checksum
 from ..distributed.channel import Channel
-from ..distributed.parameters import FILLED_IN, local
+from ..distributed.parameters import FILLED_IN, local, local_gradient
 
 MAX_DROPPED_IN_A_ROW = 100
 
@@ -32,7 +32,11 @@ def agree_on_gradients(
     flags = replica.start_gather(torch.from_numpy(np.append(present, not finite)).to(torch.uint8)).wait()
     *anywhere, dropped = flags.any(0).tolist()
     return [
-        None if not has else local(parameter).new_zeros(local(parameter).shape) if gradient is None else gradient
+        None
+        if not has
+        else local(parameter).float().new_zeros(local(parameter).shape)
+        if gradient is None
+        else gradient
         for parameter, gradient, has in zip(parameters, gradients, anywhere, strict=True)
     ], not dropped
 
@@ -44,7 +48,9 @@ def check_gradients_differ(world: Channel, link: Channel, parameters: Sequence[T
     """
     if link.size == 1:
         return
-    sample = max((local(p.grad) for p in parameters if p.grad is not None), key=Tensor.numel, default=torch.zeros(0))
+    largest = max((p for p in parameters if p.grad is not None), key=lambda p: local(p).numel(), default=None)
+    sample = None if largest is None else local_gradient(largest)
+    sample = torch.zeros(0) if sample is None else sample
     sums = link.gather_numbers([checksum(sample)])
     equal = all(other == sums[0] for other in sums)
     way_out = "Use DetonationTrainer, or prepare model and data with Accelerator(fsdp_plugin=DetonationPlugin())."

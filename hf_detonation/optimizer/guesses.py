@@ -74,7 +74,7 @@ def _fold(tensor: Tensor) -> list[Tensor]:
 
     The table has an odd number of rows, or the same change to every entry, such as a factor of 2, could cancel.
     """
-    words = tensor.reshape(-1).view(torch.int32)
+    words = tensor.float().reshape(-1).view(torch.int32)
     if len(words) < _FOLDED_ENTRIES:
         return [words]
     end = ((len(words) // _WIDTH - 1) | 1) * _WIDTH

@@ -64,7 +64,7 @@ class LocalSteps(Schedule):
         weights = self._weigh_round(fragment)
         for number, shard in shards.items():
             state = self.params[number].state
-            shard.gradient = (shard.weight - local(self.params[number].tensor)).contiguous()
+            shard.gradient = (shard.weight - local(self.params[number].tensor).float()).contiguous()
             if weights.planned != 1:
                 shard.gradient.mul_(weights.planned)
             if number in exchange.marks.unmarked:  # the other rows have only decayed, which every replica knows
@@ -105,7 +105,7 @@ class LocalSteps(Schedule):
         """
         anchors, has_stepped = self._anchors(pending.fragment), self.progress.unsent[pending.fragment]
         ahead = self._looking_ahead(pending) if has_stepped else {}
-        since = {number: (local(p.tensor) - p.state["anchor"]).contiguous() for number, p in ahead.items()}
+        since = {number: (local(p.tensor).float() - p.state["anchor"]).contiguous() for number, p in ahead.items()}
         self._add_guess(since, pending, -1)
         self._receive(pending, anchors)
         for number, shard in anchors.items():
@@ -118,7 +118,7 @@ class LocalSteps(Schedule):
             if number in since:
                 weight.copy_(since[number].add_(shard.weight))
             elif has_stepped:
-                weight.lerp_(shard.weight, 0.5)
+                weight.copy_(weight.float().lerp_(shard.weight, 0.5))
             else:
                 weight.copy_(shard.weight)
 

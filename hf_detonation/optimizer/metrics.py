@@ -38,7 +38,7 @@ class Meter:
         replicas = max(topology.link.size, 2)
         own = sum(exchange.predicted_bytes(replicas) for exchange in schedule.exchanges)
         ours = topology.replica.total(own)
-        dense = sum_bytes(4 * sum(param.tensor.numel() for param in schedule.params), replicas)
+        dense = sum_bytes(4 * sum(param.shape.numel() for param in schedule.params), replicas)
         self._saving = dense * schedule.sync_every / max(ours, 1)
         self.predicted_bytes_per_step = ours / schedule.sync_every
 

@@ -108,13 +108,15 @@ class Orthogonaliser:
         by_cost = sorted(matrices, key=lambda number: -matrices[number].entries * min(matrices[number][1:]))
         self.rounds: list[list[list[int]]] = []
         loads: list[int] = []
-        for number in by_cost:
+        copies = [number for number in by_cost if sum(sizes.get(number, ())) > matrices[number].entries]
+        for number in (number for number in by_cost if number not in copies):
             if not loads or (min(loads) and min(loads) + matrices[number].entries > _ROUND_ENTRIES):
                 self.rounds.append([[] for _ in range(processes)])
                 loads = [0] * processes
             owner = loads.index(min(loads))
             self.rounds[-1][owner].append(number)
             loads[owner] += matrices[number].entries
+        self.rounds += [[[number]] for number in copies]  # every process holds these whole, and owns its copy
 
     def __call__(self, directions: Mapping[int, Tensor]) -> None:
         """Replace each contiguous local shard of a direction by that of its orthogonalised whole.
@@ -122,7 +124,7 @@ class Orthogonaliser:
         `directions` holds all the matrices of some `rounds`.
         """
         for owned in (owned for owned in self.rounds if owned[0][0] in directions):
-            if self._mesh is None:
+            if self._mesh is None or len(owned) == 1:
                 for number, result in self._orthogonalise({number: directions[number] for number in owned[0]}):
                     directions[number].view(-1).copy_(result)
             else:

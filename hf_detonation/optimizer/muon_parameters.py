@@ -16,7 +16,9 @@ def as_matrix(parameter: Tensor, stacked: bool = False) -> Matrix | None:
     if parameter.ndim < 2:
         return None
     matrix = Matrix(*parameter.shape) if stacked else Matrix(1, len(parameter), math.prod(parameter.shape[1:]))
-    return matrix if min(matrix.rows, matrix.columns) > 1 else None
+    if min(matrix.rows, matrix.columns) <= 1:
+        return None
+    return matrix._replace(columns=2 * matrix.columns) if parameter.is_complex() else matrix
 
 
 def matrices_of(model: nn.Module) -> dict[int, Matrix]:

@@ -152,7 +152,7 @@ class NodeExchange(Exchange):
     def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterator[Bucket[Any]]:
         numbers = [number for number in shapes if number >= 0]
         if isinstance(replicator, TopK):
-            wholes: dict[int, Shape] = {number: tuple(self.params[number].tensor.shape) for number in numbers}
+            wholes: dict[int, Shape] = {number: tuple(self.params[number].shape) for number in numbers}
             units = {number: {key: shapes[key] for key in (number, ~number) if key in shapes} for number in numbers}
         else:
             wholes, units = self._cut_into_cells(numbers, isinstance(replicator, IndexFree))
@@ -186,7 +186,7 @@ class NodeExchange(Exchange):
         shapes: dict[int, Shape] = {}
         for number in numbers:
             param = self.params[number]
-            whole, held = param.tensor, param.held
+            whole, held = torch.empty(param.shape, device="meta"), param.held
             length = len(whole) if whole.ndim else 1
             sizes = self._sizes if whole.ndim else {1}
             cuts = {length, *(rows_of(length, shard, size).start for size in sizes for shard in range(size))}

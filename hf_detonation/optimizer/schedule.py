@@ -54,7 +54,7 @@ class Schedule(ABC):
         kind: Callable[..., Exchange] = partial(NodeExchange, sizes=terms.sizes) if terms else Exchange
         self.exchanges = [
             kind({number: params[number] for number in fragment}, kernel, topology, staging)
-            for fragment in split_evenly([param.tensor.numel() for param in params], settings.get("fragments", 1))
+            for fragment in split_evenly([param.shape.numel() for param in params], settings.get("fragments", 1))
         ]
         used = {key for exchange in self.exchanges for merger in exchange.mergers for key in merger.keys}
         for key in staging.errors.keys() - used:
@@ -123,7 +123,9 @@ class Schedule(ABC):
         self, pending: Pending, sending: Sending, exchange: Exchange
     ) -> Iterator[tuple[TrainedParam, str, Tensor]]:
         def directions(name: str, decode: Callable[[Shards], Any]) -> Iterator[tuple[TrainedParam, str, Tensor]]:
-            owned = {n: local(param.tensor).new_zeros(param.owned_shape) for n, param in exchange.params.items()}
+            owned = {
+                n: local(param.tensor).float().new_zeros(param.owned_shape) for n, param in exchange.params.items()
+            }
             decode(
                 {key: Shard(each, None, None, (), *TO_DIRECTION) for key, each in exchange.bands.split(owned).items()}
             )

@@ -34,7 +34,9 @@ def start_writing(path: Path, params: Sequence[TrainedParam], replica: Channel) 
 
     One process must call the result, which waits for the threads of all, and gives an error's text if there was one.
     """
-    copies = deque((tensor.to("cpu", copy=True), offset) for tensor, offset, own in _placed(params, replica) if own)
+    copies = deque(
+        (tensor.to("cpu", torch.float32, copy=True), offset) for tensor, offset, own in _placed(params, replica) if own
+    )
     outcomes = [path.with_suffix(f".{process}") for process in range(replica.size)]
 
     def write() -> None:
@@ -112,9 +114,9 @@ def _first_place(tensor: Tensor, replica: Channel) -> int:
 def _tensors_of(param: TrainedParam) -> Iterator[tuple[Tensor, int]]:
     """This process's part of each, and the entries of the whole."""
     for tensor in param.shared_tensors():
-        yield tensor, param.tensor.numel()
+        yield tensor, param.shape.numel()
     if "marks" in param.state:
-        yield param.state["marks"], marked_rows(param.tensor.shape)[0]
+        yield param.state["marks"], marked_rows(param.shape)[0]
 
 
 def _placed(params: Sequence[TrainedParam], replica: Channel) -> Iterator[tuple[Tensor, int, bool]]:

@@ -14,7 +14,7 @@ from ..compression.kernels.contract import Shard
 from ..compression.tiling import Ownership, rows_of
 from ..compression.update_rules import RULES, Rates, Rule
 from ..config.settings import takes_local_steps
-from ..distributed.parameters import local, reshard
+from ..distributed.parameters import local, real_shape, reshard
 from ..replicators import BucketReplicator, build_replicator
 from .muon import Matrix
 from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
@@ -54,6 +54,11 @@ class TrainedParam:
         own = [name for name in names if name in self.state and not is_private(name, self.settings)]
         return [self.state.get("anchor", local(self.tensor)), *(self.state[name] for name in own)]
 
+    @cached_property
+    def shape(self) -> torch.Size:
+        """Of the whole parameter, in real numbers."""
+        return real_shape(self.tensor)
+
     @property
     def is_sharded(self) -> bool:
         return isinstance(self.tensor, DTensor)
@@ -62,7 +67,7 @@ class TrainedParam:
     def held(self) -> range:
         """This process's rows of the first axis. A scalar has one."""
         if not isinstance(self.tensor, DTensor):
-            return range(len(self.tensor) if self.tensor.ndim else 1)
+            return range(self.shape[0] if self.shape else 1)
         if not self.tensor.placements[0].is_shard(0):
             raise ValueError("An open run needs every weight sharded along its first axis, as DetonationPlugin does.")
         return rows_of(len(self.tensor), self.tensor.device_mesh.get_local_rank(), self.tensor.device_mesh.size())
@@ -130,16 +135,20 @@ class TrainedParam:
         rates = Rates(0.0, 1.0) if scales is None else Rates(0.0, 1.0, *self.adam_constants(), damping=weights.damping)
         if scales is None and gradient is not None and weights.counted != 1:
             gradient.mul_(weights.counted)
-        return Shard(local(self.tensor), gradient, self.state.get("momentum"), (), Rule(), rates, scales)
+        return Shard(local(self.tensor).float(), gradient, self.state.get("momentum"), (), Rule(), rates, scales)
 
     def keep_anchor(self) -> None:
         if "anchor" not in self.state:
-            self.state["anchor"] = local(self.tensor).clone(memory_format=torch.contiguous_format)
+            self.state["anchor"] = local(self.tensor).to(
+                torch.float32, copy=True, memory_format=torch.contiguous_format
+            )
 
     def prepare_state(self) -> None:
         """Create what is missing, and make sure that what was loaded fits: kernels check no bounds."""
-        weight, settings = local(self.tensor), self.settings
-        whole = (*self.tensor.shape[:1], *weight.shape[1:])  # on another axis than the first, blocks tile each shard
+        weight, settings = local(self.tensor).float(), self.settings
+        if local(self.tensor).dtype == torch.float64:  # steps, anchors and a joiner's copy have the precision of fp32
+            local(self.tensor).copy_(weight)
+        whole = (*self.shape[:1], *weight.shape[1:])  # on another axis than the first, blocks tile each shard
         names = [*self.rule.moments, *["outer_velocity"] * bool(settings.get("outer_momentum"))]
         names += ["momentum"] * self.replicator.keeps_momentum + ["scales"] * settings.get("grad_scaling", False)
         if needs_marks(self.replicator, settings):

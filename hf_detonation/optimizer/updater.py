@@ -60,7 +60,9 @@ class Updater:
                 (*param.adam_constants(), state["step"] + 1) if rule.adam else (param.settings.get("muon_momentum", 0),)
             )
             rates = Rates(lr * param.gain, param.shrink(lr), *constants)
-            shards[number] = Shard(weight.contiguous(), None, None, [state[name] for name in rule.moments], rule, rates)
+            shards[number] = Shard(
+                weight.float().contiguous(), None, None, [state[name] for name in rule.moments], rule, rates
+            )
             if param.matrix:
                 matrices[number] = Shard(shards[number].weight, None, None, (), RULES["sgd"], rates)
         directions = _zeros_like({number: shard.weight for number, shard in matrices.items()})
@@ -111,9 +113,10 @@ def _orthogonaliser(
     parameters = [params[number].tensor for number in matrices]
     mesh = None
     if topology.replica.size > 1:
-        if not all(isinstance(p, DTensor) and p.placements[0].is_shard(0) for p in parameters):
+        sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
+        if not all(parameter.placements[0].is_shard(0) for parameter in sharded):
             raise ValueError("update='muon' needs every hidden matrix sharded along its first axis, as FSDP does.")
-        mesh = parameters[0].device_mesh  # type: ignore[attr-defined]
+        mesh = sharded[0].device_mesh if sharded else None
     sizes = zip(*topology.replica.gather_numbers([local(parameter).numel() for parameter in parameters]), strict=True)
     private = takes_local_steps(params[0].settings)
     threads = torch.get_num_threads() if private else threads or topology.link.least(torch.get_num_threads())

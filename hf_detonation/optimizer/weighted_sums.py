@@ -22,7 +22,7 @@ _CPU_ENTRIES, _GPU_ENTRIES = 1 << 16, 1 << 22
 def weighted_sums(
     tensors: Sequence[Tensor],
     starts: Sequence[int] | None = None,
-    words_of: Callable[[Tensor], Tensor] = lambda part: part.view(torch.int32),
+    words_of: Callable[[Tensor], Tensor] = lambda part: part.float().view(torch.int32),
     base: int = _BASE,
 ) -> list[int]:
     """Gives a sum for each tensor, whose first entry has the place in `starts`. The host waits once for each device.
