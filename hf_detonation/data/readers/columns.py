@@ -12,6 +12,8 @@ from ...config.validation import either
 ABSENT = object()
 TWICE = object()
 """Stands for the value under a name that is given more than once."""
+MAX_NAMES = 1000
+"""How many of a record's names are searched for one that is spelt differently."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ def same(name: str, wanted: str) -> bool:
 
 
 def by_name(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if not pairs:  # `json` calls this for each object, and a file may hold millions of empty ones
+        return {}
     record = dict(pairs)
     if len(record) < len(pairs):
         record = {}
@@ -64,7 +68,7 @@ def find(record: Any, name: str) -> Any:
         return TWICE if record is TWICE else ABSENT
     if name in record:
         return record[name]
-    if alike := [value for key, value in record.items() if same(key, name)]:
+    if alike := [value for key, value in islice(record.items(), MAX_NAMES) if same(key, name)]:
         return alike[0] if len(alike) == 1 else TWICE
     outer, dot, inner = name.partition(".")
     return find(find(record, outer), inner) if dot else ABSENT
@@ -82,6 +86,7 @@ def outermost(names: Iterable[str], columns: Columns) -> list[str]:
 
 def names_in(record: Mapping[str, Any]) -> list[str]:
     names = []
-    for name, value in record.items():
-        names += [f"{name}.{inner}" for inner in value] if isinstance(value, Mapping) and value else [name]
+    for name, value in islice(record.items(), MAX_NAMES):
+        inner = islice(value, MAX_NAMES) if isinstance(value, Mapping) else ()
+        names += [f"{name}.{each}" for each in inner] or [name]
     return names

@@ -1,23 +1,29 @@
 """The records of a JSON file, whatever its ending says about its layout."""
 
-from collections import deque
-from collections.abc import Iterator
-from itertools import chain, islice, zip_longest
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from ...config.validation import either
 from .base import File, Records
-from .columns import ABSENT, Columns, MissingColumn, by_name, find, lacking, names_in, outermost
-from .json_values import JsonValues, is_array, is_object, open_json
+from .columns import MAX_NAMES, Columns, MissingColumn, by_name, find, lacking, names_in, outermost
+from .json_values import JsonValues, open_json
 
-_MAX_KEYS = 1000
+Rows = Iterator[tuple[int, Any]]
+"""Records, each with its line."""
+Layout = Callable[[Path, str], Rows]
 
 
 class Json(File):
+    _known: tuple[Columns, Layout] | None = None
+
     def records(self, columns: Columns) -> Records:
+        if self._known is None or self._known[0] != columns:  # finding the layout may take a pass over the file
+            self._known = columns, _layout(self.path, self.arguments.encoding, columns)
         only = next(iter(columns.values())) if len(columns) == 1 else None
-        for number, (line, record) in enumerate(_records(self.path, self.arguments.encoding, columns), 1):
+        for number, (line, record) in enumerate(self._known[1](self.path, self.arguments.encoding), 1):
             place = f"{self.name}, line {line}" + f" (record {number})" * (line != number)
             if record is None or record == {}:
                 yield place, "blank"
@@ -30,13 +36,13 @@ class Json(File):
                 raise ValueError(f"{place} holds {str(record)[:40]}, where a record such as {{{example}}} is expected.")
 
 
-def _records(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[int, Any]]:
+def _layout(path: Path, encoding: str, columns: Columns) -> Layout:
     outline = _outline(path, encoding)
     if outline and not lacking(outline, columns):
         # As pandas saves by default: each column holds all its values.
         cells = [(column.kind, find(outline, column.name)) for column in columns.values()]
         if all(isinstance(cell, list | dict) and not _is_one_chat(kind, cell) for kind, cell in cells):
-            return _zipped(path, encoding, outermost(outline, columns))
+            return partial(_zipped, names=outermost(outline, columns))
     elif outline:
         lists = {key: value[0] for key, value in outline.items() if isinstance(value, list) and value}
         fitting = [key for key, first in lists.items() if not lacking(first, columns)]
@@ -44,18 +50,18 @@ def _records(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[int,
             raise ValueError(f"{path}: the rows may be those under {either(map(repr, fitting))}; save each as a file.")
         # Failing that, the only list of records, whose columns the message then names.
         if len(fitting := fitting or [key for key, first in lists.items() if isinstance(first, dict)]) == 1:
-            return ((line, value) for _, line, value in _entries(path, encoding, fitting[0]))
+            return partial(_listed, under=fitting[0])
         if {"columns", "data"} <= lists.keys():
             raise ValueError(f"{path} keeps its column names apart from its rows; save it with orient='records'.")
-        if all(isinstance(value, dict) for value in outline.values()):
+        if all(isinstance(value, dict) for value in outline.values()) and any(outline.values()):
             _, _, first = next(_entries(path, encoding, None))
             if not lacking(first, columns):  # rows under their ids
-                return ((line, value) for _, line, value in _entries(path, encoding, None))
+                return partial(_listed, under=None)
             row = {name: next(iter(values.values()), None) for name, values in outline.items()}
             if not lacking(row, columns):  # as pandas saves a nested column
-                return _zipped(path, encoding, outermost(outline, columns))
+                return partial(_zipped, names=outermost(outline, columns))
             raise MissingColumn.among(str(path), lacking(row, columns)[0], names_in(row))
-    return _sequence(path, encoding)
+    return _sequence
 
 
 def _is_one_chat(kind: str, cell: Any) -> bool:
@@ -65,52 +71,49 @@ def _is_one_chat(kind: str, cell: Any) -> bool:
 def _outline(path: Path, encoding: str) -> dict[str, Any] | None:
     """If the whole file is one object: that, with the start of each array and object in it."""
     with open_json(path, encoding) as file:
-        values = file.values()
-        if not is_object(first := next(values, None)):
+        if file.peek() != "{":
             return None
-        pairs = [(key, _start_of(value, file)) for key, value in islice(_items(first), _MAX_KEYS)]
-        return by_name(pairs) if len(pairs) == _MAX_KEYS or next(values, ABSENT) is ABSENT else None
+        pairs = [(key, _start_of(file)) for key in islice(file.keys(), MAX_NAMES)]
+        return by_name(pairs) if len(pairs) == MAX_NAMES or not file.has_more() else None
 
 
-def _start_of(value: Any, file: JsonValues) -> Any:
+def _start_of(file: JsonValues) -> Any:
     """Of an array or an object, which may have any size, only the first entries are kept."""
-    if not is_array(value) and not is_object(value):
-        return file.whole(value)
-    entries = ((key, file.whole(entry)) for key, entry in _items(value))
-    first = dict(islice(entries, 1 if is_array(value) else 100))
-    deque(entries, maxlen=0)  # one by one, as the limit is that of a record
-    return list(first.values()) if is_array(value) else first
+    if (most := {"[": 1, "{": 100}.get(opening := file.peek())) is None:
+        return file.whole()
+    keys = file.keys()
+    first = {key: file.whole() for key in islice(keys, most)}
+    if next(keys, None) is not None:
+        file.skip(depth=1)
+    return list(first.values()) if opening == "[" else first
 
 
-def _items(value: Any) -> Iterator[tuple[Any, Any]]:
-    return value.items() if is_object(value) else enumerate(value if is_array(value) else ())
-
-
-def _sequence(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+def _sequence(path: Path, encoding: str) -> Rows:
     """JSON Lines, records that span lines, or arrays of records."""
     with open_json(path, encoding) as file:
-        for value in chain(file.leading_lines(), file.values()):
-            for record in value if is_array(value) else [value]:
-                yield file.line, file.whole(record)
+        while file.has_more():
+            for _ in file.keys() if file.peek() == "[" else [None]:
+                yield file.line, file.whole()
+
+
+def _listed(path: Path, encoding: str, under: str | None) -> Rows:
+    return ((line, value) for _, line, value in _entries(path, encoding, under))
 
 
 def _entries(path: Path, encoding: str, under: str | None) -> Iterator[tuple[Any, int, Any]]:
     """The key, line and value of each entry of the file's object, or of what it holds `under` a name."""
     with open_json(path, encoding) as file:
-        values = file.values()
-        rows = next(values)
-        for name, value in rows.items() if under is not None else ():
+        for name in file.keys() if under is not None else ():
             if name == under:
-                rows = value
                 break
-            _start_of(value, file)
-        for key, value in _items(rows):
-            yield key, file.line, file.whole(value)
-        if under is None and next(values, ABSENT) is not ABSENT:
+            file.skip()
+        for key in file.keys() if file.peek() in ("[", "{") else ():
+            yield key, file.line, file.whole()
+        if under is None and file.has_more():
             raise ValueError("more follows the object that holds the rows")
 
 
-def _zipped(path: Path, encoding: str, names: list[str]) -> Iterator[tuple[int, Any]]:
+def _zipped(path: Path, encoding: str, names: list[str]) -> Rows:
     for cells in zip_longest(*(_entries(path, encoding, name) for name in names)):
         line = next(filter(None, cells))[1]
         if None in cells or len({key for key, _, _ in cells}) > 1:

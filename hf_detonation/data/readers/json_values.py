@@ -1,122 +1,147 @@
-"""The values of a JSON file of any size, each with its line. `json` parses whole lines, and `json_stream` the rest."""
+"""The values of a JSON file of any size, each with its line. `json` parses each record in one call."""
 
-import io
+import gc
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-import json_stream
-from json_stream.base import TokenType, TransientStreamingJSONList, TransientStreamingJSONObject
-from json_stream_rs_tokenizer import rust_tokenizer_or_raise
+import numpy as np
 
 from .columns import by_name
 from .decoding import MAX_CHARACTERS, TOO_LONG, open_text, refuse_nul
 
 _DECODER = json.JSONDecoder(object_pairs_hook=by_name)
 _CHUNK = 1 << 16
-
-
-def is_array(value: Any) -> bool:
-    return type(value) is TransientStreamingJSONList
-
-
-def is_object(value: Any) -> bool:
-    return type(value) is TransientStreamingJSONObject
+_SPACE = re.compile(r"[ \t\n\ufeff]*")  # files that were joined have a byte-order mark each
+_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*[\]}])')
+_QUOTE = 2
+_STEPS = bytes({"[": 1, "{": 1, "]": 255, "}": 255, '"': _QUOTE}.get(chr(code), 0) for code in range(256))
 
 
 class JsonValues:
-    """`line` is that of the last token, and `record_line` that of the record being built, or 0."""
+    """A place in a file. The value there is read with `whole`, walked with `keys`, or passed over with `skip`."""
 
     def __init__(self, file: TextIO) -> None:
-        self.line, self.record_line, self.ended = 1, 0, False
-        self._file, self._held, self._length = file, io.StringIO(), 0
-        self._fault: Exception | None = None
+        self._file, self._text, self._place = file, "", 0
+        self._line, self._counted = 1, 0
 
-    def leading_lines(self) -> Iterator[Any]:
-        """The records of JSON Lines, several times as fast as `values`, which goes on from the first other line."""
-        while line := self._file.readline(_CHUNK):
-            if line.startswith("{") and not line.endswith("\n"):
-                line += self._file.readline(MAX_CHARACTERS)
-            if line != "\n":
-                try:
-                    record = _DECODER.decode(line) if line[0] == "{" and len(line) <= MAX_CHARACTERS else None
-                except (ValueError, RecursionError):
-                    record = None
-                if record is None:
-                    self._held = io.StringIO(line)
-                    return
-                yield record
-            self.line += 1
+    @property
+    def line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self._place)
+        self._counted = self._place
+        return self._line
 
-    def values(self) -> Iterator[Any]:
-        """Arrays and objects are read only as they are walked."""
-        return json_stream.load_many(self._pieces(), tokenizer=self._tokens)
+    def peek(self) -> str:
+        """The first character of what comes next, or nothing at the file's end."""
+        while True:
+            self._place = _SPACE.match(self._text, self._place).end()  # type: ignore[union-attr]
+            if self._place < len(self._text) or not self._read_more():
+                return self._text[self._place : self._place + 1]
 
-    def whole(self, value: Any) -> Any:
-        """As plain lists and dicts. The limit on a record counts from one call's end to the next."""
-        self.record_line = self.line
-        value = _built(value)
-        self.record_line = self._length = 0
-        return value
+    def has_more(self) -> bool:
+        """Whether another value follows, outside all brackets. People put commas between those too."""
+        while self._take(","):
+            pass
+        return bool(self.peek())
 
-    def _read(self, size: int) -> str:
-        return self._held.readline(size) or self._file.readline(size)
+    def whole(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _decode(self._text, self._place)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
+                if not self._drop_last_commas(error.pos) and not (cut and self._read_more()):
+                    raise ValueError(self._cause(error)) from None
+                continue
+            # A number may go on, with `e-7`, in what is still unread.
+            if not self._text[end - 1].isdigit() or end + 2 < len(self._text) or not self._read_more():
+                self._place = end
+                return value
 
-    def _pieces(self) -> Iterator[str]:
-        """A line at most, since the tokenizer reads the next piece only when it needs it.
+    def keys(self) -> Iterator[Any]:
+        """The keys of an object, or the positions in an array. The caller reads or skips the value after each."""
+        closing, self._place = "}" if self.peek() == "{" else "]", self._place + 1
+        for position in count():
+            if self._take(closing):
+                return
+            key = self.whole() if closing == "}" else position
+            if closing == "}" and not (isinstance(key, str) and self._take(":")):
+                raise ValueError("a name in double quotes and a colon are expected")
+            self.peek()
+            yield key
+            if not self._take(",") and self.peek() != closing:
+                raise ValueError("a comma is missing" if self.peek() else "a bracket is not closed, as the file ends")
 
-        `json_stream` refuses half a character even in a column that is not used, a byte-order mark between records,
-        and records that touch. So until `_tokens`, NUL stands for a backslash and CR for that mark, neither of which
-        the text can hold, and quotation marks have spaces around them.
-        """
-        marks = 0
-        try:
-            while piece := self._read(_CHUNK):
-                if (len(piece) - len(piece.rstrip("\\"))) % 2:
-                    piece += self._read(1)
-                refuse_nul(piece)
-                if self._length > MAX_CHARACTERS + _CHUNK:
-                    raise ValueError(f"the record {TOO_LONG}")
-                self._length += len(piece)
-                piece = piece.replace("\\\\", "\0\0").replace('\\"', "\0u0022").replace("\\", "\0")
-                marks += piece.count('"')
-                if marks % 2 and piece.endswith("\n"):
-                    raise ValueError("a quotation mark is not closed on its line")
-                yield piece.replace("\ufeff", "\r").replace('"', ' " ')
-                self.line += piece.endswith("\n")
-            self.ended = True
-        except Exception as error:  # the tokenizer would turn it into another
-            self._fault = error
+    def skip(self, depth: int = 0) -> None:
+        """Passes a value of any size, or the rest of `depth` open brackets. It only counts the brackets outside texts."""
+        if not depth and self.peek() not in ("[", "{"):
+            self.whole()
+            return
+        quotes, escape, size = 0, b"", 1024
+        while self._place < len(self._text) or self._read_more():
+            piece = self._text[self._place : self._place + size].encode("ascii", "replace")
+            if escape or b"\\" in piece:
+                piece = (escape + piece).replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(escape) :]
+            steps = np.frombuffer(piece.translate(_STEPS), np.int8)
+            places = np.flatnonzero(steps != 0)
+            is_quote = steps[places] == _QUOTE
+            places = places[~is_quote & (np.logical_xor.accumulate(is_quote) == bool(quotes % 2))]
+            closed = places[np.cumsum(steps[places]) == -depth]
+            self._place += int(closed[0]) + 1 if closed.size else len(piece)
+            if closed.size:
+                return
+            depth, quotes = depth + int(steps[places].sum()), quotes + int(is_quote.sum())
+            escape, size = b"\\" * piece.endswith(b"\\"), min(2 * size, _CHUNK)
+        raise ValueError("a bracket is not closed, as the file ends")
 
-    def _tokens(self, file: Any) -> Iterator[tuple[int, Any]]:
-        """Without the commas, as people leave one after the last entry, and between the records of JSON Lines."""
-        depth, last = 0, ","
-        try:
-            for kind, token in rust_tokenizer_or_raise()(file, buffering=4096, correct_cursor=False):
-                mark = token if kind == TokenType.OPERATOR else "v"  # for a value
-                if depth and last in "v]}" and mark in "v[{":  # `json_stream` would let that pass
-                    raise ValueError("a comma or a colon is missing")
-                depth, last = depth + (mark in "[{") - (mark in "]}"), mark
-                if kind == TokenType.STRING:
-                    token, _ = _DECODER.raw_decode('"' + token[1:-1].replace("\0", "\\").replace("\r", "\ufeff") + '"')
-                if mark != ",":
-                    yield kind, token
-        except ValueError as error:
-            raise self._fault or error from None
-        if self._fault:
-            raise self._fault
+    def _take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._place += found
+        return found
+
+    def _read_more(self) -> bool:
+        """Each try parses a value anew, so what is held grows fast: fourfold, and for a long value to its line's end."""
+        held = self._text[self._place :]
+        if (room := MAX_CHARACTERS + 1 - len(held)) <= 0:
+            raise ValueError(f"the record {TOO_LONG}")
+        more = self._file.readline(room) if len(held) > 3 * _CHUNK else ""
+        more += self._file.read(max(0, min(room, max(_CHUNK, 3 * len(held))) - len(more)))
+        refuse_nul(more)
+        if more:
+            self._line, self._text, self._place, self._counted = self.line, held + more, 0, 0
+        return bool(more)
+
+    def _drop_last_commas(self, fault: int) -> bool:
+        """People leave one after the last entry. Returns whether the fault was such a comma."""
+        done, rest = self._text[: self._place], self._text[self._place :]
+        if not self._text.startswith(("]", "}", ","), fault):
+            return False
+        before, self._text = self._text, done + _LAST_COMMA.sub(r"\1", rest)
+        return len(self._text) < len(before)
+
+    def _cause(self, error: json.JSONDecodeError) -> str:
+        found, later = self._text[error.pos : error.pos + 1], self._text.count("\n", self._place, error.pos)
+        cause = "a quotation mark is not closed on its line" if found == "\n" else error.msg
+        cause = re.sub(r"( starting)? at$", "", cause[0].lower() + cause[1:])
+        cause += ", as the file ends" * (not found or cause.startswith("unterminated"))
+        cause += "; JSON has no comments, and needs double quotes" * (found in ("'", "/", "#"))
+        return cause + f" (on line {self.line + later})" * bool(later)
 
 
-def _built(value: Any) -> Any:
-    if is_object(value):
-        pairs = []
-        for name, inner in value.items():
-            pairs.append((name, _built(inner)))
-        return by_name(pairs)
-    return list(map(_built, value)) if is_array(value) else value
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """The collector of cycles would search a large value again and again while it grows, and can find none there."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _DECODER.raw_decode(text, start)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager
@@ -128,11 +153,7 @@ def open_json(path: Path, encoding: str) -> Iterator[JsonValues]:
         except UnicodeError:
             raise
         except (ValueError, RecursionError) as error:
-            cause = re.sub(r"( at)?(: line 1 column| index| end of file).*", "", str(error))  # places in the pieces
-            cause += ", as the file ends" * file.ended
-            cause += "; JSON has no comments, and needs double quotes" * ("Invalid JSON character" in cause)
-            first = file.record_line or file.line
-            where = f" (on line {file.line})" * (file.line > first)
+            cause = "its brackets are nested too deeply" if isinstance(error, RecursionError) else error
             raise ValueError(
-                f"{path} cannot be read as JSON at line {first}: {cause}{where}. Mend or remove that record."
+                f"{path} cannot be read as JSON at line {file.line}: {cause}. Mend or remove that record."
             ) from error
