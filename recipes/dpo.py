@@ -13,12 +13,11 @@ from trl import DPOConfig, DPOTrainer
 
 from hf_detonation import DetonationConfig, DetonationTrainerMixin
 from hf_detonation.data import (
-    Column,
-    DataArguments,
     LoraArguments,
     ModelArguments,
+    TemplateArguments,
     load_model,
-    load_rows,
+    load_prompts,
     load_tokenizer,
     parse_arguments,
     run_recipe,
@@ -28,7 +27,7 @@ from hf_detonation.data import (
 
 
 @dataclass
-class PreferenceArguments(DataArguments):
+class PreferenceArguments(TemplateArguments):
     prompt_column: str = field(default="prompt", metadata={"help": "The column of prompts."})
     chosen_column: str = field(default="chosen", metadata={"help": "The column of the better answers."})
     rejected_column: str = field(default="rejected", metadata={"help": "The column of the worse ones."})
@@ -47,13 +46,9 @@ def main() -> None:
     tokenizer = load_tokenizer(model_args)
     set_seed(args.seed)
     model = with_adapter(load_model(AutoModelForCausalLM, model_args, tokenizer), lora)
-    columns = {
-        key: Column(getattr(data_args, f"{key}_column"), f"--{key}_column", "messages", role)
-        if tokenizer.chat_template
-        else Column(getattr(data_args, f"{key}_column"), f"--{key}_column")
-        for key, role in (("prompt", "user"), ("chosen", "assistant"), ("rejected", "assistant"))
-    }
-    train, held_out = load_rows(data_args, columns, seed=args.seed, timeout_seconds=args.ddp_timeout)
+    train, held_out = load_prompts(
+        data_args, tokenizer, answers=["chosen", "rejected"], seed=args.seed, timeout_seconds=args.ddp_timeout
+    )
 
     # TRL loads the reference model itself. Under an adapter, the base is the reference.
     trainer = Trainer(

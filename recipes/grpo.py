@@ -16,12 +16,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from hf_detonation import DetonationConfig, DetonationTrainerMixin
 from hf_detonation.data import (
-    Column,
-    DataArguments,
     LoraArguments,
     ModelArguments,
+    TemplateArguments,
     load_model,
-    load_rows,
+    load_prompts,
     load_tokenizer,
     parse_arguments,
     run_recipe,
@@ -31,7 +30,7 @@ from hf_detonation.data import (
 
 
 @dataclass
-class QuestionArguments(DataArguments):
+class QuestionArguments(TemplateArguments):
     prompt_column: str = field(default="prompt", metadata={"help": "The column of prompts."})
     answer_column: str = field(default="answer", metadata={"help": "The column of the right answers."})
 
@@ -60,13 +59,9 @@ def main() -> None:
     tokenizer.padding_side = "left"
     set_seed(args.seed)
     model = with_adapter(load_model(AutoModelForCausalLM, model_args, tokenizer), lora)
-    columns = {
-        "prompt": Column(
-            data_args.prompt_column, "--prompt_column", "messages" if tokenizer.chat_template else "text", "user"
-        ),
-        "answer": Column(data_args.answer_column, "--answer_column"),
-    }
-    train, held_out = load_rows(data_args, columns, seed=args.seed, timeout_seconds=args.ddp_timeout)
+    train, held_out = load_prompts(
+        data_args, tokenizer, texts=["answer"], seed=args.seed, timeout_seconds=args.ddp_timeout
+    )
 
     trainer = Trainer(
         model,

@@ -12,8 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, DataCollatorForSeq2Seq, Seq2SeqT
 
 from hf_detonation import DetonationConfig, DetonationSeq2SeqTrainer
 from hf_detonation.data import (
-    Column,
-    DataArguments,
+    ContextArguments,
     GenerationMetrics,
     MetricArguments,
     ModelArguments,
@@ -28,7 +27,7 @@ from hf_detonation.data import (
 
 
 @dataclass
-class PairArguments(DataArguments):
+class PairArguments(ContextArguments):
     source_column: str = field(default="source", metadata={"help": "The input's column, such as translation.en."})
     target_column: str = field(default="target", metadata={"help": "The column of the wanted output."})
     source_prefix: str = field(default="", metadata={"help": "Put before each input, such as 'summarize: '."})
@@ -77,7 +76,7 @@ def main() -> None:
     model = load_model(AutoModelForSeq2SeqLM, model_args, tokenizer, for_sharding=True, **lengths)
     set_languages(pairs, tokenizer, model)
 
-    columns = {key: Column(getattr(pairs, f"{key}_column"), f"--{key}_column") for key in ("source", "target")}
+    columns = pairs.pair_columns(pairs.source_column, pairs.target_column, timeout_seconds=args.ddp_timeout)
     train, held_out = load_rows(pairs, columns, seed=args.seed, timeout_seconds=args.ddp_timeout)
     encode_pair, option = partial(encode, pairs, tokenizer), " and ".join(f"{k}={v}" for k, v in lengths.items())
     metrics.compare_with((encode_pair(row)["labels"], row["target"]) for row in held_out)

@@ -5,6 +5,7 @@ from .chat import ChatArguments, load_chats
 from .lora import LoraArguments, with_adapter
 from .metrics import ClassMetrics, GenerationMetrics, MetricArguments, TokenMetrics
 from .models import ImageModelArguments, ModelArguments, load_image_processor, load_model, load_tokenizer
+from .prompts import ContextArguments, TemplateArguments, load_prompts
 from .readers.columns import Column
 from .readers.data_arguments import DataArguments
 from .recipe_run import run_recipe, train_and_report
@@ -16,12 +17,14 @@ __all__ = [
     "ChatArguments",
     "ClassMetrics",
     "Column",
+    "ContextArguments",
     "DataArguments",
     "GenerationMetrics",
     "ImageModelArguments",
     "LoraArguments",
     "MetricArguments",
     "ModelArguments",
+    "TemplateArguments",
     "TextArguments",
     "TokenMetrics",
     "encode_rows",
@@ -30,6 +33,7 @@ __all__ = [
     "load_chats",
     "load_image_processor",
     "load_model",
+    "load_prompts",
     "load_rows",
     "load_tokenizer",
     "parse_arguments",

@@ -75,8 +75,8 @@ class ChosenRows:
         import datasets
 
         text = datasets.Value("string")
-        kinds = {"image": datasets.Image(mode="RGB"), "messages": datasets.List({"role": text, "content": text})}
-        features = {key: kinds.get(column.kind, text) for key, column in self.columns.items()}
+        kinds = {"image": datasets.Image(mode="RGB"), "messages": datasets.List(datasets.Json())}
+        features = {key: kinds.get(column.kind, text) for key, column in self.columns.items() if not column.part_of}
         features |= {key: datasets.ClassLabel(names=names) for key, names in self.classes.items()}
         if any(column.kind == "document" for column in self.columns.values()):
             features["continues"] = datasets.Value("bool")

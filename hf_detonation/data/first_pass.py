@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from .labels import MAX_CLASSES
 from .readers.base import Skipped, Source
-from .readers.columns import Columns
+from .readers.columns import Columns, unread
 from .readers.images import check_image
 
 STREAM_CHARACTERS = 32_000_000
@@ -31,6 +31,8 @@ class FirstPass:
     longest_run: int = 0
     """Of rows with one label."""
     skipped: str | None = None
+    unread: list[str] = field(default_factory=list)
+    """The first of the source's columns that are not used."""
     identity: str = ""
     """Changes with the rows, and with where on this machine their images are."""
 
@@ -101,6 +103,7 @@ def _read(source: Source, columns: Columns, least_rows: int | None, identity: st
     result.skipped = skipped.report(source.name if result.whole else f"the start of {source.name}")
     if not rows:
         raise ValueError(f"{source.name} is empty, or has no row that can be used. {result.skipped or ''}".strip())
+    result.unread = unread((name for reader in source.readers for name in reader.names), columns)[:10]
     result.checksum = checksum.hexdigest()[:16]
     result.identity = digest(identity, result.checksum)
     return result
@@ -113,5 +116,5 @@ def _summary(value: Any, kind: str, place: str) -> tuple[str, int]:
             return check_image(value)
         except ValueError as error:
             raise ValueError(f"{place} {error}. Replace or remove that image.") from error
-    text = json.dumps(value, ensure_ascii=False) if kind == "messages" else value
+    text = json.dumps(value, ensure_ascii=False) if kind == "messages" else value or ""
     return text, len(text)

@@ -137,6 +137,13 @@ def _check(train: ChosenRows, held_out: ChosenRows) -> None:
 def _notes(arguments: DataArguments, train: ChosenRows, held_out: ChosenRows) -> list[str]:
     notes = [note for each in (train, held_out) for note in (*each.source.notes, each.found.skipped)]
     notes += map(look_alikes, train.found.labels.values())
+    has_parts = any(column.part_of for column in train.columns.values())
+    renamed = any(key != column.name for key, column in train.columns.items())
+    if train.found.unread and (has_parts or renamed) and not train.classes:
+        notes.append(
+            f"The model will not see the column(s) {', '.join(map(repr, train.found.unread))} of {train.source.name}."
+            + " --context_columns names those that belong in a prompt." * has_parts
+        )
     for key, places in train.found.labels.items():
         if score := next((name for name in places if _FRACTION.fullmatch(name)), None):
             notes.append(

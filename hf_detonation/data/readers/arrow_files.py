@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from pyarrow import ArrowException, ipc, parquet
 
-from .base import File, Records, holding
+from .base import File, Records
 from .columns import Columns, find
 from .decoding import open_bytes
 
@@ -12,6 +12,8 @@ _ROWS = 256  # that are turned into Python's objects at a time
 
 
 class Arrow(File):
+    fills_nulls = True
+
     def _open(self, file: Any) -> tuple[Any, Any]:
         """The schema, and a function from the names of columns to batches of them."""
         if file.peek(6).startswith(b"ARROW1"):
@@ -46,7 +48,7 @@ class Arrow(File):
         try:
             with open_bytes(self.path) as file:
                 schema, batches = self._open(file)
-                for batch in batches(holding(self.name, schema.names, columns)):
+                for batch in batches(self._holding(schema.names, columns)):
                     for record in batch.to_pylist():
                         number += 1
                         yield f"{self.name}, row {number}", record

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from .cell_values import convert
-from .columns import ABSENT, TWICE, Columns, MissingColumn, find, names_in, outermost
+from .columns import ABSENT, MAX_NAMES, TWICE, Columns, MissingColumn, find, names_in, outermost
 from .data_arguments import DataArguments
 from .images import image_path
+from .messages import without_nulls
+from .prompt_parts import joined
 
 Records = Iterator[tuple[str, Any]]
 """Places, each with a record or with the reason why it is skipped."""
@@ -36,6 +39,10 @@ class Reader:
     folder: Path | None = None
     continuous = False
     """Whether the rows are the lines of one text."""
+    fills_nulls = False
+    """Whether an object gets the keys of all others in its column."""
+    names: Sequence[str] = ()
+    """Those of its columns, once it has given a row."""
 
     def records(self, columns: Columns) -> Records:
         raise NotImplementedError
@@ -51,29 +58,30 @@ class Reader:
     def rows(self, columns: Columns, skipped: Skipped, missing: Missing) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, and its values under the recipe's keys. Labels are still names."""
         classes = {key: self.classes(column.name) for key, column in columns.items() if column.kind == "label"}
-        unseen, sample = dict(columns), None
+        unseen, sample = {key: column for key, column in columns.items() if not column.optional}, None
         for number, (place, record) in enumerate(self.records(columns)):
             if isinstance(record, str):
                 skipped.add(record, place)
                 continue
             if unseen:  # JSON leaves out what is empty, so a column is missing only if many records lack it
-                unseen = {key: each for key, each in unseen.items() if find(record, each.name) is ABSENT}
+                unseen = {key: each for key, each in unseen.items() if each.cell_in(record) is ABSENT}
                 sample = sample or record
+                self.names = self.names or list(islice(record, MAX_NAMES))
                 if unseen and number > 1000:
                     break
             row = {key: self._cell(record, key, columns, classes.get(key), place) for key in columns}
-            if empty := [columns[key].name for key, value in row.items() if value is None]:
+            if empty := [columns[key].name for key, value in row.items() if value is None and columns[key].is_needed]:
                 skipped.add(f"with nothing in {empty[0]!r}", place)
             elif marks := [row[key] for key in missing if row[key] in missing[key]]:
                 skipped.add(f"whose label {marks[0]!r} is taken as missing", place)
             else:
-                yield place, row
+                yield place, joined(row, columns)
         if unseen and sample:
             raise MissingColumn.among(self.name, next(iter(unseen.values())), names_in(sample))
 
     def _cell(self, record: Any, key: str, columns: Columns, classes: list[str] | None, place: str) -> Any:
         column = columns[key]
-        cell = find(record, column.name)
+        cell = column.cell_in(record)
         if self.continuous:
             return cell
         try:
@@ -83,11 +91,23 @@ class Reader:
                 if not -1 <= cell < len(classes):
                     raise ValueError(f"holds {cell}, but has only {len(classes)} classes")
                 return None if cell == -1 else classes[cell]
+            if self.fills_nulls and column.kind in ("messages", "history", "tools"):
+                cell = without_nulls(cell)
             return convert(cell, column, self.folder)
         except ValueError as error:
-            raise ValueError(
-                f"{place}: the column {column.name!r} {error}. Mend that, or see {column.flag}."
-            ) from error
+            name = next((name for name in column.names if find(record, name) is not ABSENT), column.name)
+            raise ValueError(f"{place}: the column {name!r} {error}. Mend that, or see {column.flag}.") from error
+
+    def _holding(self, names: Sequence[str], columns: Columns) -> list[str]:
+        """Those of a table's `names` that must be read."""
+        self.names = names
+        for key, column in columns.items():
+            holding = outermost(names, {key: column})
+            if not holding and not column.optional:
+                raise MissingColumn.among(self.name, column, names)
+            if len(set(holding)) < len(holding):
+                raise ValueError(f"{self.name} names the column {column.name!r} twice; rename one.")
+        return outermost(names, columns)
 
 
 class File(Reader):
@@ -129,13 +149,3 @@ def stamp_of(path: Path) -> Any:
     except OSError:  # reading it will say why
         return str(path)
     return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def holding(source: str, names: Sequence[str], columns: Columns) -> list[str]:
-    for key, column in columns.items():
-        holding = outermost(names, {key: column})
-        if not holding:
-            raise MissingColumn.among(source, column, names)
-        if len(set(holding)) < len(holding):
-            raise ValueError(f"{source} names the column {column.name!r} twice; rename one.")
-    return outermost(names, columns)

@@ -1,5 +1,6 @@
 """The columns that a recipe wants, and how they are found under the names that people give them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ TWICE = object()
 """Stands for the value under a name that is given more than once."""
 MAX_NAMES = 1000
 """How many of a record's names are searched for one that is spelt differently."""
+_NUMBERING = re.compile(r"(.*[ _])?(id|idx|index|uuid)|unnamed: \d+|__.*|")
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,34 @@ class Column:
 
     A `document` is text that plain files give as one continuous whole, where `text` takes them line by line.
     `messages` with a `role` may also be a text, which is then one message in that role.
+    Where a row has nothing under `name`, the `aliases` are tried. The data need not have an `optional` column.
+    A column that is `part_of` the one under another key is joined to that one, and rows do not have it.
     """
 
     name: str
     flag: str
-    kind: Literal["text", "document", "label", "image", "messages"] = "text"
+    kind: Literal["text", "document", "label", "image", "messages", "history", "tools"] = "text"
     role: str | None = None
+    aliases: tuple[str, ...] = ()
+    optional: bool = False
+    part_of: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether a row with nothing in it is of no use."""
+        return not self.optional and not self.part_of and self.kind != "tools"
+
+    def cell_in(self, record: Any) -> Any:
+        """The value, `ABSENT` or `TWICE`."""
+        found = ABSENT
+        for name in self.names:
+            if (cell := find(record, name)) is not ABSENT and not is_empty(found := cell):
+                break
+        return found
 
 
 Columns = Mapping[str, Column]
@@ -74,14 +98,32 @@ def find(record: Any, name: str) -> Any:
     return find(find(record, outer), inner) if dot else ABSENT
 
 
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    return cell is None or cell is ABSENT or (isinstance(cell, float) and cell != cell)
+
+
+def needed(columns: Columns) -> list[Column]:
+    return [column for column in columns.values() if column.is_needed]
+
+
 def lacking(record: Any, columns: Columns) -> list[Column]:
-    return [column for column in columns.values() if find(record, column.name) is ABSENT]
+    return [column for column in columns.values() if not column.optional and column.cell_in(record) is ABSENT]
 
 
 def outermost(names: Iterable[str], columns: Columns) -> list[str]:
     """Those of a source's `names` that hold the `columns`."""
-    wanted = [each for column in columns.values() for each in (column.name, column.name.partition(".")[0])]
+    wanted = [each for column in columns.values() for name in column.names for each in (name, name.partition(".")[0])]
     return [name for name in names if any(same(name, each) for each in wanted)]
+
+
+def unread(names: Iterable[str], columns: Columns) -> list[str]:
+    """Those of a source's `names` that hold none of the `columns`, leaving out such as `id`."""
+    record = {name: name for name in names}
+    read = [column.cell_in(record) for column in columns.values()]
+    read += outermost(record, {key: column for key, column in columns.items() if not column.aliases})
+    return [name for name in record if name not in read and not _NUMBERING.fullmatch(plain(name))]
 
 
 def names_in(record: Mapping[str, Any]) -> list[str]:

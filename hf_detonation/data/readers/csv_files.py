@@ -49,12 +49,9 @@ def _records(path: Path, usual: str, arguments: DataArguments, columns: Columns)
     names = [name.strip() for name in header.cells]
     while not names[-1]:
         names.pop()
-    indices = {
-        column.name: find(by_name([(name, index) for index, name in enumerate(names)]), column.name)
-        for column in columns.values()
-    }
-    for name, index in indices.items():
-        if index is TWICE:
+    by_header = by_name([(name, name) for name in names])
+    for name in (name for column in columns.values() for name in column.names):
+        if find(by_header, name) is TWICE:
             raise ValueError(f"{path}, line {header.line}: the header names the column {name!r} twice; rename one.")
     yield from ((f"{path}, line {line}", "above the header") for line in range(1, header.line))
     # In a table that is laid out as `a, b`, the space belongs to the delimiter.
@@ -81,7 +78,7 @@ def _records(path: Path, usual: str, arguments: DataArguments, columns: Columns)
                 "and name their folder."
             )
         else:
-            yield place, {name: cells[index] for name, index in indices.items()}
+            yield place, dict(zip(names, cells, strict=False))
 
 
 def _holds_just(cells: list[str], names: set[str]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...config.validation import either
 from .base import File, Records
-from .columns import MAX_NAMES, Columns, MissingColumn, by_name, find, lacking, names_in, outermost
+from .columns import MAX_NAMES, Columns, MissingColumn, by_name, lacking, names_in, needed, outermost
 from .json_values import JsonValues, open_json
 
 Rows = Iterator[tuple[int, Any]]
@@ -22,7 +22,7 @@ class Json(File):
     def records(self, columns: Columns) -> Records:
         if self._known is None or self._known[0] != columns:  # finding the layout may take a pass over the file
             self._known = columns, _layout(self.path, self.arguments.encoding, columns)
-        only = next(iter(columns.values())) if len(columns) == 1 else None
+        only = needed(columns)[0] if len(needed(columns)) == 1 else None
         for number, (line, record) in enumerate(self._known[1](self.path, self.arguments.encoding), 1):
             place = f"{self.name}, line {line}" + f" (record {number})" * (line != number)
             if record is None or record == {}:
@@ -32,7 +32,7 @@ class Json(File):
             elif only and isinstance(record, list if only.kind == "messages" else str):
                 yield place, {only.name: record}
             else:
-                example = ", ".join(f'"{column.name}": ...' for column in columns.values())
+                example = ", ".join(f'"{column.name}": ...' for column in needed(columns))
                 raise ValueError(f"{place} holds {str(record)[:40]}, where a record such as {{{example}}} is expected.")
 
 
@@ -40,7 +40,7 @@ def _layout(path: Path, encoding: str, columns: Columns) -> Layout:
     outline = _outline(path, encoding)
     if outline and not lacking(outline, columns):
         # As pandas saves by default: each column holds all its values.
-        cells = [(column.kind, find(outline, column.name)) for column in columns.values()]
+        cells = [(column.kind, column.cell_in(outline)) for column in needed(columns)]
         if all(isinstance(cell, list | dict) and not _is_one_chat(kind, cell) for kind, cell in cells):
             return partial(_zipped, names=outermost(outline, columns))
     elif outline:

@@ -12,7 +12,7 @@ from typing import Any
 from ..._upstream.datasets_internals import fingerprint
 from ...config.validation import either
 from ...distributed.agreement import text_checksum
-from .base import Reader, Records, Source, Sources, holding, stamp_of
+from .base import Reader, Records, Source, Sources, stamp_of
 from .columns import Columns, find
 from .data_arguments import DataArguments
 from .folders import VALIDATION
@@ -22,6 +22,8 @@ _MAX_COLUMNS = 1000
 
 class Split(Reader):
     """A `datasets.Dataset`, or one shard of an `IterableDataset`."""
+
+    fills_nulls = True
 
     def __init__(self, name: str, dataset: Any, shard: int | None = None) -> None:
         self.name, self.dataset, self.shard = name, dataset, shard
@@ -40,7 +42,7 @@ class Split(Reader):
         rows = self.dataset if self.shard is None else self.dataset.shard(self.dataset.num_shards, self.shard)
         rows = rows.with_format(None)
         if rows.features:  # a stream may not know them
-            rows = rows.select_columns(holding(self.name, list(rows.features), columns))
+            rows = rows.select_columns(self._holding(list(rows.features), columns))
             for name, feature in rows.features.items():
                 if isinstance(feature, datasets.Image):
                     rows = rows.cast_column(name, datasets.Image(decode=False))

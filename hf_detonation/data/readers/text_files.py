@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from .base import File, Records
-from .columns import Column, Columns, MissingColumn, same
+from .columns import Column, Columns, MissingColumn, needed, same
 from .decoding import lines_of
 
 # Up to 200 characters, ending before a space if there is one.
@@ -29,9 +29,9 @@ class Lines(File):
             yield line
 
     def _only(self, columns: Columns) -> Column:
-        column, *others = columns.values()
+        column, *others = needed(columns)
         if others or column.kind not in ("text", "document"):
-            wanted = " and ".join(repr(each.name) for each in columns.values())
+            wanted = " and ".join(repr(each.name) for each in needed(columns))
             raise MissingColumn(
                 f"{self.name} is read as plain text, which has no columns, but the recipe needs {wanted}. "
                 "If it is a table or JSON, end its name with .csv, .tsv or .jsonl."
