@@ -19,6 +19,7 @@ from hf_detonation.data import (
     load_model,
     load_prompts,
     load_tokenizer,
+    mapped_reference,
     parse_arguments,
     run_recipe,
     train_and_report,
@@ -45,15 +46,21 @@ def main() -> None:
         raise ValueError("DPO compares with a trained model; give --model_name_or_path.")
     tokenizer = load_tokenizer(model_args)
     set_seed(args.seed)
-    model = with_adapter(load_model(AutoModelForCausalLM, model_args, tokenizer), lora)
+    model = with_adapter(load_model(AutoModelForCausalLM, model_args, tokenizer, for_sharding=True), lora)
     train, held_out = load_prompts(
         data_args, tokenizer, answers=["chosen", "rejected"], seed=args.seed, timeout_seconds=args.ddp_timeout
     )
 
     # TRL loads the reference model itself. Under an adapter, the base is the reference.
-    trainer = Trainer(
-        model, args=args, train_dataset=train, eval_dataset=held_out, processing_class=tokenizer, detonation=detonation
-    )
+    with mapped_reference(model):
+        trainer = Trainer(
+            model,
+            args=args,
+            train_dataset=train,
+            eval_dataset=held_out,
+            processing_class=tokenizer,
+            detonation=detonation,
+        )
     train_and_report(trainer)
 
 

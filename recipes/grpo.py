@@ -22,6 +22,7 @@ from hf_detonation.data import (
     load_model,
     load_prompts,
     load_tokenizer,
+    mapped_reference,
     parse_arguments,
     run_recipe,
     train_and_report,
@@ -58,20 +59,21 @@ def main() -> None:
     tokenizer = load_tokenizer(model_args)
     tokenizer.padding_side = "left"
     set_seed(args.seed)
-    model = with_adapter(load_model(AutoModelForCausalLM, model_args, tokenizer), lora)
+    model = with_adapter(load_model(AutoModelForCausalLM, model_args, tokenizer, for_sharding=True), lora)
     train, held_out = load_prompts(
         data_args, tokenizer, texts=["answer"], seed=args.seed, timeout_seconds=args.ddp_timeout
     )
 
-    trainer = Trainer(
-        model,
-        reward_funcs=word_overlap,
-        args=args,
-        train_dataset=train,
-        eval_dataset=held_out,
-        processing_class=tokenizer,
-        detonation=detonation,
-    )
+    with mapped_reference(model):
+        trainer = Trainer(
+            model,
+            reward_funcs=word_overlap,
+            args=args,
+            train_dataset=train,
+            eval_dataset=held_out,
+            processing_class=tokenizer,
+            detonation=detonation,
+        )
     train_and_report(trainer)
 
 

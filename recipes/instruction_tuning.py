@@ -34,9 +34,8 @@ def main() -> None:
     metrics = TokenMetrics(metric_args, tokenizer)
     set_seed(args.seed)
     dtype = torch.bfloat16 if lora.lora_r and args.bf16 else torch.float32  # only trained weights need 32 bits
-    unread = not lora.lora_r  # an adapter may start from the weights
     model = load_model(
-        AutoModelForCausalLM, model_args, tokenizer, dtype=dtype, for_sharding=unread, max_length=chat_args.max_length
+        AutoModelForCausalLM, model_args, tokenizer, dtype=dtype, for_sharding=True, max_length=chat_args.max_length
     )
     model = with_adapter(model, lora)
     train, held_out = load_chats(chat_args, tokenizer, seed=args.seed, timeout_seconds=args.ddp_timeout)

@@ -1,10 +1,13 @@
 """The private names of transformers' models and of bitsandbytes' layers."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+
+from .patching import changed
 
 
 def block_class_names(model: nn.Module) -> set[str]:
@@ -23,6 +26,21 @@ def saving_on_this_rank(model: nn.Module) -> Iterator[None]:
     finally:
         for module in savers:
             del vars(module)["should_save_on_this_rank"]
+
+
+@contextmanager
+def loading_without_widening(dtypes: Container[torch.dtype]) -> Iterator[None]:
+    """`from_pretrained` leaves a tensor of these types as it is in the file, where it would make an fp32 copy."""
+    from transformers import core_model_loading
+
+    original = core_model_loading._materialize_copy
+
+    def materialize(tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor = tensor[...]
+        return original(tensor, device, None if dtype == torch.float32 and tensor.dtype in dtypes else dtype)
+
+    with changed(core_model_loading, "_materialize_copy", materialize):
+        yield
 
 
 def keep_trainable_layout(module: nn.Module) -> None:

@@ -4,7 +4,14 @@ from .argument_parser import parse_arguments
 from .chat import ChatArguments, load_chats
 from .lora import LoraArguments, with_adapter
 from .metrics import ClassMetrics, GenerationMetrics, MetricArguments, TokenMetrics
-from .models import ImageModelArguments, ModelArguments, load_image_processor, load_model, load_tokenizer
+from .models import (
+    ImageModelArguments,
+    ModelArguments,
+    load_image_processor,
+    load_model,
+    load_tokenizer,
+    mapped_reference,
+)
 from .prompts import ContextArguments, TemplateArguments, load_prompts
 from .readers.columns import Column
 from .readers.data_arguments import DataArguments
@@ -36,6 +43,7 @@ __all__ = [
     "load_prompts",
     "load_rows",
     "load_tokenizer",
+    "mapped_reference",
     "parse_arguments",
     "run_recipe",
     "train_and_report",

@@ -95,8 +95,7 @@ class ChatEncoder:
         turns = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
         if not turns:
             raise ValueError(f"A conversation has no turn whose role is 'assistant' to learn from: {messages!s:.200}")
-        self._template.check_shown(messages, tools)
-        text = self._template.render(messages, tools)
+        text = self._template.render_whole(messages, tools)
         if first == 0 and tokenizer.is_fast and _MARKERS.search(tokenizer.get_chat_template(tools=tools)):
             encoded = self._template.apply(messages, tools, return_dict=True, return_assistant_tokens_mask=True)
             tokens, learnt = encoded["input_ids"], list(map(bool, encoded["assistant_masks"]))
@@ -118,14 +117,10 @@ class ChatEncoder:
 
         Rendering ever longer beginnings would not do, since many templates write the last turn unlike earlier ones.
         """
-        render, (*earlier, turn), later = (
-            partial(self._template.render, tools=tools),
-            messages[: index + 1],
-            messages[index + 1 :],
-        )
-        other = render(
-            [*earlier, _STAND_IN, *dropwhile(lambda each: "tool_calls" in turn and each["role"] == "tool", later)]
-        )
+        render = partial(self._template.render, tools=tools)
+        earlier, turn, later = messages[:index], messages[index], messages[index + 1 :]
+        after_results = dropwhile(lambda each: "tool_calls" in turn and each["role"] == "tool", later)
+        other = render([*earlier, _STAND_IN, *after_results])
         if other == text:
             raise ValueError("The chat template does not write the assistant's text; give another as --chat_template.")
         start = _alike(text, other)
@@ -138,10 +133,8 @@ class ChatEncoder:
             return start, end + len(self._closing(as_last, text[end:]))
         # Results depend on their calls, so the end is found with a turn that differs only in what it says.
         *calls, last = turn["tool_calls"]
-        changed = turn | {
-            "content": turn["content"] and turn["content"] + MARK,
-            "tool_calls": [*calls, with_argument(last, MARK)],
-        }
+        words = turn["content"] and turn["content"] + MARK
+        changed = turn | {"content": words, "tool_calls": [*calls, with_argument(last, MARK)]}
         rest = _same_end(text, render([*earlier, changed, *later]))
         as_last = _same_end(render([*earlier, turn]), render([*earlier, changed]))
         return start, len(text) - len(rest) + len(self._call_closing(as_last, rest))

@@ -16,7 +16,7 @@ Tools = list[dict[str, Any]] | None
 MARK = "zzqzz"
 """No text holds it, no template escapes it, and as a key it sorts last."""
 _ANOTHER = "Give a template that does as --chat_template"
-_CALL = {"id": "call_0123456789", "type": "function", "function": {"name": "add", "arguments": '{"a": "b"}'}}
+_CALL = {"id": "call_0123456789", "type": "function", "function": {"name": MARK, "arguments": '{"a": "b"}'}}
 _SAMPLE: Messages = [
     {"role": "user", "content": "Add."},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -28,7 +28,6 @@ class _Spelling:
     """Templates differ in what they take. The first is transformers' own way."""
 
     arguments_as_text: bool = False
-    null_content: bool = False
     short_ids: bool = False
 
     def __call__(self, messages: Messages) -> Messages:
@@ -39,7 +38,6 @@ class _Spelling:
                 calls = [self._call(call, next(numbers)) for call in message["tool_calls"]]
                 waiting = [(given.get("id"), call) for given, call in zip(message["tool_calls"], calls, strict=True)]
                 message = message | {"tool_calls": calls}
-                message["content"] = message["content"] or (None if self.null_content else "")
             elif message["role"] == "tool" and waiting:
                 ids, names = [given for given, _ in waiting], [call["function"]["name"] for _, call in waiting]
                 own, name = message.get("tool_call_id", ""), message.get("name")
@@ -76,8 +74,8 @@ class ChatTemplate:
     def spelt(self, messages: Messages) -> Messages:
         return self._spelling(messages) if any(message.get("tool_calls") for message in messages) else messages
 
-    def check_shown(self, messages: Messages, tools: Tools = None, **options: Any) -> None:
-        """Raises if the template leaves out a turn, a call or a tool. Each gets a mark, which must come through."""
+    def render_whole(self, messages: Messages, tools: Tools = None, **options: Any) -> str:
+        """As `render`, but raises if a turn, a call or a tool is left out. Each gets a mark that must come through."""
         faults: dict[str, str] = {}
 
         def mark(fault: str) -> str:
@@ -99,19 +97,22 @@ class ChatTemplate:
             name = tool["function"]["name"]
             name += mark(f"the tool {name!r}. {_ANOTHER}, or leave the list of tools out with --tools_column none")
             marked_tools.append(tool | {"function": tool["function"] | {"name": name}})
-        self.render(messages, tools, **options)  # so that a refusal shows the row without marks
-        text = self.render(marked_messages, marked_tools or None, **options)
-        if fault := next((fault for each, fault in faults.items() if each not in text), None):
+        text, shown = (
+            self.render(messages, tools, **options),
+            self.render(marked_messages, marked_tools or None, **options),
+        )
+        if fault := next((fault for each, fault in faults.items() if each not in shown), None):
             raise ValueError(f"The chat template does not write {fault}.\nThe conversation is {messages!s:.200}")
+        return text
 
     @cached_property
     def _spelling(self) -> _Spelling:
         """The first that the template takes, and does not write as Python would."""
-        for short_ids, null_content, as_text in product((False, True), repeat=3):
+        for short_ids, as_text in product((False, True), repeat=2):
             with suppress(Exception):
-                spelling = _Spelling(as_text, null_content, short_ids)
+                spelling = _Spelling(as_text, short_ids)
                 text = self._apply(spelling(_SAMPLE), tokenize=False)
-                if "add" in text and "{'a'" not in text:
+                if MARK in text and "{'a'" not in text:
                     return spelling
         return _Spelling()
 

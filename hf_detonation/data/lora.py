@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..fsdp.mapped import adding_weights_to
+
 
 @dataclass
 class LoraArguments:
@@ -35,4 +37,5 @@ def with_adapter(model: Any, lora: LoraArguments) -> Any:
         target_modules="all-linear" if lora.lora_target_modules in (None, ["all-linear"]) else lora.lora_target_modules,
         modules_to_save=lora.lora_modules_to_save,
     )
-    return get_peft_model(model, config)
+    with adding_weights_to(model):
+        return get_peft_model(model, config)

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ..config.validation import check_whole
+from ..fsdp.mapped import mapping_weights, stand_in_fp32
 from ..fsdp.undrawn import build_undrawn
 
 
@@ -75,7 +76,7 @@ def load_model(
 
     With `labels`, it has a head for those classes; `model.config.label2id` gives their numbers. `for_sharding`
     promises that nothing reads the weights before our Trainer or plugin has the model. A model from scratch is then
-    on the meta device, except in each machine's first process.
+    on the meta device, except in each machine's first process. Pretrained weights stay mapped in their file's type.
     """
     source, trust = _source_of(arguments), {"trust_remote_code": arguments.trust_remote_code}
     flag = "config_name" if arguments.config_name else "model_name_or_path"
@@ -99,13 +100,22 @@ def load_model(
             build = partial(_build, auto_class, config, dtype=dtype, **trust)
             model = build_undrawn(build) if for_sharding and int(os.environ.get("LOCAL_RANK", "0")) else build()
         else:
-            model = auto_class.from_pretrained(
-                source, config=config, dtype=dtype, ignore_mismatched_sizes=labels is not None, **trust
-            )
+            with mapping_weights() if for_sharding and dtype == torch.float32 else nullcontext():
+                model = auto_class.from_pretrained(
+                    source, config=config, dtype=dtype, ignore_mismatched_sizes=labels is not None, **trust
+                )
     if labels is not None and tokenizer is not None:
         # A decoder finds a row's last token by it. Set any earlier, it would freeze that token's embedding.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return model
+
+
+@contextmanager
+def mapped_reference(model: Any) -> Iterator[None]:
+    """Around building one of TRL's trainers for `model`, so that the reference model that it loads is mapped too."""
+    stand_in_fp32(model)  # TRL asks for the type that this one has
+    with mapping_weights():
+        yield
 
 
 def _build(auto_class: Any, config: Any, **options: Any) -> Any:

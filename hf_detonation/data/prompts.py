@@ -86,7 +86,7 @@ class TemplateArguments(ContextArguments):
 
 def column_or(usual: str, aliases: Sequence[str], name: str, flag: str, *more: Any) -> Column:
     """The column `name`. If that is the `usual` one, the data may also have it under one of the `aliases`."""
-    return Column(name, flag, *more, aliases=tuple(aliases) if name == usual else ())
+    return replace(Column(name, flag, *more), aliases=tuple(aliases) if name == usual else ())
 
 
 def _usually(usual: str, name: str, kind: str, aliases: Sequence[str] = ()) -> Column:
@@ -132,11 +132,11 @@ def load_prompts(
         if not answers:
             if prompt[-1]["role"] == "assistant":
                 raise ValueError(f"A prompt ends with the assistant's answer; see --prompt_column: {prompt!s:.200}")
-            template.check_shown(prompt, add_generation_prompt=True)
+            template.render_whole(prompt, add_generation_prompt=True)
         # Many data sets give each answer as the whole conversation.
         own = {key: _without_prompt(row[key], prompt) for key in answers}
         for answer in own.values():
-            template.check_shown(prompt + answer, tools)
+            template.render_whole(prompt + answer, tools)
         return own
 
     train, held_out = (rows.map(checked, features=rows.features) for rows in sets)

@@ -16,6 +16,7 @@ from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole, training_dtype
 from ..distributed.topology import Topology
+from .mapped import stand_in_fp32
 from .precision import HALF, fp32_norms, settle_policy
 from .quantised import keep_packed_whole
 from .undrawn import drawn
@@ -33,6 +34,7 @@ def shard_model(
     reshard_after_forward: bool,
 ) -> MixedPrecisionPolicy:
     """Afterwards every replica holds rank 0's model, with its trainable weights in fp32. Returns the policy in use."""
+    stand_in_fp32(model)
     _check(model, topology)
     policy = settle_policy(model, precision)
     norms, owners = fp32_norms(model, policy), owners_of(model)

@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-# For each parameter on the meta device, a function that gives its weights once.
+# For each parameter that holds no weights yet, a function that gives its weights once.
 _DRAW = WeakIdKeyDictionary()
 
 
@@ -28,8 +28,12 @@ def build_undrawn(build: Callable[[], Any]) -> Any:
             return dict(build().named_parameters())
 
     for name, parameter in model.named_parameters():
-        _DRAW[parameter] = partial(lambda name: weights().pop(name), name)
+        draw_later(parameter, partial(lambda name: weights().pop(name), name))
     return model
+
+
+def draw_later(parameter: nn.Parameter, draw: Callable[[], Tensor]) -> None:
+    _DRAW[parameter] = draw
 
 
 def drawn(tensor: Tensor) -> Tensor:

@@ -129,6 +129,11 @@ PINS = {
     "Trainer._loss_shifts_labels": (f"{TRAINER}._get_num_items_in_batch", "if self._loss_shifts_labels"),
     "GradientState._set_sync_gradients": (f"{TRAINER}._run_epoch", "_set_sync_gradients(do_sync_step)"),
     "PrinterCallback.on_log": ("transformers.trainer_callback:CallbackHandler.on_log", "logs=logs"),
+    "core_model_loading._materialize_copy": (
+        "transformers.core_model_loading:spawn_materialize",
+        "_materialize_copy(tensor, device, dtype)",
+    ),
+    "PreTrainedTokenizerBase.apply_chat_template": ("trl:data_utils", ".apply_chat_template("),
     "trainer.nested_gather": (f"{TRAINER}._maybe_log_save_evaluate", "nested_gather(tr_loss"),
     "Trainer.__class__": (f"{TRAINER}.__init__", "self.create_accelerator_and_postprocess()"),
     "Trainer.__bases__": ("transformers:Seq2SeqTrainer.__init__", "super().__init__("),

@@ -98,7 +98,7 @@ def test_of_a_prompt_and_a_completion_only_the_completion_is_learnt(tmp_path, ro
         ({"messages": MESSAGES}, None, "no chat template.*--chat_template"),
         ({"messages": MESSAGES[:1]}, CHATML, "no turn whose role is 'assistant'"),
         ({"messages": MESSAGES}, "{{ raise_exception('roles must alternate') }}", "refuses.*roles must alternate"),
-        ({"messages": MESSAGES}, "{{ messages[0].content }}", "does not write the assistant's text"),
+        ({"messages": MESSAGES}, "{{ messages[0].content }}", "does not write the assistant's text in turn 2"),
         ({"question": "Is it?"}, CHATML, "--messages_column, or --prompt_column"),
     ],
 )

@@ -78,7 +78,7 @@ class JsonValues:
                 raise ValueError("a comma is missing" if self.peek() else "a bracket is not closed, as the file ends")
 
     def skip(self, depth: int = 0) -> None:
-        """Passes a value of any size, or the rest of `depth` open brackets. It only counts the brackets outside texts."""
+        """Passes a value of any size, or the rest of `depth` open brackets, by counting brackets outside texts."""
         if not depth and self.peek() not in ("[", "{"):
             self.whole()
             return
@@ -105,7 +105,7 @@ class JsonValues:
         return found
 
     def _read_more(self) -> bool:
-        """Each try parses a value anew, so what is held grows fast: fourfold, and for a long value to its line's end."""
+        """Each try parses a value anew, so what is held grows fourfold, or if long, at least to its line's end."""
         held = self._text[self._place :]
         if (room := MAX_CHARACTERS + 1 - len(held)) <= 0:
             raise ValueError(f"the record {TOO_LONG}")

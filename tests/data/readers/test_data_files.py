@@ -3,7 +3,9 @@
 import gzip
 import json
 import os
+import time
 import tracemalloc
+from pathlib import Path
 
 import pandas
 import pytest
@@ -11,6 +13,7 @@ from reading import DOCUMENT, LABELLED, TEXT, json_lines, load, own_folder, read
 
 from hf_detonation.data import Column, DataArguments, chosen_rows, has_columns
 from hf_detonation.data.readers import csv_files, decoding, json_values
+from hf_detonation.data.readers.json_files import Json
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
@@ -84,6 +87,25 @@ def test_json_keeps_every_character_of_a_text(monkeypatch):
         monkeypatch.setattr(json_values, "_CHUNK", size)
         content = "".join(json.dumps(text, ensure_ascii=size == 2) for text in texts)
         assert read(save(f"{size}.json", content), TEXT) == [(text,) for text in texts]
+
+
+def test_a_large_value_is_passed_over_wherever_the_buffer_ends(monkeypatch):
+    notes = [{"]": '\\"}[', "é": ["\\", "\\\\", '"']}] * 40
+    content = json.dumps({"notes": notes, "more": dict(enumerate(notes * 3)), "rows": RECORDS}, ensure_ascii=False)
+    for size in (1, 2, 7, 2000):
+        monkeypatch.setattr(json_values, "_CHUNK", size)
+        assert read(save(f"{size}.json", content.replace('"}]}', '",},],}'))) == ROWS
+
+
+@pytest.mark.parametrize("form", ['{"x": [%s], "text": "a"}\n{"text": "b"}', '{"x": [%s], "y": [{"text": "a"}]}'])
+def test_many_small_values_take_about_as_long_as_in_json_loads(form):
+    many = ", ".join(['[], {}, 1.5, "a", [[[{"b": null}]]]'] * 20_000)
+    reader = Json(Path(save("a.json", form % many)), DataArguments(train_file="a.json"))
+    start = time.process_time()
+    json.loads(f"[{many}]")
+    middle = time.process_time()
+    assert next(reader.records(TEXT))[1]["text"] == "a"
+    assert time.process_time() - middle < 10 * (middle - start)  # about 1; a walk in Python takes 100
 
 
 def test_a_number_is_text_where_text_is_needed():
