@@ -20,7 +20,6 @@ def parse():
     parser.add_argument("--having", nargs="+", default=[], choices=ACTIONS, help="only scripts with one of these")
     parser.add_argument("--without", nargs="+", default=[], choices=ACTIONS, help="take these out of each script")
     parser.add_argument("--replay", help="run these scripts instead: JSON, or a file with a script on each line")
-    parser.add_argument("--timeout-seconds", type=float, default=10, help="after which a run counts as hung")
     parser.add_argument("--minimise-seconds", type=float, default=20, help="for each failure")
     parser.add_argument("--all-minimise-seconds", type=float, default=300, help="for all failures together")
     return parser.parse_args()
@@ -54,7 +53,7 @@ def main():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     compared, causes, unfit, failed = [], defaultdict(list), 0, 0
     spare_seconds = options.all_minimise_seconds
-    with Checker(options.timeout_seconds) as checker:
+    with Checker() as checker:
         for number, script in enumerate(chosen_scripts(options), 1):
             if len(compared) == options.count:
                 break

@@ -21,6 +21,7 @@ from ..plugin.data_samples import compare_rows
 from .callbacks import flexdemo_in, shared_weights
 from .evaluating_alone import evaluate_on, node_to_evaluate
 from .evaluation_outputs import EvaluationOutputs
+from .loss_scales import gathers_in_loss
 
 
 class Evaluation:
@@ -54,8 +55,7 @@ class Evaluation:
         if trainer.gather_function == accelerator.gather:  # Seq2SeqTrainer's, which keeps the rows that pad
             trainer.gather_function = accelerator.gather_for_metrics
         step = trainer.prediction_step
-        # A subclass's own loss may gather a value for each row, and then needs batches of one size.
-        if not trainer_internals.is_overridden(trainer, "compute_loss", "prediction_step"):
+        if not trainer_internals.is_overridden(trainer, "prediction_step") and not gathers_in_loss(trainer):
             step = partial(self._step_without_padding, step)
         # A subclass may use the predictions on any process. TRL's trainers do not.
         own_use = trainer_internals.is_overridden(trainer, "evaluate", "evaluation_loop", known=(STABLE_MODULES,))

@@ -118,14 +118,27 @@ def _multiplies_by_processes(kind: type) -> bool:
 
     Such code reads the number of processes. If it also reads Trainer's switch, it is told to leave that out.
     """
-    theirs = [each for each in kind.__mro__ if not each.__module__.startswith(("transformers.", "hf_detonation."))]
-    methods = [
-        (name, unwrap(value).__code__.co_names)
-        for each in theirs
-        for name, value in vars(each).items()
-        if isfunction(value) and isfunction(unwrap(value)) and each.__module__ != SFT_MODULE
-    ]
-    names = {"compute_loss", "training_step"}
-    while more := {used for name, own in methods if name in names for used in own} - names:
-        names |= more
+    names = _names_in_loss(kind)
     return bool(names & _WORLD_SIZES) and "average_tokens_across_devices" not in names
+
+
+def gathers_in_loss(trainer: Trainer) -> bool:
+    """Whether the loss gathers from the other processes. Their batches may then have to be of one size."""
+    names = _names_in_loss(type(trainer), trainer.compute_loss_func)
+    gathers = {name for name in names if "gather" in name.lower()}
+    return bool(gathers if "accelerator" in names else gathers - {"gather"})  # tensors have such a method too
+
+
+def _names_in_loss(kind: type, function: Any = None) -> set[str]:
+    """Those that a subclass's loss uses, itself or through its other methods and the functions beside them."""
+    theirs = [each for each in kind.__mro__ if not each.__module__.startswith(("transformers.", "hf_detonation."))]
+    members = [item for each in theirs if each.__module__ != SFT_MODULE for item in vars(each).items()]
+    own = [(name, unwrap(each)) for name, each in [*members, ("compute_loss", function)] if isfunction(each)]
+    own = [(name, each) for name, each in own if isfunction(each)]
+    modules = {each.__module__: each.__globals__ for _, each in own}
+    beside = [item for module in modules.values() for item in module.items() if isfunction(item[1])]
+    functions = own + [(name, each) for name, each in beside if each.__module__ in modules]
+    names = {"compute_loss", "training_step"}
+    while more := {used for name, each in functions if name in names for used in each.__code__.co_names} - names:
+        names |= more
+    return names

@@ -61,6 +61,10 @@ class Workers:
             self._processes[-1].start()
             theirs.close()
 
+    @property
+    def pids(self):
+        return [process.pid for process in self._processes]
+
     def call(self, function, args, timeout, last):
         """What each rank returned, or its `Failure`."""
         deadline, self.reusable = time.monotonic() + timeout, False

@@ -1,10 +1,13 @@
 """Runs scripts on workers that outlive them, and makes a failing script as small as it can."""
 
 import re
+import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
 from workers import Failure, Workers
 
 from .comparison import Difference, differences, has_trained
@@ -13,6 +16,10 @@ from .script import Script
 
 # Every Trainer leaves process groups behind, with their threads and sockets.
 SCRIPTS_PER_WORKER = 50
+# A run hangs once none of its processes has computed for so long. A short deadline would fail on a busy machine.
+IDLE_SECONDS = 3
+TIMEOUT_SECONDS = 120
+HANG = Failure("Hang", "no process computes", "Each process has printed where it waits.")
 
 
 class Fault(NamedTuple):
@@ -30,10 +37,8 @@ class Unfit(Exception):
 
 
 class Checker:
-    """A run that takes longer than `timeout_seconds` counts as hung."""
-
-    def __init__(self, timeout_seconds):
-        self._timeout_seconds, self._idle, self._threads = timeout_seconds, {}, ThreadPoolExecutor()
+    def __init__(self):
+        self._idle, self._threads = {}, ThreadPoolExecutor(max_workers=16)
 
     def __enter__(self):
         return self
@@ -71,17 +76,36 @@ class Checker:
     def _run(self, script, layout):
         replicas, shards = (1, 1) if layout == "stock" else map(int, layout.split("x"))
         workers, uses = self._idle.pop(layout, None) or (Workers((shards,) * replicas), 0)
+        call = self._threads.submit(workers.call, perform, (script, layout == "stock"), TIMEOUT_SECONDS, last=False)
         try:
-            # A new worker may have to compile the kernels.
-            timeout = self._timeout_seconds * (1 if uses else 3)
-            return workers.call(perform, (script, layout == "stock"), timeout, last=False)
-        except AssertionError as error:
-            return [Failure("Hang", "a process has not ended", str(error))]
+            hangs = _end_if_idle(workers.pids, call)
+            results = call.result()
+            return [*(each for each in results if getattr(each, "kind", "") != "Died"), HANG] if hangs else results
+        except AssertionError:
+            return [HANG]
         finally:
             if workers.reusable and uses < SCRIPTS_PER_WORKER:
                 self._idle[layout] = workers, uses + 1
             else:
                 workers.close()
+
+
+def _end_if_idle(pids, call):
+    """Waits for the `call`, and tells whether its processes had to be ended. Only their main threads count."""
+    before = None
+    while not wait([call], IDLE_SECONDS).done:
+        seconds = {}
+        for pid in pids:
+            with suppress(psutil.Error):
+                main = psutil.Process(pid).threads()[0]
+                seconds[pid] = main.user_time + main.system_time
+        if before is not None and all(each - before.get(pid, 0) < 0.015 for pid, each in seconds.items()):
+            for pid in seconds:
+                with suppress(psutil.Error):
+                    psutil.Process(pid).send_signal(signal.SIGUSR1)
+            return True
+        before = seconds
+    return False
 
 
 def _error(ranks):

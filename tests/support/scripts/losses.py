@@ -32,16 +32,16 @@ def loss_function(run):
         run.options["compute_loss_func"] = loss
 
 
-@action()
-def term_over_count(run):
-    """A sum over the labels, divided by `num_items_in_batch`. Trainer averages over processes, so it undoes that."""
+@action(written_for_ddp=(False, True))
+def term_over_count(run, written_for_ddp):
+    """A sum over the labels, divided by `num_items_in_batch`."""
 
     def term(inputs, outputs, count):
-        total = (outputs.logits.float().logsumexp(-1).square() * inputs["labels"].ne(-100)).sum()
-        return 0.02 * total / count * run.trainer.accelerator.num_processes
+        return 0.02 * (outputs.logits.float().logsumexp(-1).square() * inputs["labels"].ne(-100)).sum() / count
 
     if run.has_token_labels:
         run.terms.append(term)
+        run.ddp_terms += [term] * written_for_ddp
 
 
 PENALTIES = {

@@ -22,6 +22,8 @@ class Model(NamedTuple):
     inner: str
     """A linear layer inside a block that FSDP gathers by itself."""
     labels: str = "labels"
+    counts_labels: bool = False
+    """Whether its loss uses `num_items_in_batch`."""
 
 
 def llama():
@@ -77,8 +79,8 @@ def _series(chance):
 
 _BERT_INNER = "bert.encoder.layer.1.intermediate.dense"
 MODELS = {
-    "llama": Model(llama, _text(torch.clone), "lm_head", "model.layers.0.mlp.up_proj"),
-    "gpt2": Model(gpt2, _text(torch.clone), "lm_head", "transformer.h.1.mlp.c_proj"),
+    "llama": Model(llama, _text(torch.clone), "lm_head", "model.layers.0.mlp.up_proj", counts_labels=True),
+    "gpt2": Model(gpt2, _text(torch.clone), "lm_head", "transformer.h.1.mlp.c_proj", counts_labels=True),
     "t5": Model(t5, _text(lambda ids: ids.flip(0)), "lm_head", "encoder.block.0.layer.1.DenseReluDense.wi_0"),
     "tagger": Model(
         bert(hf.BertForTokenClassification, TAGS), _text(lambda ids: ids % TAGS), "classifier", _BERT_INNER
@@ -87,7 +89,7 @@ MODELS = {
     "regression": Model(
         bert(hf.BertForSequenceClassification, 1), _text(lambda ids: ids[0] / VOCABULARY), "classifier", _BERT_INNER
     ),
-    "vit": Model(vit, _picture, "classifier", "vit.layers.0.mlp.fc1"),
+    "vit": Model(vit, _picture, "classifier", "vit.layers.0.mlp.fc1", counts_labels=True),
     "patchtst": Model(patchtst, _series, "head.projection", "model.encoder.layers.0.ff.0", "future_values"),
 }
 

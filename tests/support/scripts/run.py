@@ -1,11 +1,13 @@
 """Runs a script in this process, on the stock Trainer or on ours, and keeps all that the script could see."""
 
-import contextlib
+import faulthandler
 import io
 import os
+import signal
 import warnings
 import zlib
 from collections import Counter, defaultdict
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from typing import NamedTuple
 
@@ -68,6 +70,8 @@ class Run:
         """For the Trainer's constructor."""
         self.terms = []
         """Each is called with the inputs, the outputs and the count of labels, and is added to the training loss."""
+        self.ddp_terms = []
+        """Those of them that the script multiplies by the number of processes, to undo the mean over those."""
         self.resume_from = None
         self.trainer = None
         self._calls, self._notes, self._rows, self._names = defaultdict(list), {}, Counter(), {}
@@ -126,21 +130,38 @@ class Run:
             setattr(callback, event, partial(self._reach, event))
         kind, args = Trainer if stock else DetonationTrainer, arguments(use_cpu=True, **self.arguments, **own)
         self.trainer = self._with_terms(kind)(self.model, args, callbacks=[callback], **self.options, **method)
+        if stock and not (self.kind.counts_labels or self._has_own_loss):
+            # It adds up the mean losses of such a model's micro-batches, where its manual promises their mean.
+            self.trainer.loss_is_scaled_for_ga = False
         self._reach("before_train")
         self.trainer.train(resume_from_checkpoint=resume_from)
         self._reach("after_train")
         return Outcome(first, self._state(), self.trainer.state.log_history, self._notes, self._rows, args.bf16)
 
+    @property
+    def _has_own_loss(self):
+        return self.terms or "compute_loss_func" in self.options or "label_smoothing_factor" in self.arguments
+
     def _with_terms(self, kind):
         """A subclass only where the script needs one, since our Trainer treats a loss of the user's differently."""
 
-        def compute_loss(trainer, model, inputs, return_outputs=False, num_items_in_batch=None):
-            loss, outputs = kind.compute_loss(trainer, model, dict(inputs), True, num_items_in_batch)
-            for term in self.terms if model.training else ():
-                loss = loss + term(inputs, outputs, num_items_in_batch)
-            return (loss, outputs) if return_outputs else loss
+        run = self
 
-        return type("OwnTrainer", (kind,), {"compute_loss": compute_loss}) if self.terms else kind
+        class OwnLoss(kind):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                loss, outputs = super().compute_loss(model, dict(inputs), True, num_items_in_batch)
+                for term in run.terms if model.training else ():
+                    loss = loss + self.factor(term) * term(inputs, outputs, num_items_in_batch)
+                return (loss, outputs) if return_outputs else loss
+
+            def factor(self, term):
+                return 1
+
+        class WrittenForDdp(OwnLoss):
+            def factor(self, term):
+                return self.accelerator.num_processes if term in run.ddp_terms else 1
+
+        return WrittenForDdp if self.ddp_terms else OwnLoss if self.terms else kind
 
     def _reach(self, moment, *args, **kwargs):
         for function in self._calls[moment]:
@@ -182,10 +203,12 @@ def compose(script):
 
 def perform(script, stock):
     """The outcome of the script's training, and that of its resumed training if it has one."""
+    faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)  # shows where it hangs, and ends it
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+    quiet = io.StringIO()
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(quiet), redirect_stderr(quiet):
         run = compose(script)
         outcomes = [run.train(stock)]
         if run.resume_from:
