@@ -20,7 +20,6 @@ class Setup(Protocol):
 
 class Evaluation(Protocol):
     def with_length(self, dataset: Any) -> Any: ...
-    def share_buffers(self) -> None: ...
 
 
 class StepCounts(Protocol):
@@ -105,7 +104,6 @@ class TrainerOverrides(Trainer):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._training_run.finish()
-        self._evaluation.share_buffers()
         # With a limit of 1, Trainer would now delete all checkpoints but the best, whichever run has written them.
         with changed(self.args, "save_total_limit", None):
             return super()._finalize_training(*args, **kwargs)

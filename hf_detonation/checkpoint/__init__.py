@@ -12,6 +12,7 @@ The files:
   the models' configs (`models`), the libraries' `versions`, the arguments (`setup`), an open run's settings and data
   (`run`), and each optimizer's `first_rates`. An optimizer without `presets_bits: false` may give its method's
   `value_bits` to every replicator.
+  An optimizer may have `buffers`, the state of `optimizer/buffers.py`, with this process's own values.
   Where an open run has dealt the rows, the place in the data has a `deal`: the `Ledger` of `plugin/dealing/dealer.py`.
 - `config.json`, `trainer_state.json` and the like hold the model's configs, the tokenizer, an adapter, and the
   Trainer's state for people to read.
@@ -36,7 +37,7 @@ The keys of the manifest:
 - `sha256` is the checksum of the other keys, as `json.dumps(..., sort_keys=True)` writes them.
 
 The keys of the tensors:
-- `weights/NAME` is a parameter as all replicas share it, or this process's buffer. A complex one has pairs of reals
+- `weights/NAME` is a parameter or a buffer as all replicas share it. A complex one has pairs of reals
   along a last axis, which its shape in the manifest leaves out.
 - `own-weights/NAME` is this replica's own copy, in the middle of a round of local steps.
 - `optimizer-I/KIND/NAME` is optimizer state. KIND is one of these:

@@ -1,6 +1,7 @@
 """What one process saves of its models and optimizers, by name."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,12 +64,15 @@ def state_key(optimizer: int, kind: str, name: str) -> str:
 
 def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     """This process's tensors, which are not copied, and the other values of each optimizer."""
-    tensors = {
-        # Buffers may be views of each other, which safetensors refuses.
-        f"weights/{name}": local(tensor) if isinstance(tensor, nn.Parameter) else local(tensor).clone()
-        for name, tensor in run.tensors.items()
-        if id(tensor) not in run.left_out
-    }
+    with ExitStack() as stack:
+        for optimizer in run.optimizers:
+            stack.enter_context(optimizer._buffers.showing_shared())
+        tensors = {
+            # Buffers may be views of each other, which safetensors refuses.
+            f"weights/{name}": local(tensor) if isinstance(tensor, nn.Parameter) else local(tensor).clone()
+            for name, tensor in run.tensors.items()
+            if id(tensor) not in run.left_out
+        }
     values = []
     for index, optimizer in enumerate(run.optimizers):
         optimizer._migrate()
@@ -85,7 +89,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
         values.append(
             {
                 "state": {name: {"step": own["step"], "tensors": _tensor_kinds(own)} for name, own in states.items()},
-                **{name: saved[name] for name in ("param_groups", "progress", "meter")},
+                **{name: saved[name] for name in ("param_groups", "progress", "meter", "buffers") if name in saved},
                 "first_rates": [each.first_rates for each in optimizer._run.groups],
                 "presets_bits": optimizer._run.has_presets_bits,
             }

@@ -20,7 +20,7 @@ def train_and_report(trainer: Any) -> dict[str, Any]:
     at_start = (entry for entry in trainer.state.log_history if entry["step"] == 0 and "eval_loss" in entry)
     before: dict[str, Any] = next(at_start, {})
     after = trainer.evaluate()
-    trainer.save_model()  # after that, since it gives every node the same buffers, such as BatchNorm's
+    trainer.save_model()
     names = [name for name in after if name in before and name.startswith("eval_") and not name.endswith(_COSTS)]
     results |= after | {f"{name}_before": before[name] for name in names}
     if args.should_save:

@@ -33,6 +33,7 @@ from ..membership import open_run
 from ..membership.figures import FIGURES
 from . import facts, guesses, saved_state, shared_state
 from .announcement import announce
+from .buffers import Buffers
 from .calls import Call
 from .every_step import EveryStep
 from .first_format import tile_whole_tensors
@@ -98,13 +99,15 @@ class FlexDeMo(torch.optim.Optimizer):
         self._errors: dict[str, Tensor] = {}
         """On the host, the error memory of the blocks that this process merges in stages."""
         self._meter = Meter()
-        self._shared = SharedWeights(self)
         if isinstance(params, nn.Module):
             reshard(params)
             self._model, params = params, list(params.parameters())
         listed: Any = params if isinstance(params, Tensor | set) else list(params)  # torch refuses those two
         self._run = RunSettings(given, [_settings_in(group) for group in listed if isinstance(group, dict)])
         self._progress = Progress.start(self._settings.get("fragments", 1))
+        self._buffers = Buffers(self._progress)
+        self._buffers.follow([] if self._model is None else [self._model])
+        self._shared = SharedWeights(self, self._buffers)
         adam = {name: self._settings[name] for name in ADAM_SETTINGS if name in self._settings}
         super().__init__(listed, {"lr": lr, "weight_decay": weight_decay, **adam})
         self.state = _State(dict)
@@ -202,6 +205,8 @@ class FlexDeMo(torch.optim.Optimizer):
             "progress": self._progress.state_dict(),
             "meter": self._meter.state_dict(),
         }
+        if buffers := self._buffers.state_dict():
+            own["buffers"] = buffers
         if run := open_run.current():
             own["run"] = run.identity
             run.notes.saved_state()
@@ -218,6 +223,7 @@ class FlexDeMo(torch.optim.Optimizer):
         self._tiles_shards = state_dict.get("tiles_shards", True)
         errors = state_dict.get("errors", {}) if state_dict["state"] else {}
         self._errors = {key: each.to("cpu", copy=True) for key, each in errors.items()}
+        self._buffers.load_state_dict(state_dict.get("buffers", {}) if state_dict["state"] else {})
         self._schedule = None  # the next step checks the sizes, and that the replicas' weights are equal
         if (run := open_run.current()) and not run.optimizers and state_dict.get("run"):
             run.identity = state_dict["run"]
@@ -250,7 +256,7 @@ class FlexDeMo(torch.optim.Optimizer):
             with schedule.changing(), self._meter.measuring(topology, schedule, steps=0):
                 schedule.finish()
             schedule.repair_drift(range(len(schedule.params)))
-            self._meter.tally(topology, schedule)
+            self._meter.tally(topology, schedule, self._buffers.finish(topology))
         if terms is not None:
             self._rebuild(terms)
 
@@ -366,15 +372,14 @@ class FlexDeMo(torch.optim.Optimizer):
         chosen = {id(param.tensor) for param in params}
         trained = [id(each) in chosen for group in self.param_groups for each in group["params"]]
         staging = Staging.of(self._settings, self._errors, trained, topology)
-        schedule = kind(params, self._settings, self._progress, kernel, topology, self._terms, staging)
+        schedule = kind(params, self._settings, self._progress, kernel, topology, self._terms, staging, self._buffers)
         if roll := self._roll():
             for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come
                 exchange.before_waiting = partial(roll.settle, schedule.delay)
         return schedule
 
     def _show_shared_weights_by_itself(self) -> None:
-        looks_ahead = any(group.resolved.get("look_ahead") for group in self._run.groups)
-        if (looks_ahead or takes_local_steps(self._settings)) and self._model is not None:
+        if (self._settings["delay"] or takes_local_steps(self._settings)) and self._model is not None:
             self._shared.follow(self._model)
 
     def _overflowed(self, params: Sequence[TrainedParam], topology: Topology) -> bool:

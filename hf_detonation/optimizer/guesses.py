@@ -22,14 +22,14 @@ _FOLDED_ENTRIES = 3 * _WIDTH
 
 def note(states: States) -> None:
     """The weights are guesses as they stand."""
-    for state, own in zip(states.values(), _sums(states), strict=True):
+    for state, own in zip(states.values(), bit_sums(states), strict=True):
         state[SUM] = own
 
 
 def edited_here(states: States) -> set[Tensor]:
     """The parameters whose shard on this process is no longer the noted guess."""
     noted = [parameter for parameter, state in states.items() if SUM in state]
-    return {parameter for parameter, own in zip(noted, _sums(noted), strict=True) if own != states[parameter][SUM]}
+    return {parameter for parameter, own in zip(noted, bit_sums(noted), strict=True) if own != states[parameter][SUM]}
 
 
 def edited(params: Sequence[TrainedParam], replica: Channel) -> list[bool]:
@@ -59,7 +59,7 @@ def warn_of_edits() -> None:
     )
 
 
-def _sums(parameters: Iterable[Tensor]) -> list[int]:
+def bit_sums(parameters: Iterable[Tensor]) -> list[int]:
     """This runs twice in a step, so it reads each shard once, in one launch, and the host waits once."""
     folded = [_fold(local(parameter)) for parameter in parameters]
     if not folded:

@@ -21,7 +21,7 @@ class Meter:
         self._other_wait_seconds = 0.0
         """Between steps: a node that is slow to load data, say, is waited for where tokens are counted."""
         self._waited_at_last_step: float | None = None
-        self._saving = 1.0
+        self._saving, self._buffer_bytes = 1.0, 0
         self.predicted_bytes_per_step = 0.0
 
     @property
@@ -39,7 +39,8 @@ class Meter:
         own = sum(exchange.predicted_bytes(replicas) for exchange in schedule.exchanges)
         ours = topology.replica.total(own)
         dense = sum_bytes(4 * sum(param.shape.numel() for param in schedule.params), replicas)
-        self._saving = dense * schedule.sync_every / max(ours, 1)
+        ours += (buffer_bytes := schedule.buffers.bytes_per_exchange(topology))
+        self._saving, self._buffer_bytes = dense * schedule.sync_every / max(ours, 1), buffer_bytes
         self.predicted_bytes_per_step = ours / schedule.sync_every
 
     @contextmanager
@@ -54,6 +55,8 @@ class Meter:
         yield
         with self.waiting():
             self.tally(topology, schedule, topology.link.bytes_sent - bytes_before)
+        if schedule.buffers.bytes_per_exchange(topology) != self._buffer_bytes:
+            self.predict(topology, schedule)
         self._waited_at_last_step = WAITS.seconds if steps else None
         self._steps += steps
         self._wait_seconds += sum(exchange.wait_seconds for exchange in schedule.exchanges) - waited_before

@@ -15,6 +15,7 @@ from ..compression.update_rules import TO_DIRECTION
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from . import drift
+from .buffers import Buffers
 from .exchange import Exchange, Header, Sending
 from .marks import News
 from .node_exchange import NodeExchange
@@ -38,6 +39,7 @@ class Schedule(ABC):
         topology: Topology,
         terms: Terms | None,
         staging: Staging,
+        buffers: Buffers,
     ) -> None:
         """Every process must call this. With the `terms` of an open run, it is a collective of the node alone."""
         self.params, self.progress, self.kernel = params, progress, kernel
@@ -56,6 +58,7 @@ class Schedule(ABC):
             kind({number: params[number] for number in fragment}, kernel, topology, staging)
             for fragment in split_evenly([param.shape.numel() for param in params], settings.get("fragments", 1))
         ]
+        self.buffers, self._topology, buffers.fragment = buffers, topology, len(self.exchanges) - 1
         used = {key for exchange in self.exchanges for merger in exchange.mergers for key in merger.keys}
         for key in staging.errors.keys() - used:
             del staging.errors[key]
@@ -91,6 +94,7 @@ class Schedule(ABC):
         progress.unreported_steps += 1
         progress.unreported_drops += dropped
         progress.lrs = [float(param.group["lr"]) for param in self.params]
+        self.buffers.look(self._topology)
         self._step(gradients, dropped)
 
     def finish(self) -> None:
@@ -169,6 +173,7 @@ class Schedule(ABC):
         progress.unreported_steps = progress.unreported_drops = 0
         checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
         fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
+        fingerprint += self.buffers.send(self._topology, index) if fragment == self.buffers.fragment else 0
         sending = exchange.start(shards, Header(index, drops, fingerprint, present, gradients, abstains))
         return Pending(fragment, index, progress.step + self.delay, steps, sending)
 
@@ -192,6 +197,8 @@ class Schedule(ABC):
                 )
         self.progress.dropped.record(pending.report.dropped, pending.steps)
         self._drifted |= pending.report.drifted
+        if pending.fragment == self.buffers.fragment:
+            self.buffers.receive(self._topology, pending.exchange_index, must_compare=pending.report.drifted)
 
     def _reach(self, param: TrainedParam, replicas: int) -> float:
         """Under `agreement`, what the replicas have in common counts for more in the merged step than in one payload.

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from ..distributed.parameters import local, reshard
 from . import guesses
+from .buffers import Buffers
 from .uncopied import Uncopied, wrap_uncopied
 
 
 class SharedWeights:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)
+    def __init__(self, optimizer: torch.optim.Optimizer, buffers: Buffers) -> None:
+        self._optimizer, self._buffers = weakref.ref(optimizer), buffers
         self._model: weakref.ref[nn.Module] | None = None
         self._forwards: list[ExitStack] = []
         self.showing = False
@@ -31,7 +32,8 @@ class SharedWeights:
         edited = guesses.edited_here(optimizer.state) if optimizer else set()
         self._swap(edited)
         try:
-            yield
+            with self._buffers.showing_shared():
+                yield
         finally:
             self._swap(edited)
 

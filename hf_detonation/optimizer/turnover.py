@@ -127,6 +127,7 @@ class Turnover:
                 self._rounds.clear()
                 CatchingUp(self._optimizer, self._run, self._link, self._topology.replica).run(self._leaves)
                 self._log.arrive(self._optimizer._meter.steps, self._unsent_steps())
+            schedule.buffers.greet(self._topology, admissions=self._roster.epoch)
             untaken = self._log.note_roster(self._optimizer._meter.steps)
             if self._met != self._roster.members:
                 self._met = list(self._roster.members)

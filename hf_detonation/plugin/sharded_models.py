@@ -108,7 +108,9 @@ class ShardedModels:
                 "train independent models. Use FlexDeMo; with method='dense' it is AdamW."
             )
         if models and isinstance(optimizer, FlexDeMo):  # of several, the largest: the others are heads
-            optimizer._model = max(models, key=lambda model: sum(each.numel() for each in model.parameters()))
+            models.sort(key=lambda model: [-sum(map(Tensor.numel, model.parameters())), *dict(model.named_modules())])
+            optimizer._model = models[0]
+            optimizer._buffers.follow(models)
             self.optimizers.add(optimizer)
 
     @contextmanager

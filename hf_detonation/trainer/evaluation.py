@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,13 @@ from .._upstream.trl_internals import STABLE_MODULES
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..membership.figures import FIGURES
+from ..optimizer.model_buffers import ModelBuffers
 from ..plugin.data_samples import compare_rows
 from .callbacks import flexdemo_in, shared_weights
 from .evaluating_alone import evaluate_on, node_to_evaluate
 from .evaluation_outputs import EvaluationOutputs
 from .loss_scales import gathers_in_loss
+from .side_draws import SideDraws
 
 
 class Evaluation:
@@ -30,6 +33,7 @@ class Evaluation:
         self._training_bytes = 0.0
         """What this node's optimizer had sent at the last evaluation."""
         self._warned = False
+        self.draws = SideDraws(trainer)
         self.speed = 0.0
         """This node's rows per second, once a run that splits its rows has measured them."""
 
@@ -40,7 +44,8 @@ class Evaluation:
 
     def run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
-        return self._topology.world.surviving(partial(self._run, loop, loader, predicting, prefix))
+        with self.draws.evaluating():
+            return self._topology.world.surviving(partial(self._run, loop, loader, predicting, prefix))
 
     def _run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         trainer, accelerator = self._trainer, self._trainer.accelerator
@@ -51,7 +56,6 @@ class Evaluation:
         agreement.agree(self._topology.world, batches, lasting=False)
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)
         accelerate_internals.mark_prepared(accelerator, trainer.model)
-        self.share_buffers()
         if trainer.gather_function == accelerator.gather:  # Seq2SeqTrainer's, which keeps the rows that pad
             trainer.gather_function = accelerator.gather_for_metrics
         step = trainer.prediction_step
@@ -65,6 +69,7 @@ class Evaluation:
             changed(trainer.args, "average_tokens_across_devices", False),  # each batch gets its own mean
             changed(trainer, "prediction_step", step),
             shared_weights(trainer.optimizer),
+            self._buffers_of_first_process(),
         ):
             node = None if predicting or own_use else self._node_to_evaluate(loader)
             result = outputs.collect(loop) if node is None else evaluate_on(node, trainer, self._topology, loader, loop)
@@ -94,13 +99,14 @@ class Evaluation:
                 stacklevel=2,
             )
 
-    def share_buffers(self) -> None:
-        """Statistics such as BatchNorm's differ by process. Rank 0's are the ones that get evaluated and saved."""
-        model = self._trainer.model
-        saved = model.state_dict().keys()
-        buffers = [each for name, each in model.named_buffers() if name in saved]
-        world = self._topology.world
-        world.surviving(partial(agreement.equalise, world, buffers, [False] * len(buffers)))
+    def _buffers_of_first_process(self) -> ExitStack:
+        """They are lent, for a callback may have changed a process's own. Nothing that the passes do to them stays."""
+        world, replica, buffers = self._topology.world, self._topology.replica, ModelBuffers([self._trainer.model])
+        values, _ = buffers.compare(buffers.table() | buffers.frozen_table(replica), world, replica, but={})
+        stack = ExitStack()
+        stack.enter_context(buffers.showing(values))
+        stack.enter_context(buffers.kept())
+        return stack
 
     def _step_without_padding(
         self, step: Any, model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any

@@ -108,7 +108,7 @@ class ShardedTrainer(TrainerOverrides):
         start_checks.check_arguments(self, self._topology)
         start_checks.check_models(self, self._topology)
         self._training_run = TrainingRun(self, self._topology, self._training_logs, self._integration)
-        with self._training_run.running(resume_from_checkpoint) as state_folder:
+        with self._evaluation.draws.training(), self._training_run.running(resume_from_checkpoint) as state_folder:
             return super().train(state_folder, *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:

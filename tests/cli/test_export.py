@@ -46,7 +46,7 @@ def export(*paths):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_export_is_the_saved_model(root, tmp_path, name):
-    export(disk(root / name, int(name != "resnet")), tmp_path)  # BatchNorm's statistics are those of the node
+    export(disk(root / name, 1), tmp_path)
     (saved,) = (root / name / "saved").glob("*.safetensors")
     assert_identical([load_file(saved), load_file(tmp_path / saved.name)])
     if name in ADAPTERS:

@@ -48,7 +48,7 @@ def loop(root, resuming):
             overflow = float("inf") if counter.count in (2, 9) and rank() == 3 else 1
             accelerator.backward(model(**inputs).loss * model.temperature * (overflow + random.random()))
             optimizer.step(), scheduler.step(), optimizer.zero_grad()
-            model.own += rank()
+            model.own += 1 + rank()
             skipped += [counter.count] * accelerator.optimizer_step_was_skipped
             if counter.count in (3, 6):
                 accelerator.save_state()
@@ -60,7 +60,7 @@ def test_a_plain_loop_resumes_exactly_and_all_skip_an_overflow(tmp_path):
     results = [each for resuming in (0, 1) for each in run(loop, tmp_path, resuming, nodes=2, per_node=2)]
     everyone, buffers, skipped, rates = zip(*results, strict=True)
     assert_trained(weights(model_with_dropout()) | {"temperature": torch.tensor(1.0)}, everyone)
-    assert buffers == tuple([12.0 * process] * 2 for process in range(4)) * 2
+    assert buffers == ([12.0, 12.0],) * 8
     assert skipped == ([2, 9],) * 4 + ([9],) * 4 and all(each == rates[0] for each in rates)
     assert [path.name for path in tmp_path.glob("node1/checkpoints/*")] == ["checkpoint_1"]
 
