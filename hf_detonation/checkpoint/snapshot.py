@@ -89,7 +89,9 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
         values.append(
             {
                 "state": {name: {"step": own["step"], "tensors": _tensor_kinds(own)} for name, own in states.items()},
-                **{name: saved[name] for name in ("param_groups", "progress", "meter", "buffers") if name in saved},
+                **{
+                    name: own for name, own in saved.items() if name in ("param_groups", "progress", "meter", "buffers")
+                },
                 "first_rates": [each.first_rates for each in optimizer._run.groups],
                 "presets_bits": optimizer._run.has_presets_bits,
             }

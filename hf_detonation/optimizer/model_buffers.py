@@ -39,7 +39,8 @@ class ModelBuffers:
 
     def find(self) -> dict[str, Tensor]:
         """transformers' rotary tables follow a length that their module remembers, so each process keeps its own."""
-        buffers, frozen = {}, {}
+        buffers: dict[str, Tensor] = {}
+        frozen: dict[str, Tensor] = {}
         for prefix, module in self._modules():
             if "max_seq_len_cached" not in vars(module):
                 buffers |= dict(module.named_buffers(prefix, recurse=False))
