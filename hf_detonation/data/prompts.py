@@ -38,11 +38,11 @@ class ContextArguments(DataArguments):
             for name in self.context_columns or ("instruction", "input", "context"):
                 key = name if name == "instruction" else f"{name} in {whole}"
                 parts[key] = Column(name, flag, optional=not self.context_columns)
-        # A column that the user has named as an answer is no part of its prompt.
-        answers = [column.name for key, column in columns.items() if key != whole]
+        # An answer is no part of its prompt, nor is a nested column that a flag reaches into.
+        others = [each.name.partition(".")[0] for key, each in columns.items() if key != whole or "." in each.name]
 
         def is_free(name: str) -> bool:
-            return not any(same(name, taken) for taken in ("none", *answers))
+            return not any(same(name, taken) for taken in ("none", *others))
 
         own = {key: replace(each, aliases=tuple(filter(is_free, each.aliases))) for key, each in columns.items()}
         return own | {key: replace(part, part_of=whole) for key, part in parts.items() if is_free(part.name)}

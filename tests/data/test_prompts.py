@@ -95,6 +95,8 @@ def test_alpaca_rows_need_no_flags(ending):
         ({"instruction": "Sum up.", "input": "Text", "output": "A"}, {"prompt_column": "input"}),
         ({"prompt": "Sum up.\n\nText", "instruction": "Sum up.", "input": "Text", "completion": "A"}, {}),
         ({"prompt": "Sum up.", "passages": ["Text"], "completion": "A"}, {"context_columns": ["passages"]}),
+        ({"input": [{"role": "user", "content": "Sum up.\n\nText"}], "output": "A"}, {}),
+        ({"input": {"text": "Sum up.\n\nText"}, "output": "A"}, {"prompt_column": "input.text"}),
         ({"instruction": "Sum up.", "context": "Text", "input": "A"}, {"completion_column": "input"}),
     ],
 )

@@ -84,6 +84,8 @@ class Reader:
         cell = column.cell_in(record)
         if self.continuous:
             return cell
+        if column.part_of and cell is columns[column.part_of].cell_in(record) and key != "instruction":
+            return None  # it is the prompt itself; `joined` needs to know that of an instruction
         try:
             if cell is TWICE:
                 raise ValueError("is given twice")

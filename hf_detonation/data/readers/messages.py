@@ -27,9 +27,8 @@ def messages_of(cell: Any, lone_role: str | None) -> Messages | None:
         return [{"role": lone_role, "content": text_of(cell)}]
     if turns is None:
         raise ValueError(f"holds {reprlib.repr(cell)}, not {_EXPECTED}")
-    if any(_field(turn, "role") == "user" and find(turn, "tool_calls") is None for turn in turns):
-        turns = without_nulls(turns)  # the rows have been through Arrow
-    return list(map(_message_of, turns)) or None
+    through_arrow = any(_field(turn, "role") == "user" and find(turn, "tool_calls") is None for turn in turns)
+    return [_message_of(turn, through_arrow) for turn in turns] or None
 
 
 def history_of(cell: Any) -> Messages | None:
@@ -69,7 +68,7 @@ def _is_turn(turn: Any) -> bool:
     return isinstance(_field(turn, "role", "from"), str) and texts is not None
 
 
-def _message_of(turn: Any) -> dict[str, Any]:
+def _message_of(turn: Any, through_arrow: bool) -> dict[str, Any]:
     role, content = _field(turn, "role", "from"), _field(turn, "content", "value")
     role = _ROLES.get(role.strip().lower(), role.strip().lower()) if isinstance(role, str) else None
     calls = _parsed(_field(turn, "tool_calls") or _field(turn, "function_call")) or []
@@ -87,6 +86,7 @@ def _message_of(turn: Any) -> dict[str, Any]:
     if calls:
         if role != "assistant":
             raise ValueError(f"holds a tool call by {role!r}, but only the assistant calls tools")
+        calls = without_nulls(calls) if through_arrow else calls
         message["tool_calls"] = list(map(_call_of, calls if isinstance(calls, list) else [calls]))
     if role == "tool":
         message |= {key: text_of(value) for key in ("name", "tool_call_id") if (value := _field(turn, key))}
@@ -95,7 +95,7 @@ def _message_of(turn: Any) -> dict[str, Any]:
 
 def _is_text_piece(piece: Any) -> bool:
     """A tool's result may be a list of records that have a `text` among other things."""
-    return is_text(find(piece, "text")) and (_field(piece, "type") is not None or len(without_nulls(piece)) == 1)
+    return is_text(find(piece, "text")) and (_field(piece, "type") is not None or len(piece) == 1)
 
 
 def _call_of(call: Any) -> dict[str, Any]:
