@@ -1,37 +1,51 @@
-"""Lets us see the operations on chosen `DTensor`s before autograd does, by giving them a subclass."""
+"""What it takes to see the operations on chosen tensors before autograd does: a subclass, given after the fact."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.optim.optimizer import _foreach_supported_types as _of_optimizers
+from torch.utils._foreach_utils import _foreach_supported_types as _of_clipping
 
-from .patching import changed
+from .torch_internals import outside_inference_mode
 
-
-def watched_class(on_call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> type[DTensor]:
-    """`on_call` gets each torch function with its arguments, and calls it unwatched. Copies are plain `DTensor`s."""
-
-    class Weight(DTensor):
-        __slots__ = ()
-
-        @classmethod
-        @torch.compiler.disable
-        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            with torch._C.DisableTorchFunctionSubclass():
-                return on_call(function, args, kwargs or {})
-
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            with changed(self, "__class__", DTensor):
-                return self.__reduce_ex__(protocol)
-
-        def __deepcopy__(self, memo: Any) -> Any:
-            with changed(self, "__class__", DTensor):
-                return self.__deepcopy__(memo)
-
-    return Weight
+unwatched = torch._C.DisableTorchFunctionSubclass
 
 
-def watch(value: Any, kind: type[DTensor]) -> None:
-    if type(value) is DTensor:
-        value.__class__ = kind
+def set_class(tensor: Tensor, kind: type[Tensor]) -> None:
+    tensor.__class__ = kind
+
+
+def allow_in_lists(*kinds: type[Tensor]) -> None:
+    """Clipping and torch's optimizers would otherwise take such tensors one at a time."""
+    _of_optimizers.extend(kinds)
+    _of_clipping.extend(kinds)
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each write to the tensor or to a view of it."""
+    with unwatched():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def from_rows(own: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
+    """On the device of `own`. torch would move it to that of `mesh`, also where it is offloaded."""
+    strides = torch.empty(shape, device="meta").stride()
+    with outside_inference_mode():
+        shard = DTensor.from_local(own, mesh, [Shard(0)], shape=shape, stride=strides)
+        return shard if own.device.type == mesh.device_type else shard.to(own.device)
+
+
+def set_rows(shard: Any, own: Tensor) -> None:
+    shard._local_tensor = own
+
+
+def over(storage: Any, like: Tensor) -> Tensor:
+    """A plain tensor in that memory, with the shape and the type of `like`, and a version of its own."""
+    with outside_inference_mode():
+        return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, 0, like.shape)
+
+
+def share_memory(one: Tensor, other: Tensor) -> bool:
+    return one.layout == torch.strided and one.untyped_storage() is other.untyped_storage()

@@ -2,20 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo
 
 from ..distributed.parameters import FILLED_IN
 from . import gradient_hooks
-from .patching import changed, replace_method
+from .dtensor_internals import unwatched
+from .patching import changed, replace_method, wrap_method
 from .torch_internals import outside_inference_mode
 
 Places = Sequence[tuple[nn.Module, str]]
+
+
+class Watcher(Protocol):
+    """What a block tells of its parameters. `copy` is the gathered one, which the modules hold during a call."""
+
+    def on_gathered(self, shard: Tensor, copy: Tensor) -> None: ...
+    def on_hidden(self, shard: Tensor, freed: bool) -> None: ...
+    def on_graph(self, shard: Tensor, gradient: Tensor) -> None: ...
+    def begin_backward(self) -> None: ...
 
 
 class Root:
@@ -70,20 +80,37 @@ def has_own_parameters(module: Any) -> bool:
 class Block:
     """The parameters of one sharded module. FSDP calls `before_gather` and `before_reduce` ahead of its collectives."""
 
-    def __init__(self, module: Any, before_gather: Callable[[], object], before_reduce: Callable[[], object]) -> None:
+    def __init__(
+        self, module: Any, before_gather: Callable[[], object], before_reduce: Callable[[], object], watcher: Watcher
+    ) -> None:
         self.state = module._get_fsdp_state()
         self.group = group = self.state._fsdp_param_group
-        self.before_gather, self.before_reduce = before_gather, before_reduce
+        self.before_gather, self.before_reduce, self.watcher = before_gather, before_reduce, watcher
         self.showing_shards = False
+        self.kept_for: list[Any] | None = None
+        """While the gathered copies must not be freed: the hooks that wait for their gradients."""
+        self.reduce_dtypes: dict[Any, torch.dtype | None] = {}
+        """By the type of a gathered copy, that in which its gradient travels."""
         replace_method(group, "unshard", self.unshard)
         replace_method(group, "post_backward", self.post_backward)
+        for param in group.fsdp_params:
+            self.follow(param)
+
+    def follow(self, param: Any) -> None:
+        def show(original: Callable[[], None]) -> None:
+            original()
+            self.watcher.on_gathered(param.sharded_param, param._unsharded_param)
+
+        def free(original: Callable[[], None]) -> None:
+            self.watcher.on_hidden(param.sharded_param, freed=self.kept_for is None)
+            if self.kept_for is None:
+                original()
+
+        wrap_method(param, "to_unsharded", show)
+        wrap_method(param, "free_unsharded_param", free)
 
     def shards(self) -> list[nn.Parameter]:
         return [param.sharded_param for param in self.group.fsdp_params]
-
-    def shards_by_copy(self) -> dict[int, nn.Parameter]:
-        """By the `id` of the gathered copy that the modules hold during a pass."""
-        return {id(param._unsharded_param): param.sharded_param for param in self.ever_gathered()}
 
     def connect_hooks(self) -> None:
         """Between a forward and its backward pass."""
@@ -96,6 +123,7 @@ class Block:
             self.showing_shards = True
             for param in self.group.fsdp_params:
                 param._setattr_on_modules(param.sharded_param)
+                self.watcher.on_hidden(param.sharded_param, freed=False)
 
     def free(self) -> None:
         """Drop the gathered copies. Unlike FSDP, leave a parameter in place that has replaced one of ours."""
@@ -111,7 +139,8 @@ class Block:
         group, showing = self.group, self.showing_shards
         was_whole = group.is_unsharded
         with changed(group, "_all_gather_result", None), group.use_training_state(TrainingState.IDLE):
-            self.free()
+            with changed(self, "kept_for", []):
+                self.free()
             type(group).unshard(group)
             with outside_inference_mode():
                 group.wait_for_unshard()
@@ -152,13 +181,41 @@ class Block:
         param = FSDPParam(whole, _module_info(places), *meshes, group.device, None, policy, group.offload_policy)
         param.init_dtype_attrs(policy)
         group.fsdp_params.append(param)
+        self.follow(param)
 
-    def set_precision(self, policy: MixedPrecisionPolicy) -> None:
-        self.state._mp_policy = self.group.mp_policy = policy
+    def gather_as(self, dtype_of: Callable[[Tensor], torch.dtype]) -> None:
+        """Choose each parameter's type, where FSDP has one for all. Gradients that wait add up in the shard's."""
         for param in self.group.fsdp_params:
-            param.mp_policy, param.all_gather_outputs = policy, []
-            param.init_dtype_attrs(policy)
-            vars(param).pop("_unsharded_param", None)
+            dtype = dtype_of(param.sharded_param)
+            if dtype != (param.param_dtype or param.orig_dtype):
+                param.param_dtype, param.all_gather_outputs = None if dtype == param.orig_dtype else dtype, []
+                param.reduce_dtype = param.param_dtype and param.orig_dtype
+                vars(param).pop("_unsharded_param", None)
+
+    def keep_for_second_backward(self) -> None:
+        """The graph of a gradient reads the gathered copies, and has none of FSDP's hooks to gather or reduce them."""
+
+        def reduce_at_the_end(copy: Tensor) -> None:
+            self.watcher.begin_backward()
+            self.state._register_root_post_backward_final_callback()
+            if self.group._training_state == TrainingState.POST_BACKWARD:
+                self.group._training_state = TrainingState.IDLE
+
+        copies = [param._unsharded_param for param in self.ever_gathered()]
+        if self.kept_for is None:
+            hooked = [copy for copy in copies if copy.requires_grad]
+            self.kept_for = [copy.register_post_accumulate_grad_hook(reduce_at_the_end) for copy in hooked]
+        for param, copy in zip(self.ever_gathered(), copies, strict=True):
+            if copy.grad is not None and copy.grad.requires_grad:
+                self.watcher.on_graph(param.sharded_param, copy.grad)
+
+    def stop_keeping(self) -> None:
+        if self.kept_for is not None:
+            for handle in self.kept_for:
+                handle.remove()
+            self.kept_for = None
+            for param in self.group.fsdp_params if self.group.is_sharded else ():
+                param.free_unsharded_param()
 
     def ever_gathered(self) -> list[Any]:
         return [param for param in self.group.fsdp_params if hasattr(param, "_unsharded_param")]
@@ -181,6 +238,8 @@ class Block:
         self.showing_shards = False
 
     def post_backward(self, *unused: Any) -> None:
+        if torch.is_grad_enabled():  # which in a backward pass means `create_graph=True`
+            self.keep_for_second_backward()
         if self.group.reduce_grads and any(self.reduced()):
             self.before_reduce()
         self.reduce()
@@ -190,17 +249,26 @@ class Block:
 
         torch has a switch for that, which fails under accumulation with a `reduce_dtype`.
         """
-        group, gathered = self.group, self.ever_gathered()
-        for param in filter(_is_trained, gathered):
-            if (whole := param._unsharded_param).grad is None:
-                whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
-                FILLED_IN[param.sharded_param] = True
-            # FSDP settles these once, and finds none in a block that is frozen at that time.
-            group._orig_dtype, group._reduce_dtype = param.orig_dtype, param.reduce_dtype
-        with changed(group, "fsdp_params", gathered):
-            if hasattr(group, "_init_reduce_scatter_param_order"):  # torch 2.16 keeps places in that list
-                group._init_reduce_scatter_param_order()
-            type(group).post_backward(group)
+        group, by_type = self.group, {}
+        with unwatched():
+            for param in filter(_is_trained, self.ever_gathered()):
+                if (whole := param._unsharded_param).grad is None:
+                    whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
+                    FILLED_IN[param.sharded_param] = True
+                by_type.setdefault(whole.dtype, []).append(param)
+        group._training_state = TrainingState.POST_BACKWARD
+        if group.reshard_after_backward:
+            group.reshard()
+        # FSDP takes one type at a time. The last reduction runs beside the next block, so that is the large one.
+        for dtype in sorted(by_type, key=lambda dtype: -dtype.itemsize):
+            group._orig_dtype, group._reduce_dtype = (
+                by_type[dtype][0].orig_dtype,
+                self.reduce_dtypes.get(dtype) or dtype,
+            )
+            with changed(group, "fsdp_params", by_type[dtype]):
+                if hasattr(group, "_init_reduce_scatter_param_order"):  # torch 2.16 keeps places in that list
+                    group._init_reduce_scatter_param_order()
+                type(group).post_backward(group)
 
 
 def _is_trained(param: Any) -> bool:

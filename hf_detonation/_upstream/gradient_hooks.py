@@ -1,10 +1,10 @@
 """The hooks on a parameter's gradient. FSDP drops a script's when it shards, and ignores those added later.
 
 They stay in the shard's own dictionary, so that their handles still remove them. But they expect a whole gradient, so
-they do nothing there, and we call them on each process's gradient before it is reduced.
+they do nothing there, and we call them on each process's gradient before it is reduced. Those that follow the
+accumulation wait for the end of the backward pass, since a shard's gradient may arrive in several parts.
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 Hook = Callable[[Tensor], Any]
 
@@ -33,6 +32,20 @@ class _OfWhole:
         return None
 
 
+@dataclass
+class Deferred:
+    hook: Hook
+    defer: Callable[[Any, Callable[[], object]], None]
+
+    def __call__(self, shard: Tensor) -> None:
+        self.defer((id(self), id(shard)), partial(self.hook, shard))
+
+
+def defer_accumulation_hooks(shard: Tensor, defer: Callable[[Any, Callable[[], object]], None]) -> None:
+    hooks = shard._post_accumulate_grad_hooks or {}
+    hooks.update({key: Deferred(hook, defer) for key, hook in hooks.items() if not isinstance(hook, Deferred)})
+
+
 def keep_on_shard(shard: Tensor, hook: Hook) -> None:
     """Register a hook of our own unless it is there. `Module.to` cuts the link to those that are."""
     hooks = shard._backward_hooks
@@ -50,16 +63,8 @@ def carry(old: Tensor, new: Tensor) -> None:
     """To the parameter that takes the place of `old`."""
     if old._backward_hooks:
         new._backward_hooks = old._backward_hooks
-    if not old._post_accumulate_grad_hooks:
-        return
-    if isinstance(new, DTensor) == isinstance(old, DTensor):
+    if old._post_accumulate_grad_hooks:
         new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
-    else:
-        warnings.warn(
-            f"A weight of shape {tuple(old.shape)} loses its register_post_accumulate_grad_hook as it is sharded, "
-            "since it then has no whole `grad`. To change its gradient, use register_hook.",
-            stacklevel=1,
-        )
 
 
 def of_script(shard: Tensor) -> list[Hook]:

@@ -1,5 +1,6 @@
 """torch's private names: the GradScaler, autograd's engine and the hook on all optimizers."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,12 +49,29 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_custom_function() -> bool:
+    """Or anywhere else in a backward pass. Only `Function.apply` turns off the gradients of forward mode."""
+    return in_backward() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def line_of_script() -> str:
+    """The innermost line on the stack that is neither torch's nor ours."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "hf_detonation"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def leaves_of(values: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(values)
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, values)
 
 
 def tensors_in(output: Any) -> list[Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_of(output) if isinstance(leaf, Tensor)]
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

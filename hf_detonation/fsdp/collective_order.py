@@ -9,6 +9,7 @@ The requests are a few bytes between the hosts of one node. They wait for no dev
 """
 
 import itertools
+import time
 import weakref
 from collections.abc import Callable
 from enum import IntEnum
@@ -22,8 +23,11 @@ from ..distributed.channel import Channel
 from ..distributed.waiting import THIS_NODE
 
 LAST = 1 << 40
-_ALL = -1
-_PEERS = f"{THIS_NODE}, which must run the model too, since each holds only a shard of it"
+_ALL, _ALL_OR_ALONE = -1, -2
+_PEERS = (
+    f"{THIS_NODE}, which must run the model too, or read its weights too, or else wait in "
+    "accelerator.wait_for_everyone(), since each holds only a shard of it"
+)
 
 
 class Stage(IntEnum):
@@ -54,7 +58,7 @@ class _Request(NamedTuple):
     stage: int
     place: int
     service: int
-    """Or 0 for a mere meeting, or `_ALL` for something that no process can do for another."""
+    """Or 0 for a mere meeting, `_ALL` for what no process can do for another, or `_ALL_OR_ALONE`."""
     layout: int
 
 
@@ -62,6 +66,7 @@ class CollectiveOrder:
     def __init__(self, replica: Channel, weights_swapped: Callable[[], bool]) -> None:
         self._replica, self._weights_swapped = Channel(replica.group, _PEERS), weights_swapped
         self._end_is_queued = False
+        self._after_backward: dict[object, Callable[[], object]] = {}
         self.in_use = False
 
     def continue_as(self, other: "CollectiveOrder") -> None:
@@ -74,7 +79,16 @@ class CollectiveOrder:
 
     def require_all(self, action: str) -> None:
         """Return when all are about to do `action`, and stop all if one is not."""
-        self._wait(_Request(self._stage(), LAST, _ALL, int(agreement.text_checksum(action)[:15], 16)), action)
+        self._wait(_Request(self._stage(), LAST, _ALL, _number(action)), action)
+
+    def together(self, action: str) -> bool:
+        """Whether all are about to do `action`. If not, the lowest rank goes on first, and the others ask again."""
+        return self._wait(_Request(self._stage(), LAST - 1, _ALL_OR_ALONE, _number(action)), action, True)
+
+    def after_backward(self, key: object, callback: Callable[[], object]) -> None:
+        """Call it once, when every process has ended its backward pass."""
+        self._after_backward[key] = callback
+        self._stage()
 
     def begin_forward(self) -> None:
         self._end_is_queued = False  # a backward pass that failed has dropped its callbacks
@@ -91,14 +105,19 @@ class CollectiveOrder:
             # In two steps, which puts it behind the callback in which FSDP reduces what is left.
             torch_internals.after_backward(lambda: torch_internals.after_backward(self._end_backward))
 
-    def meet(self) -> None:
-        """Ahead of any other collective: serve the processes that run the model more often than this one."""
-        if self.in_use:
-            self._wait(_Request(Stage.ELSEWHERE, 0, 0, 0), "go on")
+    def meet(self, patience_seconds: float | None = None) -> bool:
+        """Ahead of any other collective: serve the processes that run the model or read it more than this one.
+
+        Returns whether all have come before one was silent for `patience_seconds`.
+        """
+        return not self.in_use or self._wait(_Request(Stage.ELSEWHERE, 0, 0, 0), "go on", True, patience_seconds)
 
     def _end_backward(self) -> None:
-        self._end_is_queued = False
         self._wait(_Request(Stage.END_OF_BACKWARD, 0, 0, 0), "end a backward pass")
+        callbacks, self._after_backward = self._after_backward, {}
+        for callback in callbacks.values():
+            callback()
+        self._end_is_queued = False
 
     def _stage(self) -> Stage:
         if not torch_internals.in_backward():
@@ -107,17 +126,27 @@ class CollectiveOrder:
         return Stage.BACKWARD
 
     @torch.compiler.disable
-    def _wait(self, own: _Request, action: str, flag: bool = False) -> bool:
-        """Whether any process that made the same request passed `flag`."""
+    def _wait(self, own: _Request, action: str, flag: bool = False, patience_seconds: float | None = None) -> bool:
+        """Whether any process that made the same request passed `flag`; for `_ALL_OR_ALONE`, whether all made it."""
         while self._replica.size > 1:
-            rows = self._replica.gather_numbers([*own, self._weights_swapped(), flag])
+            numbers = torch.tensor([*own, self._weights_swapped(), flag], device="cpu")
+            transfer, since = self._replica.start_gather(numbers), time.monotonic()
+            while patience_seconds and not transfer.has_arrived():
+                if time.monotonic() - since > patience_seconds:
+                    return False
+                time.sleep(0.001)
+            rows = transfer.wait().tolist()
             requests = [_Request(*row[:-2]) for row in rows]
-            chosen = min(requests)
+            chosen = min(requests, key=lambda request: request[:3])
             if chosen.service and len({row[-2] for row in rows}) > 1:
                 raise RuntimeError(
                     "Some processes of this node evaluate the weights that the replicas share, while others hold the "
                     "node's own. Each has only a shard of them, so evaluate and generate on every process."
                 )
+            if chosen.service == _ALL_OR_ALONE:
+                if own == chosen:
+                    return len(set(requests)) == 1
+                continue
             if len(set(requests)) > 1 and chosen.service:
                 self._check(chosen, action if own == chosen else None)
             if own == chosen:
@@ -137,3 +166,7 @@ class CollectiveOrder:
             "model, so all must change, freeze and read its weights alike. Do so on every process, or choose "
             "shard_size=1."
         )
+
+
+def _number(action: str) -> int:
+    return int(agreement.text_checksum(action)[:15], 16)

@@ -19,7 +19,10 @@ from ..checkpoint.files import disk_errors
 from ..distributed.agreement import text_checksum, together
 from ..distributed.channel import Channel
 from ..distributed.parameters import owners_of, reshard
+from .collective_order import CollectiveOrder
 from .host_copies import host_copies
+from .prepared_model import find_prepared
+from .whole.rows import gather
 
 _MEETING_SECONDS = 60
 _WHOLE: WeakSet[nn.Module] = WeakSet()
@@ -38,9 +41,7 @@ def full_state_dict(
     on_disk = sum(each.numel() * each.element_size() for each in gathered.values()) if keep and folder else 0
     with host_copies(folder, on_disk) as copy:
         for key, tensor in gathered.items():
-            whole = tensor.detach()
-            if isinstance(whole, DTensor):
-                whole = whole.to(whole.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+            whole = gather(tensor) if isinstance(tensor, DTensor) else tensor.detach()
             gathered[key] = copy(whole) if keep else tensor
     return {name: gathered[id(tensor)] for name, tensor in state.items()} if keep else {}
 
@@ -49,7 +50,7 @@ def save_full_model(
     model: nn.Module, replica: Channel, folder: Any, write: Callable[[dict[str, Tensor]], object] | None
 ) -> None:
     """Call `write` with the whole state, on the processes that pass one."""
-    meet_to_save(replica)
+    meet_to_save(replica, *(prepared.context.order for prepared in find_prepared(model)[:1]))
     if replica.anywhere(write is not None):
         state = full_state_dict(model, keep=write is not None, folder=folder)
         state |= {
@@ -70,8 +71,8 @@ def _taking_turns(folder: Any) -> FileLock:
     )
 
 
-def meet_to_save(replica: Channel) -> None:
-    if not replica.meet(_MEETING_SECONDS):
+def meet_to_save(replica: Channel, order: CollectiveOrder | None = None) -> None:
+    if not ((order is None or order.meet(_MEETING_SECONDS)) and replica.meet(_MEETING_SECONDS)):
         raise RuntimeError(
             f"The other processes of this node did not join in saving within {_MEETING_SECONDS} seconds. Each holds "
             "only a shard of the model, so save on every process, not under `if rank == 0`."

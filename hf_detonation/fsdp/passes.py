@@ -10,22 +10,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
 from .._upstream import torch_internals
 from ..optimizer.uncopied import Uncopied, wrap_uncopied
-from .precision import HALF, cast_inputs
 from .sharded_blocks import ShardedBlocks
 
 
 class Passes:
-    def __init__(self, blocks: ShardedBlocks, before: Callable[[nn.Module], torch.dtype | None]) -> None:
-        """`before` is called ahead of each pass, with the module that starts it, and gives the type to compute in."""
+    def __init__(self, blocks: ShardedBlocks, before: Callable[[nn.Module], None]) -> None:
+        """`before` is called ahead of each pass, with the module that starts it."""
         self._blocks, self._before = blocks, before
         self._depths: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._open = 0
-        self._dtype: torch.dtype | None = None
 
     def allow_from(self, module: nn.Module, depth: int) -> None:
         """Let a pass start at `module`, which lies `depth` levels inside the whole model."""
@@ -55,10 +52,10 @@ class Passes:
         if not torch_internals.in_backward():
             blocks.order.begin_forward()
             blocks.free()  # the shards may have changed since they were gathered
-            self._dtype = self._before(module)
+            self._before(module)
         elif module is not blocks.root_module:  # activation checkpointing, within the root's backward pass
             return None
-        return blocks.root.begin(module, *cast_inputs(self._dtype, args, kwargs))
+        return blocks.root.begin(module, args, kwargs)
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any, generating: bool = False) -> Any:
@@ -76,8 +73,6 @@ class Passes:
         if blocks.order.end_forward(self._depths[module], own) and not own and torch.is_grad_enabled():
             # The data of this process has met no trained weight, and yet it must take part in the backward pass.
             output = torch_internals.map_tensors(_with_gradient, output)
-        if self._dtype in HALF and not generating:
-            output = convert_to_fp32(output)
         output = self._end(module, output)
         if torch.is_grad_enabled() and (own or not generating):
             blocks.show_shards()

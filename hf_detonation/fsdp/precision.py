@@ -1,4 +1,4 @@
-"""Mixed precision under FSDP, with the behaviour that a script has without FSDP wherever the two differ."""
+"""Mixed precision as on one process: autocast decides what is computed in 16 bits, in every layout."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,15 +11,27 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .._upstream.patching import wrap_as_method
+from ..distributed.parameters import owners_of
 
 HALF = (torch.bfloat16, torch.float16)
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None) -> MixedPrecisionPolicy:
-    """Trainable weights become fp32; keep the rest of the forward pass fit to meet them."""
+def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None, device: torch.device) -> MixedPrecisionPolicy:
+    """Trainable weights are about to become fp32; keep the rest of the forward pass fit to meet them."""
     policy = policy or MixedPrecisionPolicy()
-    if policy.param_dtype is not None or not any(p.requires_grad and p.dtype in HALF for p in model.parameters()):
+    if not any(p.requires_grad and p.dtype in HALF for p in model.parameters()):
         return policy
+    policy = policy if policy.param_dtype else _policy_for_frozen(model, policy)
+    if policy.param_dtype in HALF and any(p.dtype in HALF and not p.requires_grad for p in model.parameters()):
+        # A script may call a model inside the whole one, whose weights were all of one type when it was written.
+        for module in model.modules():
+            if module is not model and hasattr(type(module), "save_pretrained"):
+                wrap_as_method(module, "forward", partial(_call_in, device.type, policy.param_dtype))
+    return policy
+
+
+def _policy_for_frozen(model: nn.Module, policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
     frozen = {parameter.dtype for parameter in model.parameters() if not parameter.requires_grad}
     if torch.bfloat16 in frozen:
         return replace(policy, param_dtype=torch.bfloat16)
@@ -31,23 +43,20 @@ def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None) -> Mixe
     return replace(policy, param_dtype=torch.float32) if torch.float16 in frozen else policy
 
 
-def fp32_norms(model: nn.Module, policy: MixedPrecisionPolicy) -> list[nn.Module]:
-    """The modules that must keep fp32 weights: BatchNorm refuses weights of another type than its statistics."""
-    if policy.param_dtype not in HALF:
-        return []
-    tracking = (m for m in model.modules() if getattr(getattr(m, "running_mean", None), "dtype", None) == torch.float32)
-    return [module for module in tracking if list(module.parameters(recurse=False))]
+def gathered_types(model: nn.Module, policy: MixedPrecisionPolicy) -> Callable[[Tensor], torch.dtype]:
+    """The type in which FSDP is to gather a weight: 16 bits only where each of its modules lets autocast round it."""
+    owners = owners_of(model)
 
+    def is_rounded(module: nn.Module, name: str) -> bool:
+        is_product = isinstance(module, _PRODUCTS) or type(module).__name__ == "Conv1D"  # GPT-2's linear layer
+        return name == "weight" and is_product
 
-def cast_inputs(dtype: torch.dtype | None, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In place of FSDP's cast of all inputs, which would round labels and turn a large token count into infinity."""
-    if dtype not in HALF:
-        return args, kwargs
+    def dtype_of(weight: Tensor) -> torch.dtype:
+        rounded = all(is_rounded(*place) for place in owners.get(id(weight), ()))
+        widened = policy.param_dtype == torch.float32 and weight.dtype in HALF
+        return policy.param_dtype if policy.param_dtype and (rounded or widened) else weight.dtype
 
-    def cast(value: Any) -> Any:
-        return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() and value.ndim else value
-
-    return tuple(map(cast, args)), {key: value if "label" in key else cast(value) for key, value in kwargs.items()}
+    return dtype_of
 
 
 def autocast(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:

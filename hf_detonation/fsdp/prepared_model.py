@@ -15,12 +15,11 @@ from ..distributed.parameters import are_sharded, is_packed, local, owners_of, s
 from ..distributed.topology import Topology
 from ..optimizer.uncopied import Uncopied, do_nothing, wrap_uncopied
 from .collective_order import CollectiveOrder
-from .merging import allow_merging
-from .outside_reads import OutsideReads, gather
 from .passes import Passes
 from .precision import HALF, autocast, settle_policy
 from .sharded_blocks import ShardedBlocks
 from .sharding import from_first_process
+from .whole.rows import gather
 
 _KEY = "_detonation"
 # Accelerate calls the first on every model, and a script may call the others whatever its layout.
@@ -57,7 +56,7 @@ class PreparedModel:
         )
         autocast(model, policy.param_dtype, device)
         if self.blocks:
-            self._reads, self._passes = OutsideReads(context.order), Passes(self.blocks, self._before_pass)
+            self._passes = Passes(self.blocks, self._before_pass)
         else:
             model.register_forward_pre_hook(Uncopied(self._before_plain_pass), with_kwargs=True)
             if device.type != "cpu" and hasattr(type(model), "generate"):
@@ -84,10 +83,8 @@ class PreparedModel:
                 autocast(model, self._policy.param_dtype, self._device)
         self._catch_up(training=True)
 
-    def _before_pass(self, module: nn.Module) -> torch.dtype | None:
-        self._reads.forget_copies()
+    def _before_pass(self, module: nn.Module) -> None:
         self._catch_up(module.training and torch.is_grad_enabled())
-        return self._policy.param_dtype
 
     @torch.compiler.disable
     def _before_plain_pass(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -118,8 +115,8 @@ class PreparedModel:
         if blocks is None:
             return
         blocks.scalars = [parameter for parameter in self._known.values() if stays_whole(parameter)]
-        self._reads.watch(model.named_parameters())
-        allow_merging(model, blocks)
+        blocks.watch(model.named_parameters())
+        blocks.set_precision(model, self._policy)
         for name, module in _models_within(model):
             self._passes.allow_from(module, len(name.split(".")) if name else 0)
             vars(module)[_KEY] = self
@@ -174,14 +171,12 @@ class PreparedModel:
 
     def _settle_precision(self) -> None:
         """Weights that were frozen in 16 bits are about to become fp32, and the others must be able to meet them."""
-        policy = settle_policy(self.model, self._policy)
+        policy = settle_policy(self.model, self._policy, self._device)
         if policy == self._policy:
             return
         self._policy = policy
         autocast(self.model, policy.param_dtype, self._device)
-        if self.blocks:
-            self.blocks.set_precision(policy)
-        elif policy.param_dtype == torch.float32:
+        if not self.blocks and policy.param_dtype == torch.float32:
             for parameter in self._narrow:
                 parameter.data = parameter.data.float()
 

@@ -1,16 +1,20 @@
 """The parts of a model that FSDP gathers one at a time, and the scalars that it refuses, with their collectives."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
 
 from .._upstream import fsdp_internals, torch_internals
 from ..distributed.channel import Channel
 from ..distributed.parameters import FILLED_IN, local
 from .collective_order import LAST, CollectiveOrder, Service
+from .precision import gathered_types
+from .whole.gathered_copies import GatheredCopy
+from .whole.sources import Parameter, note_change
+from .whole.tensors import watch
 
 
 class ShardedBlocks:
@@ -24,7 +28,9 @@ class ShardedBlocks:
         self.scalars: Sequence[nn.Parameter] = ()
         """With the other parameters that stay whole, such as complex ones."""
         self._averaging = Service("average the scalars' gradients", self._average, self._trained_scalars)
+        self._parameters: dict[int, Parameter] = {}
         order.in_use = True
+        torch_internals.before_every_step(self._before_step)
 
     def _connect(self, module: nn.Module, name: str, number: int) -> fsdp_internals.Block:
         # The places follow FSDP's own order, so processes that have parted find together again. Going backward, it
@@ -32,7 +38,7 @@ class ShardedBlocks:
         def before_gather() -> None:
             self.order.request(gathering, -2 * number - 3 if torch_internals.in_backward() else number)
 
-        block = fsdp_internals.Block(module, before_gather, lambda: self.order.request(reducing, -2 * number))
+        block = fsdp_internals.Block(module, before_gather, lambda: self.order.request(reducing, -2 * number), self)
         gathering = Service(f"gather {name}", block.help_gather)
         reducing = Service(f"reduce the gradients of {name}", block.help_reduce, lambda: hash(block.reduced()))
         return block
@@ -45,12 +51,42 @@ class ShardedBlocks:
         for block in self.by_module.values():
             block.show_shards()
 
-    def set_precision(self, policy: MixedPrecisionPolicy) -> None:
-        for module, block in self.by_module.items():
-            block.set_precision(replace(policy, cast_forward_inputs=False) if module is self.root_module else policy)
+    def watch(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+        """Let a script use these as whole tensors. Every process of the replica must call this."""
+        known, self._parameters = self._parameters, {}
+        for name, shard in named_parameters:
+            if isinstance(shard, DTensor):
+                self._parameters[id(shard)] = known.get(id(shard)) or Parameter(name, shard, self.order)
+                watch(self._parameters[id(shard)])
+
+    def set_precision(self, model: nn.Module, policy: MixedPrecisionPolicy) -> None:
+        dtype_of = gathered_types(model, policy)
+        for block in self.by_module.values():
+            block.gather_as(dtype_of)
+            block.reduce_dtypes = {policy.param_dtype or torch.float32: policy.reduce_dtype}
+
+    def on_gathered(self, shard: Tensor, copy: Tensor) -> None:
+        if parameter := self._parameters.get(id(shard)):
+            if parameter.copy is None or parameter.copy.tensor is not copy:
+                parameter.copy = GatheredCopy(parameter, copy)
+            parameter.copy.on_gathered()
+
+    def on_hidden(self, shard: Tensor, freed: bool) -> None:
+        if (parameter := self._parameters.get(id(shard))) and parameter.copy:
+            parameter.copy.on_hidden(freed)
+
+    def on_graph(self, shard: Tensor, gradient: Tensor) -> None:
+        parameter = self._parameters[id(shard)]
+        before = parameter.differentiable_gradient
+        parameter.differentiable_gradient = gradient if before is None else before + gradient
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for block in self.by_module.values():
+            block.stop_keeping()
 
     def begin_backward(self) -> None:
         self.order.begin_backward()
+        note_change()
         for block in self.by_module.values():
             block.connect_hooks()
         if any(scalar.requires_grad for scalar in self.scalars):

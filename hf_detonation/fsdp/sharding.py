@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from ..distributed.channel import Channel
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole, training_dtype
 from ..distributed.topology import Topology
 from .mapped import stand_in_fp32
-from .precision import HALF, fp32_norms, settle_policy
+from .precision import HALF, settle_policy
 from .quantised import keep_packed_whole
 from .undrawn import drawn
 
@@ -36,8 +35,8 @@ def shard_model(
     """Afterwards every replica holds rank 0's model, with its trainable weights in fp32. Returns the policy in use."""
     stand_in_fp32(model)
     _check(model, topology)
-    policy = settle_policy(model, precision)
-    norms, owners = fp32_norms(model, policy), owners_of(model)
+    policy = settle_policy(model, precision, device)
+    owners = owners_of(model)
     _share_buffers(model, topology.replica, device)
     for table in (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)):
         table.sparse = False  # the gradient is the same, and neither FSDP nor clipping takes a sparse one
@@ -50,7 +49,7 @@ def shard_model(
     widens = policy.param_dtype == torch.float32 and any(p.dtype in HALF for p in model.parameters())
     whole = mesh.size() == 1 and not widens and not isinstance(offload, CPUOffloadPolicy)
     # A layer at a time, so that the device never holds the whole model.
-    for layer in dict.fromkeys((*norms, *layers, model)):
+    for layer in dict.fromkeys((*layers, model)):
         for old in [parameter for parameter in layer.parameters() if id(parameter) in owners]:
             stays = old.ndim == 0 and isinstance(offload, CPUOffloadPolicy)
             new = nn.Parameter(
@@ -63,12 +62,11 @@ def shard_model(
         if whole:
             continue
         class_name = type(layer).__name__
-        own_policy = replace(policy, cast_forward_inputs=False) if layer is model else policy
         fully_shard(
             layer,
             mesh=mesh,
             reshard_after_forward=None if layer is model else reshard_after_forward,
-            mp_policy=MixedPrecisionPolicy() if layer in norms else own_policy,
+            mp_policy=MixedPrecisionPolicy(output_dtype=policy.output_dtype, cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params={*scalars, *packed},
         )

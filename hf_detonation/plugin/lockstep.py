@@ -22,7 +22,7 @@ class Lockstep:
         topology: Topology,
         timeout_seconds: float,
         own_loop: bool,
-        before_call: Callable[[], None],
+        before_call: Callable[[], object],
     ) -> None:
         self._accelerator, self._topology, self._timeout_seconds = accelerator, topology, timeout_seconds
         self._own_loop, self._before_call = own_loop, before_call

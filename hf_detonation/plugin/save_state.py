@@ -40,7 +40,7 @@ class LoopState:
         folder = self._root(output_dir)
         if project.automatic_checkpoint_naming:
             folder /= f"{_PREFIX}{project.iteration}"
-        meet_to_save(self._topology.replica)
+        meet_to_save(self._topology.replica, self._models.order)
         self._lockstep.meet(Place.SAVE)
         prepared = accelerate_internals.prepared(accelerator)
         models, optimizers = self._models_and_optimizers()

@@ -122,6 +122,7 @@ class ShardedModels:
 
     def state_dict(self, keep: bool, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
         """For each machine's first process, where Accelerate's `get_state_dict` serves rank 0 alone."""
+        self.order.meet()
         with self.shared_weights():
             return full_state_dict(torch_internals.uncompiled(model), keep, folder=tempfile.gettempdir())
 

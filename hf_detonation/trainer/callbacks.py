@@ -47,16 +47,23 @@ def outlive_full_disk(tracker: TrainerCallback) -> None:
 
 
 class LendShards(TrainerCallback):
-    """Comes after the user's callbacks, of which one may run the model on rank 0 alone, as to print a sample."""
+    """Comes after the user's callbacks, of which one may run the model or read it on rank 0 alone."""
 
     def __init__(self, order: CollectiveOrder) -> None:
         self._order = order
+        self.log_is_due = False
 
     def _meet(self, *args: Any, **kwargs: Any) -> None:
         self._order.meet()
 
-    on_train_begin = on_epoch_begin = on_pre_optimizer_step = on_step_end = _meet
-    on_epoch_end = on_evaluate = on_save = on_train_end = _meet
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        """Any log but a step's, an evaluation's and the last may be one process's own."""
+        if (self.log_is_due and "loss" in logs) or any(key.endswith("_steps_per_second") for key in logs):
+            self.log_is_due = False
+            self._order.meet()
+
+    on_train_begin = on_epoch_begin = on_step_begin = on_pre_optimizer_step = on_optimizer_step = _meet
+    on_step_end = on_epoch_end = on_evaluate = on_save = on_train_end = _meet
 
 
 class FinishAndLog(TrainerCallback):

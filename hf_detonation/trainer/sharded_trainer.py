@@ -105,6 +105,7 @@ class ShardedTrainer(TrainerOverrides):
         return self.optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._accelerator_setup.plugin._models.order.meet()
         start_checks.check_arguments(self, self._topology)
         start_checks.check_models(self, self._topology)
         self._training_run = TrainingRun(self, self._topology, self._training_logs, self._integration)
@@ -142,6 +143,7 @@ class ShardedTrainer(TrainerOverrides):
         self._training_logs.store_flos()
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        self._accelerator_setup.plugin._models.order.meet()
         loop = partial(super().evaluation_loop, dataloader, description, *args, **kwargs)
         return self._evaluation.run(
             loop, dataloader, description == "Prediction", kwargs.get("metric_key_prefix", "eval")

@@ -58,6 +58,7 @@ class TrainingRun(TrainerCallback):
         self._trainer, self._topology, self._launch = trainer, topology, Launch(trainer.args.output_dir)
         self._checkpointing = Checkpointing(trainer, topology, self._launch)
         self._preemption = Preemption(topology)
+        self._lending = LendShards(trainer.accelerator.state.fsdp_plugin._models.order)
         self._open_run, self._flags = open_run.current(), ControlFlags(topology)
         self._node_logs = self._open_run and NodeLogs(topology, self._open_run.roster)
         self._script: TrainerScript | None = None
@@ -72,8 +73,7 @@ class TrainingRun(TrainerCallback):
         """Gives the folder that Trainer is to resume from."""
         args, handler = self._trainer.args, self._trainer.callback_handler
         asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        lending = LendShards(self._trainer.accelerator.state.fsdp_plugin._models.order)
-        ours = [lending, self._flags, self] if self._topology.world.size > 1 or self._open_run else [self]
+        ours = [self._lending, self._flags, self] if self._topology.world.size > 1 or self._open_run else [self]
         self._integration.begin(self.load_best_model)
         for tracker in (each for each in handler.callbacks if type(each).__module__.startswith(_TRACKERS)):
             outlive_full_disk(tracker)
@@ -242,7 +242,7 @@ class TrainingRun(TrainerCallback):
         if self._node_logs and self._trainer.control.should_log:
             self._node_logs.start()
         occupied = self._open_run.occupied("an evaluation or a save") if self._open_run else nullcontext()
-        with occupied, self._logs.logging():
+        with occupied, self._logs.logging(), changed(self._lending, "log_is_due", self._trainer.control.should_log):
             yield
 
     def save(self) -> None:

@@ -1,7 +1,5 @@
 """A script's hooks on a weight's gradient work as they do without us."""
 
-import warnings
-
 import pytest
 import torch
 from accelerate import Accelerator
@@ -60,17 +58,21 @@ def gradients_with_and_without(model, backward, inputs):
     return found
 
 
+def halving(model):
+    def halve(weight):
+        weight.grad[1::2] *= 0.5
+
+    model.get_input_embeddings().weight.register_post_accumulate_grad_hook(halve)
+    return model
+
+
 def sharded_gradients():
     accelerator, model = Accelerator(fsdp_plugin=DetonationPlugin()), small_model()
-    model.model.norm.weight.register_post_accumulate_grad_hook(lambda weight: None)
-    with warnings.catch_warnings(record=True) as caught:
-        model, _ = accelerator.prepare(model, FlexDeMo(model, lr=1e-3))
-    said = " ".join(str(each.message) for each in caught)
-    return gradients_with_and_without(model, accelerator.backward, batch(2, 2 * rank())), said
+    model, _ = accelerator.prepare(halving(model), FlexDeMo(model, lr=1e-3))
+    return gradients_with_and_without(model, accelerator.backward, batch(2, 2 * rank()))
 
 
 def test_a_hook_acts_once_on_every_part_of_a_sharded_gradient_until_it_is_removed():
-    expected = gradients_with_and_without(small_model(), torch.Tensor.backward, batch(4))
-    for found, said in run(sharded_gradients, per_node=2):
+    expected = gradients_with_and_without(halving(small_model()), torch.Tensor.backward, batch(4))
+    for found in run(sharded_gradients, per_node=2):
         torch.testing.assert_close(found, expected)
-        assert "loses its register_post_accumulate_grad_hook" in said

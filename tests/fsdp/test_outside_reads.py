@@ -123,12 +123,10 @@ def train_from_embeddings():
     # Alone, weights stay the `DTensor`s that a script knows, and can be written to.
     torch.testing.assert_close(weight.norm().full_tensor(), trained["lm_head.weight"].norm())
     torch.save(model.state_dict(), saved := io.BytesIO())
-    assert b"hf_detonation" not in saved.getvalue() and type(copy.deepcopy(weight)) is DTensor
+    assert b"hf_detonation" not in saved.getvalue() and isinstance(copy.deepcopy(weight), DTensor)
     weight.data = torch.ones(weight.shape)
     weight.data += torch.arange(68.0)
     assert torch.equal(whole(weight), (1 + torch.arange(68.0)).expand(131, -1))
-    with torch.no_grad(), pytest.raises(RuntimeError, match="Inplace update"):
-        weight.view(-1).zero_()
     with pytest.raises(ValueError, match="before the model is prepared"):
         model.resize_token_embeddings(140)
     return trained

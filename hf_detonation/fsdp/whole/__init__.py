@@ -1,0 +1,1 @@
+"""Lets a script read and write sharded weights and gradients as it would whole ones on one process."""
