@@ -78,12 +78,13 @@ class FakeGpu(TorchDispatchMode):
         self._fake, self._layouts = FakeTensorMode(allow_non_fake_inputs=True), {}
         _setup_privateuseone_for_python_backend("gpu", _Driver(self))
         self.device = torch.device("gpu", 0)
-        self._autocast = torch.library.Library("_", "IMPL")  # it casts nothing: FSDP has made the weights bf16
+        self._autocast = torch.library.Library("_", "IMPL")  # it casts nothing, so `_autocast` does
         self._autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
         torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor` reaches the device by a copy that we see
         self._attributes = vars(FakeTensor(self._fake, torch.empty(0, device="meta"), self.device))
         torch.autograd.set_multithreading_enabled(False)
-        torch.nn.functional.scaled_dot_product_attention = _flash_attention
+        torch.nn.functional.scaled_dot_product_attention = _autocast(_flash_attention)
+        torch.nn.functional.linear = _autocast(torch.nn.functional.linear)
         # As if the allocator never put a tensor where another was.
         FakeTensor.data_ptr = lambda own: (self.memory.number_of(own) << 36) + own.storage_offset() * own.element_size()
         FakeTensor.tolist = lambda own: own.cpu().tolist()
@@ -190,6 +191,14 @@ def _fetch(host):
     elif host.nbytes <= _MOST_FILLED_BYTES:
         host.zero_()
     return host
+
+
+def _autocast(function):
+    def cast(*args, **options):
+        narrow = (each.bfloat16() if torch.is_tensor(each) and each.is_floating_point() else each for each in args)
+        return function(*(narrow if torch.is_autocast_enabled("gpu") else args), **options)
+
+    return cast
 
 
 def _flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):

@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from fake_gpu import FakeGpu
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 from hf_detonation import FlexDeMo, membership
+from hf_detonation._upstream import dtensor_internals
 from hf_detonation.compression import kernels, stages
 from hf_detonation.compression.kernels.gpu import TritonKernel
 from hf_detonation.compression.kernels.portable import TorchKernel
@@ -53,7 +55,7 @@ class Cost(NamedTuple):
 class Rehearsal:
     """One for a process. The model computes in bf16 and reduces in fp32, and is sharded as the plugin does it."""
 
-    def __init__(self, nodes=4, per_node=8, tokens=4096, checkpointing=True, back_end="triton"):
+    def __init__(self, nodes=4, per_node=8, tokens=4096, checkpointing=True, back_end="triton", dtype="bfloat16"):
         self.gpu = gpu = FakeGpu()
         fake_cluster.join(nodes, per_node, gpu)
         _take_the_path_of_cuda(gpu, back_end)
@@ -61,6 +63,8 @@ class Rehearsal:
             topology, mesh = lay_out(membership.current().connect_world(60), None, gpu.device, 60)
             with torch.device("meta"):
                 self.model = model = LlamaForCausalLM(LlamaConfig.from_pretrained(LLAMA_3_8B, use_cache=False))
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(getattr(torch, dtype))
             precision, layers = MixedPrecisionPolicy(torch.bfloat16, torch.float32), list(model.model.layers)
             options = {"precision": precision, "offload": OffloadPolicy(), "reshard_after_forward": True}
             # There are no weights to load, and so none to check.
@@ -100,7 +104,7 @@ class Rehearsal:
         return passes, clipping, step
 
     def _unloaded(self, tensor, replica):
-        return torch.empty_like(tensor, device=self.gpu.device)
+        return torch.empty_like(tensor, dtype=torch.float32, device=self.gpu.device)
 
     def _step(self, optimizer):
         optimizer.param_groups[0]["lr"] *= 0.99
@@ -133,6 +137,9 @@ def _take_the_path_of_cuda(gpu, back_end):
     kernels._FUSED[gpu.device.type] = (Counted if back_end == "triton" else TorchKernel, back_end, "")
     # Fake tokens cannot show that they are one text with no padding, which needs no mask.
     modeling_llama.create_causal_mask = lambda *args, **options: None
+    # A fake tensor must keep its class. These are FSDP's gathered copies and norms, which the model uses plainly.
+    set_class = dtensor_internals.set_class
+    dtensor_internals.set_class = lambda tensor, kind: isinstance(tensor, DTensor) and set_class(tensor, kind)
     muon.fastest_dtype = lambda *args: torch.bfloat16
     stages.Merger.merge = _notes_alone
     measuring = metrics.Meter.measuring
@@ -170,6 +177,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=4096, help="in a micro-batch, which is one row")
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--back_end", choices=["triton", "torch"], default="triton")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="that it is loaded in")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = vars(parser.parse_args())
     warnings.filterwarnings("ignore", "FlexDeMo.finish")

@@ -62,6 +62,14 @@ def line_of_script() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def is_asked_by_torch() -> bool:
+    """From inside a `__torch_function__`: whether the code that has called it is torch's own."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    return frame.f_back is not None and frame.f_back.f_globals.get("__name__", "").startswith("torch.")
+
+
 def leaves_of(values: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(values)
 

@@ -12,8 +12,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .._upstream.patching import wrap_as_method
 from ..distributed.parameters import owners_of
+from .whole.gathered_copies import rounded
 
 HALF = (torch.bfloat16, torch.float16)
+_KEPT_NARROW = "_detonation_kept_narrow"
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -23,12 +25,40 @@ def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None, device:
     if not any(p.requires_grad and p.dtype in HALF for p in model.parameters()):
         return policy
     policy = policy if policy.param_dtype else _policy_for_frozen(model, policy)
+    for module in model.modules():
+        _keep_narrow(module, policy.param_dtype, device)
     if policy.param_dtype in HALF and any(p.dtype in HALF and not p.requires_grad for p in model.parameters()):
         # A script may call a model inside the whole one, whose weights were all of one type when it was written.
         for module in model.modules():
             if module is not model and hasattr(type(module), "save_pretrained"):
                 wrap_as_method(module, "forward", partial(_call_in, device.type, policy.param_dtype))
     return policy
+
+
+def _keep_narrow(module: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
+    """Embeddings and experts that were loaded in autocast's type go on computing in it, as in the script alone.
+
+    Autocast does not round them. In fp32, they would double the activations, and take experts off the fast kernels.
+    """
+    is_table = isinstance(module, nn.Embedding) and module.max_norm is None
+    if is_table or type(module).__name__.endswith("Experts"):
+        names = [name for name, p in module.named_parameters(recurse=False) if p.requires_grad and p.dtype == dtype]
+        if names and _KEPT_NARROW not in vars(module):
+            module.register_forward_pre_hook(partial(_show_narrow, device.type, dtype))
+            module.register_forward_hook(_hide_narrow, always_call=True)
+        if names:
+            vars(module).setdefault(_KEPT_NARROW, []).extend(names)
+
+
+def _show_narrow(device_type: str, dtype: torch.dtype, module: nn.Module, args: Any) -> None:
+    """An attribute of the object hides the parameter of that name."""
+    if torch.is_autocast_enabled(device_type):
+        vars(module).update({name: rounded(getattr(module, name), dtype) for name in vars(module)[_KEPT_NARROW]})
+
+
+def _hide_narrow(module: nn.Module, *unused: Any) -> None:
+    for name in vars(module)[_KEPT_NARROW]:
+        vars(module).pop(name, None)
 
 
 def _policy_for_frozen(model: nn.Module, policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
@@ -49,12 +79,12 @@ def gathered_types(model: nn.Module, policy: MixedPrecisionPolicy) -> Callable[[
 
     def is_rounded(module: nn.Module, name: str) -> bool:
         is_product = isinstance(module, _PRODUCTS) or type(module).__name__ == "Conv1D"  # GPT-2's linear layer
-        return name == "weight" and is_product
+        return (name == "weight" and is_product) or name in vars(module).get(_KEPT_NARROW, ())
 
     def dtype_of(weight: Tensor) -> torch.dtype:
-        rounded = all(is_rounded(*place) for place in owners.get(id(weight), ()))
+        narrow = all(is_rounded(*place) for place in owners.get(id(weight), ()))
         widened = policy.param_dtype == torch.float32 and weight.dtype in HALF
-        return policy.param_dtype if policy.param_dtype and (rounded or widened) else weight.dtype
+        return policy.param_dtype if policy.param_dtype and (narrow or widened) else weight.dtype
 
     return dtype_of
 

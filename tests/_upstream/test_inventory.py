@@ -256,7 +256,7 @@ PINS = {
     "_foreach_utils._foreach_supported_types": ("torch.utils._foreach_utils:_has_foreach_support", "in _foreach_supp"),
     "utils._foreach_utils": ("torch.nn.utils:clip_grad", "from torch.utils._foreach_utils import"),
     "Tensor._version": ("torch.autograd.grad_mode:_unsafe_preserve_version_counter", "._version"),
-    "DTensor._local_tensor": ("torch.distributed.tensor:DTensor.to_local", "return self._local_tensor"),
+    "DTensor._local_tensor": ("torch.distributed.tensor:DTensor.to_local", "self._local_tensor"),
     "_C._is_fwd_grad_enabled": ("torch.autograd.forward_ad:_set_fwd_grad_enabled", "_is_fwd_grad_enabled()"),
     "FSDPParam._unsharded_param": (f"{FSDP}._fsdp_param:FSDPParam", "self._unsharded_param = "),
     "torch._amp_foreach_non_finite_check_and_unscale_": ("torch.amp:GradScaler._unscale_grads_", "torch._amp_foreach_"),

@@ -60,7 +60,8 @@ def compare_with_autocast():
     for _ in range(2):
         with torch.autocast("cpu"):
             expected = alone(values, targets)
-        assert torch.equal(loss := model(values, targets), expected)
+        loss = model(values, targets)
+        assert torch.equal(loss, expected)
         loss.backward(), expected.backward()
     with torch.inference_mode():
         assert torch.equal(model(values, targets), expected)
@@ -84,6 +85,23 @@ def assert_same_gradients(model, alone):
 
 def test_the_loss_and_the_gradient_are_those_of_autocast():
     run(compare_with_autocast, per_node=2)
+
+
+def logits_of_loaded_in_bf16():
+    model, types = language_model("mixtral", num_hidden_layers=1, hidden_size=32, intermediate_size=24).bfloat16(), []
+    layer = model.model.layers[0]
+    layer.register_forward_pre_hook(lambda _, args: types.append(args[0].dtype))
+    accelerator = Accelerator(fsdp_plugin=DetonationPlugin(), mixed_precision="bf16")
+    layer.mlp.experts.act_fn.register_forward_pre_hook(lambda _, args: types.append(args[0].dtype))
+    output = accelerator.prepare(model)(**batch(1))
+    output.loss.backward()
+    assert set(types) == {torch.bfloat16} and all(p.dtype == torch.float32 for p in model.parameters())
+    return output.logits.detach(), [whole(p.grad) for p in model.parameters()]
+
+
+def test_embeddings_and_experts_that_are_loaded_in_16_bits_compute_in_those_on_every_layout():
+    (expected,) = run(logits_of_loaded_in_bf16)
+    torch.testing.assert_close(run(logits_of_loaded_in_bf16, per_node=2), [expected] * 2)
 
 
 def forecast_loss(kind):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -126,17 +127,22 @@ def two_layers():
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
 
 
+@torch.no_grad()
+def without_gradients(write, tensor):
+    write(tensor)
+
+
 def outcomes(sharded):
     """For each case: what it returns, the weights and the gradients, and what the model then computes."""
     accelerator = sharded and Accelerator(fsdp_plugin=DetonationPlugin(timeout_seconds=30))
     model, found = accelerator.prepare(two_layers()) if sharded else two_layers(), {}
 
-    def attempt(name, action, alone=False):
+    def attempt(name, action, pick, alone=False):
         model.load_state_dict(two_layers().state_dict())
         model.zero_grad()
         model(OTHER).square().mean().backward()
         try:
-            result = action() if rank() == 0 or not alone else None
+            result = action(pick()) if rank() == 0 or not alone else None
         except Exception as error:
             raise AssertionError(name) from error
         if sharded:
@@ -146,12 +152,12 @@ def outcomes(sharded):
 
     for kind, pick in {"weight": lambda: model[0].weight, "gradient": lambda: model[0].weight.grad}.items():
         for name, read in READS.items():
-            attempt(f"{kind}: reads {name}", lambda: read(pick()))
-            attempt(f"{kind}: alone reads {name}", lambda: read(pick()), alone=True)
+            attempt(f"{kind}: reads {name}", read, pick)
+            attempt(f"{kind}: alone reads {name}", read, pick, alone=True)
         for name, write in WRITES.items():
-            attempt(f"{kind}: writes {name}", torch.no_grad()(lambda: write(pick()) is None))
+            attempt(f"{kind}: writes {name}", partial(without_gradients, write), pick)
     for name, action in ON_MODELS.items():
-        attempt(name, lambda: action(model))
+        attempt(name, action, lambda: model)
     return found
 
 

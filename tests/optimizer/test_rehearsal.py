@@ -9,8 +9,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built
 COUNTS = ("launches", "waits", "gpus calls", "hosts calls", "link calls", "link bytes")
 # Those counts, and the peak in bytes. The model's launches have more room, since they change with transformers.
 MOST = {
-    "two micro-batches": (11_500, 0, 196, 200, 0, 0, 22.5e9),
-    "clipping": (12, 0, 1, 0, 0, 0, 12.2e9),
+    "two micro-batches": (12_000, 0, 262, 200, 0, 0, 22.5e9),
+    "clipping": (12, 0, 1, 2, 0, 0, 12.2e9),
     "default": (85, 20, 2, 3, 33, 63e6, 12.25e9),
     "delay=1": (1000, 22, 3, 4, 33, 63e6, 16.3e9),
     "muon_demo, local": (1450, 2, 56, 3, 1, 1e3, 22.2e9),

@@ -20,6 +20,11 @@ _ROUNDED_BY_AUTOCAST = (
     *(nn.functional.linear, torch.addmm, torch.matmul, Tensor.matmul),
     *(torch.conv1d, torch.conv2d, torch.conv3d, torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
 )
+_DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
+_FACTS = (
+    Tensor.size,
+    *(getattr(Tensor, name).__get__ for name in ("shape", "device", "ndim", "grad", "requires_grad")),
+)
 
 
 class _Exact(nn.Parameter):
@@ -43,8 +48,11 @@ class _Rounded(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """torch.compile traces this, so the common cases call nothing that it cannot."""
+        if function == _DTYPE and torch.compiler.is_dynamo_compiling():
+            return torch.float32
         with dtensor_internals.unwatched():
-            if cls is _Rounded and function in _ROUNDED_BY_AUTOCAST and _autocast_rounds(args):
+            if function in _FACTS or (cls is _Rounded and function in _ROUNDED_BY_AUTOCAST and _autocast_rounds(args)):
                 return function(*args, **(kwargs or {}))
         return _call_exact(function, args, kwargs or {})
 
@@ -53,6 +61,27 @@ class _Doubled(_Rounded):
     """One whose exact weight is gathered too. It is a class, so that compiled code sees the difference."""
 
     __slots__ = ()
+
+
+@torch.compiler.disable
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`, for which a gathered copy of that type needs no exact weight."""
+    with dtensor_internals.unwatched():
+        if isinstance(weight, _Rounded) and weight.dtype == dtype and not vars(weight)[_COPY].is_edited():
+            return _Alias.apply(weight)
+    return weight.to(dtype)
+
+
+class _Alias(torch.autograd.Function):
+    """A plain tensor in the same memory. It is no view, since torch cannot compile with one of a subclass."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor) -> Tensor:
+        return weight.data
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
 def _autocast_rounds(args: Any) -> bool:
@@ -69,7 +98,7 @@ def _call_exact(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in differentiating.NAMES:
         return differentiating.call(function, name, args, kwargs)
     with dtensor_internals.unwatched():
-        if name == ".dtype":
+        if name == ".dtype" and not torch_internals.is_asked_by_torch():  # its compiler must know what the memory holds
             return vars(args[0])[_COPY].parameter.shard.dtype
         if not operations.needs_values(name, args, kwargs):
             return function(*args, **kwargs)
