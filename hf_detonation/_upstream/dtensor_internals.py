@@ -31,9 +31,8 @@ def version(tensor: Tensor) -> int:
 
 def from_rows(own: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
     """On the device of `own`. torch would move it to that of `mesh`, also where it is offloaded."""
-    strides = torch.empty(shape, device="meta").stride()
     with outside_inference_mode():
-        shard = DTensor.from_local(own, mesh, [Shard(0)], shape=shape, stride=strides)
+        shard = DTensor.from_local(own, mesh, [Shard(0)], shape=shape, stride=_strides(shape))
         return shard if own.device.type == mesh.device_type else shard.to(own.device)
 
 
@@ -44,7 +43,13 @@ def set_rows(shard: Any, own: Tensor) -> None:
 def over(storage: Any, like: Tensor) -> Tensor:
     """A plain tensor in that memory, with the shape and the type of `like`, and a version of its own."""
     with outside_inference_mode():
-        return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, 0, like.shape)
+        return torch.empty(0, dtype=like.dtype, device=storage.device).set_(
+            storage, 0, like.shape, _strides(like.shape)
+        )
+
+
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def share_memory(one: Tensor, other: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """FSDP's private state: the parameters that it gathers together, and the two collectives that it makes for them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -249,13 +250,13 @@ class Block:
 
         torch has a switch for that, which fails under accumulation with a `reduce_dtype`.
         """
-        group, by_type = self.group, {}
+        group, by_type = self.group, defaultdict(list)
         with unwatched():
             for param in filter(_is_trained, self.ever_gathered()):
                 if (whole := param._unsharded_param).grad is None:
                     whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
                     FILLED_IN[param.sharded_param] = True
-                by_type.setdefault(whole.dtype, []).append(param)
+                by_type[whole.dtype].append(param)
         group._training_state = TrainingState.POST_BACKWARD
         if group.reshard_after_backward:
             group.reshard()

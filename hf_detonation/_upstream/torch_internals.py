@@ -63,11 +63,12 @@ def line_of_script() -> str:
 
 
 def is_asked_by_torch() -> bool:
-    """From inside a `__torch_function__`: whether the code that has called it is torch's own."""
+    """From inside a `__torch_function__`: whether its caller is the compiler, compiled code or FSDP."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
-    return frame.f_back is not None and frame.f_back.f_globals.get("__name__", "").startswith("torch.")
+    caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
+    return caller.startswith(("torch._", "torch.distributed.fsdp"))
 
 
 def leaves_of(values: Any) -> list[Any]:

@@ -70,7 +70,7 @@ class Answer(NamedTuple):
 class RollCall:
     """`topology` must have groups of its own. `before_call` serves the peers that still need this process's shards."""
 
-    def __init__(self, topology: Topology, steps: int = 0, before_call: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, topology: Topology, steps: int = 0, before_call: Callable[[], object] = lambda: None) -> None:
         self._topology, self._steps, self._before_call = topology, steps, before_call
         self._drawn = self._backward_passes = self._discards = 0
         self._has_gradient = False

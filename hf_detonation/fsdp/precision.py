@@ -25,7 +25,7 @@ def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None, device:
     if not any(p.requires_grad and p.dtype in HALF for p in model.parameters()):
         return policy
     policy = policy if policy.param_dtype else _policy_for_frozen(model, policy)
-    for module in model.modules():
+    for module in model.modules() if policy.param_dtype else ():
         _keep_narrow(module, policy.param_dtype, device)
     if policy.param_dtype in HALF and any(p.dtype in HALF and not p.requires_grad for p in model.parameters()):
         # A script may call a model inside the whole one, whose weights were all of one type when it was written.
@@ -35,7 +35,7 @@ def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None, device:
     return policy
 
 
-def _keep_narrow(module: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
+def _keep_narrow(module: nn.Module, dtype: Any, device: torch.device) -> None:
     """Embeddings and experts that were loaded in autocast's type go on computing in it, as in the script alone.
 
     Autocast does not round them. In fp32, they would double the activations, and take experts off the fast kernels.

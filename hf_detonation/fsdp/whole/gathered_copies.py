@@ -32,7 +32,7 @@ class _Exact(nn.Parameter):
 
     __slots__ = ()
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         vars(self)[_COPY].touched = True
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
@@ -98,7 +98,9 @@ def _call_exact(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in differentiating.NAMES:
         return differentiating.call(function, name, args, kwargs)
     with dtensor_internals.unwatched():
-        if name == ".dtype" and not torch_internals.is_asked_by_torch():  # its compiler must know what the memory holds
+        if (name == ".dtype" or torch_internals.in_backward()) and torch_internals.is_asked_by_torch():
+            return function(*args, **kwargs)  # compiled code takes the memory as it is
+        if name == ".dtype":
             return vars(args[0])[_COPY].parameter.shard.dtype
         if not operations.needs_values(name, args, kwargs):
             return function(*args, **kwargs)

@@ -72,8 +72,7 @@ class Source:
 
     def reduce(self, shard: Tensor, gradient: Tensor) -> Tensor:
         note_change()
-        own = self.parameter if self.parameter and self.parameter.shard is shard else None
-        self.announce(own and own.reducing, shard)
+        self.announce(self.parameter.reducing if self.parameter and self.parameter.shard is shard else None, shard)
         return _Average.apply(gradient_hooks.call(shard, gradient), shard, self.order)
 
     def announce(self, service: Service | None, shard: Tensor) -> None:

@@ -39,7 +39,7 @@ class Sharded(DTensor):
     """A weight, its gradient, or what is computed from those entry by entry."""
 
     __slots__ = ()
-    __torch_function__ = classmethod(_on_call)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_on_call)
 
     def to_local(self, **options: Any) -> Tensor:
         """Whoever has the rows may write to them."""
@@ -53,7 +53,7 @@ class Sharded(DTensor):
             return _whole(_up_to_date(self)).to(self.device_mesh.device_type, copy=True)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().full_tensor().__reduce_ex__(protocol)
+        return self.full_tensor().detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
         copied = self.detach().clone()
@@ -65,7 +65,7 @@ class Whole(Tensor):
     """A view of a sharded tensor, which sees its changes and passes writes on; or a number computed from one."""
 
     __slots__ = ()
-    __torch_function__ = classmethod(_on_call)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_on_call)
 
     def full_tensor(self) -> Tensor:
         """As a script that is written for FSDP expects of a norm."""
@@ -261,7 +261,7 @@ def _needs_whole(shard: Tensor) -> bool:
 def _write_rows(function: Any, name: str, args: Any, kwargs: Any, groups: list[list[Tensor]]) -> Any:
     if not all(_fits_rows(group, writing=True) for group in groups):
         return NotImplemented
-    targets = [group[0] for group in groups if isinstance(group[0], Sharded)]
+    targets: list[Tensor] = [group[0] for group in groups if isinstance(group[0], Sharded)]
     for group in groups:
         group[:] = [each if isinstance(each, Sharded) else _whole(each) for each in group]
     _begin_write(name, targets)
