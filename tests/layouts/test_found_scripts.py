@@ -7,7 +7,7 @@ FOUND = {
     "the evaluation loss of a subclass with a short last batch": Script(
         "regression",
         ["2x1"],
-        {"second_forward": {"with_gradient": False}, "evaluation": {"when": "end", "rows": 7, "metrics": True}},
+        {"second_forward": {"with_gradient": False}, "evaluation": {"when": "end", "rows": 7, "metrics": "plain"}},
     ),
 }
 

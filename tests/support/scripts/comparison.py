@@ -98,7 +98,7 @@ def _logs(expected, own, rank, tolerance, ignored):
         return
     for found, wanted in zip(own.logs, expected.logs, strict=True):
         for name in (name for name in wanted if not name.endswith(ignored)):
-            is_rounded = "loss" in name or "norm" in name or "size" in name
+            is_rounded = any(word in name for word in ("loss", "norm", "size"))
             if name not in found or not _is_close(found[name], wanted[name], tolerance if is_rounded else 1e-9):
                 yield f"logged {name}", f"rank {rank}, step {wanted['step']}: {found.get(name)} for {wanted[name]}"
 

@@ -68,6 +68,7 @@ class Run:
         }
         self.options = {"train_dataset": self.rows(3 * GLOBAL_BATCH, seed=1), "eval_dataset": self.rows(7, seed=2)}
         """For the Trainer's constructor."""
+        self.callbacks = []
         self.terms = []
         """Each is called with the inputs, the outputs and the count of labels, and is added to the training loss."""
         self.ddp_terms = []
@@ -126,10 +127,12 @@ class Run:
         own = {"optim": "sgd"} if stock else {}
         method = {} if stock else {"detonation": DetonationConfig(replicator="full", update="sgd")}
         callback = TrainerCallback()
-        for event in EVENTS:
+        for event in self._calls.keys() & EVENTS:
             setattr(callback, event, partial(self._reach, event))
         kind, args = Trainer if stock else DetonationTrainer, arguments(use_cpu=True, **self.arguments, **own)
-        self.trainer = self._with_terms(kind)(self.model, args, callbacks=[callback], **self.options, **method)
+        self.trainer = self._with_terms(kind)(
+            self.model, args, callbacks=[callback, *self.callbacks], **self.options, **method
+        )
         if stock and not (self.kind.counts_labels or self._has_own_loss):
             # It adds up the mean losses of such a model's micro-batches, where its manual promises their mean.
             self.trainer.loss_is_scaled_for_ga = False

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import default_data_collator
+from transformers import EarlyStoppingCallback, default_data_collator
 
 from .run import GLOBAL_BATCH, WEIGHTS
 from .script import action
@@ -108,7 +108,9 @@ def freeze(run, weight, when):
 @action(count=(5, 13, 25, 31, 34), drop_last=(False, False, True), frequency=2)
 def uneven_rows(run, count, drop_last):
     run.options["train_dataset"] = run.rows(count, seed=1)
-    run.arguments["dataloader_drop_last"] = drop_last and count > GLOBAL_BATCH
+    if drop_last and count > GLOBAL_BATCH:  # it holds for evaluation too, whose batches grow with the processes
+        run.arguments |= {"dataloader_drop_last": True, "per_device_eval_batch_size": 1}
+        run.options["eval_dataset"] = run.rows(GLOBAL_BATCH, seed=2)
 
 
 @action(whole_rows=BOTH, frequency=2)
@@ -157,6 +159,14 @@ def stream(run, files, first, second):
     run.options.setdefault("data_collator", default_data_collator)
 
 
+@action()
+def arrow_table(run):
+    """A `datasets.Dataset`, with a column that Trainer must remove."""
+    if isinstance(data := run.options["train_dataset"], list):
+        rows = [{name: each.tolist() for name, each in row.items()} | {"source": "web"} for row in data]
+        run.options["train_dataset"] = datasets.Dataset.from_list(rows)
+
+
 @action(order=("sequential", "data_seed"))
 def row_order(run, order):
     run.arguments |= {"data_seed": 7} if order == "data_seed" else {"train_sampling_strategy": order}
@@ -164,7 +174,7 @@ def row_order(run, order):
 
 @action(count=(1, 1.5, 2))
 def epochs(run, count):
-    if isinstance(run.options["train_dataset"], list):
+    if hasattr(run.options["train_dataset"], "__len__"):
         run.arguments |= {"max_steps": -1, "num_train_epochs": count}
 
 
@@ -213,20 +223,43 @@ def control_flag(run, flag):
     run.at("on_step_end", lambda: run.step == 2 and setattr(run.trainer.control, flag, True))
 
 
-@action(when=("steps", "epoch", "start", "end"), rows=(1, 7, 12), metrics=BOTH, frequency=2)
-def evaluation(run, when, rows, metrics):
-    def compute_metrics(result):
-        outputs = result.predictions[0] if isinstance(result.predictions, tuple) else result.predictions
-        by_row = torch.tensor(outputs).flatten(1).double()
-        by_row = (by_row * (by_row != -100)).square().sum(1)
-        return {"rows": len(result.label_ids), "size_by_place": (by_row @ torch.arange(1.0, len(by_row) + 1).double())}
+def _metrics(result):
+    """They depend on the order of the rows, and on each being there once."""
+    outputs = result.predictions[0] if isinstance(result.predictions, tuple) else result.predictions
+    by_row = torch.tensor(outputs).flatten(1).double()
+    by_row = (by_row * (by_row != -100)).square().sum(1)
+    found = {"rows": len(result.label_ids), "size_by_place": by_row @ torch.arange(1.0, len(by_row) + 1).double()}
+    return found | ({} if result.losses is None else {"last_loss": result.losses[-1], "inputs": len(result.inputs)})
 
-    run.options["eval_dataset"] = (run.options["eval_dataset"] * 2)[:rows]
-    run.options |= {"compute_metrics": compute_metrics} if metrics else {}
+
+METRICS = {
+    "none": {},
+    "plain": {},
+    "with inputs and losses": {"include_for_metrics": ["inputs", "loss"]},
+    "kept on the host": {"eval_accumulation_steps": 1},
+}
+
+
+@action(when=("steps", "epoch", "start", "end"), rows=(1, 7, 12), metrics=METRICS, frequency=3)
+def evaluation(run, when, rows, metrics):
+    if "dataloader_drop_last" not in run.arguments:
+        run.options["eval_dataset"] = (run.options["eval_dataset"] * 2)[:rows]
+    run.options |= {} if metrics == "none" else {"compute_metrics": _metrics}
+    run.arguments |= METRICS[metrics]
     if when == "end":
         run.at("after_train", lambda: run.trainer.evaluate())
     else:
         run.arguments |= {"eval_on_start": True} if when == "start" else {"eval_strategy": when, "eval_steps": 2}
+
+
+@action(stop_early=BOTH)
+def best_model(run, stop_early):
+    """The earliest checkpoint has the lowest `time`, so it is the best. Close losses might be ranked either way."""
+    run.arguments |= {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    run.arguments |= {"load_best_model_at_end": True, "metric_for_best_model": "time", "greater_is_better": False}
+    others = run.options.get("compute_metrics", lambda result: {})
+    run.options["compute_metrics"] = lambda result: others(result) | {"time": run.step}
+    run.callbacks += [EarlyStoppingCallback(2)] * stop_early
 
 
 @action(moment=("before_train", "after_train"))
@@ -252,12 +285,33 @@ def save_model(run, moment):
     run.at(moment, save)
 
 
-@action(step=(1, 2, 3), frequency=3)
+@action(step=(1, 1, 2, 3), frequency=4)
 def resume(run, step):
-    """After the run, a new Trainer goes on from one of its checkpoints.
+    """After the run, a new Trainer goes on from the checkpoint of that step.
 
-    Every step is logged, since the stock Trainer forgets the losses between its last log and a checkpoint.
+    This steers clear of where the stock Trainer itself resumes inexactly. It forgets the losses since its last log,
+    skips the `on_epoch_end` that follows a checkpoint, and loses its place after a stream's epoch or one cut short.
+    With an adapter, it saves no buffers.
     """
+    if isinstance(run.model, peft.PeftModel) and any(isinstance(each, Drift) for each in run.model.modules()):
+        return
     run.arguments |= {"save_strategy": "steps", "save_steps": step, "logging_strategy": "steps", "logging_steps": 1}
-    run.at("on_save", lambda: setattr(run, "resume_from", run.resume_from or f"out/checkpoint-{run.step}"))
-    run.at("on_step_end", lambda: run.resume_from and setattr(run.trainer.control, "should_save", False))
+    is_stream, has_lost_place = not hasattr(run.options["train_dataset"], "__len__"), []
+
+    def on_save():
+        if run.step == step < run.trainer.state.max_steps and not has_lost_place:
+            run.resume_from = f"out/checkpoint-{step}"
+
+    def on_epoch_end():
+        if run.step <= step and (is_stream or run.trainer.state.epoch % 1):
+            run.resume_from, has_lost_place[:] = None, [True]
+        elif run.step == step:
+            run.trainer.control.should_save = True
+
+    run.at("on_save", on_save)
+    run.at("on_epoch_end", on_epoch_end)
+
+
+@action()
+def train_again(run):
+    run.at("after_train", lambda: run.trainer.train())
