@@ -28,6 +28,8 @@ from hf_detonation.fsdp import sharding
 from hf_detonation.fsdp.prepared_model import PreparedModel
 from hf_detonation.fsdp.wrap_policy import checkpoint_activations
 from hf_detonation.optimizer import metrics, muon
+from hf_detonation.optimizer.masks import Verdict
+from hf_detonation.optimizer.notes import Notes
 from hf_detonation.plugin.launch import lay_out
 from hf_detonation.plugin.sharded_models import ShardedModels
 
@@ -83,7 +85,7 @@ class Rehearsal:
         with self.gpu, _without_checksums():
             for parameter in self.model.parameters():
                 parameter.grad = torch.empty_like(parameter)
-            for _ in range(settings.get("sync_every", 1) + settings.get("delay", 0)):
+            for _ in range(settings.get("sync_every", 1) + 2 * settings.get("delay", 0)):
                 self._step(optimizer)
             for _ in range(settings.get("sync_every", 1) // settings.get("fragments", 1)):
                 steps.append(self._step(optimizer))
@@ -123,7 +125,8 @@ class Rehearsal:
         parameters, states = list(self.model.parameters()), optimizer.state.values()
         gpu.memory.label(parameters, "weights")
         gpu.memory.label([each.grad for each in parameters], "gradients")
-        gpu.memory.label([each for own in states for each in own.values() if torch.is_tensor(each)], "optimizer state")
+        state = [each for own in states for each in own.values() if torch.is_tensor(each) and not each.is_cpu]
+        gpu.memory.label(state, "optimizer state")
         cost.peak.update(gpu.memory.peak())
 
 
@@ -142,7 +145,8 @@ def _take_the_path_of_cuda(gpu, back_end):
     dtensor_internals.set_class = lambda tensor, kind: isinstance(tensor, DTensor) and set_class(tensor, kind)
     muon.fastest_dtype = lambda *args: torch.bfloat16
     stages.Merger.merge = _notes_alone
-    measuring = metrics.Meter.measuring
+    read, measuring = Notes.read, metrics.Meter.measuring
+    Notes.read = lambda *args: _without_masks(read(*args))
     metrics.Meter.measuring = lambda *args, **options: torch.gpu.synchronize() or measuring(*args, **options)
 
 
@@ -151,6 +155,14 @@ def _notes_alone(merger, ranges, owner, parts):
     result = np.zeros(ranges.result_sizes[owner], np.uint8)
     ranges.notes_in(result, owner)[:] = ranges.notes_in(parts[0], owner)
     return result
+
+
+def _without_masks(news):
+    """The node's other processes are fake, and cannot tell their shares of the notes on columns."""
+    verdict = Verdict().to_bits()
+    for bits in news.columns.values():
+        bits[: -len(verdict)], bits[-len(verdict) :] = True, verdict
+    return news
 
 
 def _without_checksums():

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,12 +16,12 @@ from ..config.settings import takes_local_steps
 from ..distributed import agreement, json_values
 from ..distributed.parameters import are_sharded, is_cut, local, real_shape
 from ..distributed.topology import Topology
-from ..optimizer import guesses
+from ..optimizer import guesses, masks
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.saved_state import rates_alone
 from ..optimizer.shared_state import frozen_matches
-from ..optimizer.state_kinds import is_private
+from ..optimizer.state_kinds import is_of_columns, is_private
 from . import changes, new_rates
 from .choosing import Choice
 from .files import Damaged
@@ -69,7 +69,7 @@ class Checkpoint:
             self.values["optimizers"][index] = new_rates.of_optimizer(values, self.rate_factors[optimizer])
         changes.warn_of(changed + self._take_first_rates(run))
         self._warn_unless_exact()
-        shared: list[tuple[Tensor, str]] = []
+        shared: list[tuple[Tensor, str | None]] = []
         with self._reading() as saved:
             states = [
                 rates_alone(self.values["optimizers"][index], optimizer.param_groups)
@@ -78,7 +78,7 @@ class Checkpoint:
                 for index, optimizer in enumerate(run.optimizers)
             ]
             weights = self._read_weights(saved, run)
-        self._pass_on(weights + shared, run)
+        self._pass_on([*weights, *shared], run)
         with self._reading() as saved:
             for optimizer, state in zip(run.optimizers, states, strict=True):
                 names = [name for group in run.groups_of(optimizer) for name in group]
@@ -107,9 +107,9 @@ class Checkpoint:
             weights = self._read_weights(saved, run)
         self._pass_on(weights, run)
 
-    def _pass_on(self, named: list[tuple[Tensor, str]], run: Run) -> None:
-        """To the replicas whose disks have none. Each tensor comes with the name of its weight."""
-        sharded = are_sharded([run.tensors[name] for _, name in named])
+    def _pass_on(self, named: Sequence[tuple[Tensor, str | None]], run: Run) -> None:
+        """To the replicas whose disks have none. Each tensor comes with the name of a weight that is cut alike."""
+        sharded = are_sharded([tensor if name is None else run.tensors[name] for tensor, name in named])
         agreement.equalise(self._topology.link, [tensor for tensor, _ in named], sharded, self._chain)
 
     @contextmanager
@@ -145,7 +145,7 @@ class Checkpoint:
         return [(weight, name) for name, weight in weights.items()]
 
     def _read_optimizer(
-        self, saved: SavedReplica | None, run: Run, index: int, shared: list[tuple[Tensor, str]]
+        self, saved: SavedReplica | None, run: Run, index: int, shared: list[tuple[Tensor, str | None]]
     ) -> dict[str, Any]:
         """Adds to `shared` what a replica may need from a peer. Without saved private state, it starts with zeros."""
         optimizer, values = run.optimizers[index], self.values["optimizers"][index]
@@ -157,13 +157,15 @@ class Checkpoint:
             weight, part = local(run.tensors[name]), self._part_of(run, name)
             fresh = not self._owns_state and is_private("step", settings)
             state = states[number] = {"step": 0 if fresh else values["state"][name]["step"]}
-            for kind in values["state"][name]["tensors"]:
+            for kind in sorted(values["state"][name]["tensors"]):
                 layout = Layout(kind, settings.get("chunk"), settings["replicator"] == "demo")
                 tensor = state[kind] = weight.new_zeros(layout.local_shape(*part), dtype=torch.float32)
                 if kind != "anchor" and (self._owns_state or not is_private(kind, settings)):
                     self._read_into(tensor, saved, state_key(index, kind, name), run, name, layout)
                 if kind != "anchor" and not is_private(kind, settings):
-                    shared.append((tensor, name))
+                    shared.append((tensor, None if is_of_columns(kind) else name))
+                if kind.startswith("columns_pending") and not all(self._choice.owns_state):
+                    masks.forgo_proposal(tensor)
         progress = values["progress"] | ({} if self._owns_state else {"unreported_drops": 0})
         return values | {"state": states, "progress": progress, "errors": self._read_errors(saved, index)}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compression.momentum_layout import first_format_shape, retile
 from ..compression.tiling import Ownership, Shape, is_stack
 from ..distributed.parameters import local
-from ..optimizer.state_kinds import SCALING_CHUNK, is_owned, state_shape
+from ..optimizer.state_kinds import SCALING_CHUNK, is_of_columns, is_owned, state_shape
 from .files import Damaged, inside
 from .manifest import Manifest, TensorInfo
 
@@ -59,6 +59,9 @@ class SavedReplica(ExitStack):
     def read(self, key: str, info: TensorInfo, shard: int, shards: int, layout: Layout = Layout()) -> Tensor:  # noqa: B008
         """The `shard`-th of `shards` parts, flat. It may be backed by the file."""
         before = self.shard_size
+        if is_of_columns(layout.kind):  # a process may know only its own share, and has zeros for the rest
+            entries = math.prod(layout.shape(info, None))
+            return torch.stack([self._get(key, old, entries) for old in range(before)]).amax(0)
         if not info.sharded:
             return self._get(key, shard % before, math.prod(layout.shape(info, None)))
         if layout.kind == "scales" and layout.chunk is None and shards != before:  # they tile a shard, and start anew

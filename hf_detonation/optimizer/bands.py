@@ -121,7 +121,7 @@ class Bands:
         return tensor[first : first + len(rows)]
 
     def _part(self, number: int, shard: Shard, rows: range) -> Shard:
-        """A stack never straddles, so each of `rows` has one mark."""
+        """A stack never straddles, so each of `rows` is one of the marks' rows."""
         weight, *moments = (self._rows(number, tensor, rows) for tensor in (shard.weight, *shard.moments))
         marks = None if shard.marks is None else self._rows(number, shard.marks, rows)
         return Shard(weight, None, None, moments, shard.rule, shard.rates, marks=marks)

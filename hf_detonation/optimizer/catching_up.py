@@ -51,7 +51,7 @@ def describe(optimizer: Stepper) -> dict[str, Any]:
         "steps": optimizer._meter.steps,
         "place": json_values.pack_text(optimizer._script.place()),
         "progress": schedule.progress.state_dict(),
-        "params": [[param.state["step"], "anchor" in param.state] for param in schedule.params],
+        "params": [[p.state["step"], "anchor" in p.state, shared_state.marking_kinds(p)] for p in schedule.params],
         "peaks": [[each.peak for each in own.screenings] for own in _exchanges(schedule)],
     }
 
@@ -114,8 +114,11 @@ class CatchingUp:
     def _load(self, path: Path, state: Mapping[str, Any], commits: int) -> None:
         optimizer, self._untouched = self._optimizer, False
         params, progress = optimizer._schedule.params, optimizer._schedule.progress
-        for param, (step, has_anchor) in zip(params, state["params"], strict=True):
+        for param, (step, has_anchor, kinds) in zip(params, state["params"], strict=True):
             param.state.clear()
+            param.state |= {"step": 0} | {
+                kind: param.new_state(kind) for kind in kinds + ["own_mask"] * ("mask" in kinds)
+            }
             param.prepare_state()
             param.state["step"] = 0 if is_private("step", param.settings) else step
             if has_anchor:
@@ -146,7 +149,11 @@ class CatchingUp:
             self._run.contacts.history.add_call(call)
         if kind == Call.STEP:
             self._script.pass_step()
-        return self._optimizer._perform(Call(kind), terms and Terms(*terms))
+        exchanges = self._optimizer._schedule.exchanges
+        self._optimizer._perform(Call(kind), terms and Terms(*terms))
+        if any(each.marks.masks.is_lost for each in exchanges):
+            self._start_over("the run has changed which weights get no gradient")
+        return None
 
     def _enter(self, welcome: Mapping[str, Any], own: str) -> bool:
         run, schedule = self._run, self._optimizer._schedule

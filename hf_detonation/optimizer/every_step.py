@@ -39,12 +39,13 @@ class EveryStep(Schedule):
     def _step(self, gradients: Gradients, dropped: bool) -> None:
         self.keep_edits()
         present = {number for number, gradient in enumerate(gradients) if gradient is not None}
-        usable = {number: None if dropped else gradient for number, gradient in enumerate(gradients)}
+        usable = [None if dropped else gradient for gradient in gradients]
+        self._observe(0, usable, sends=True)
         shards = {number: param.to_encode(usable[number], self.weights) for number, param in enumerate(self.params)}
         for shard in shards.values() if self.weights.rests else ():
             if shard.momentum is not None:  # it would be stale when the node works again
                 shard.momentum.zero_()
-        pending = self._send(0, shards, present, usable, abstains=self.weights.rests)
+        pending = self._send(0, shards, present, abstains=self.weights.rests)
         if not self.delay:
             self._apply(pending)
             return

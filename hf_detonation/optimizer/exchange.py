@@ -21,7 +21,8 @@ from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from ..replicators import BucketReplicator
 from .bands import Bands
-from .marks import Marks, News
+from .marks import Marks
+from .notes import News
 from .staging import StagedBucket, Staging
 from .trained_params import TrainedParam
 
@@ -37,8 +38,7 @@ class Header(NamedTuple):
     fingerprint: int
     present: Collection[int]
     """The parameters for which it had a gradient."""
-    gradients: Mapping[int, Tensor | None]
-    """Their rows that are not zero get marked."""
+    notes: np.ndarray
     abstains: bool = False
     """Whether it had no rows, so that its values are left out of the merge."""
 
@@ -91,7 +91,7 @@ class Exchange:
             for replicator in sorted(shapes, key=lambda each: (each.silent, each.summed))
             for bucket in self._plan(replicator, shapes[replicator])
         ]
-        self.bands, self.marks = Bands(params), Marks(params, self._is_summed(self.buckets[0][0]))
+        self.bands, self.marks = Bands(params), Marks(params, self._is_summed(self.buckets[0][0]), topology.replica)
         self.looks_ahead = any(param.looks_ahead for param in params.values())
         self.wait_seconds = 0.0
         self.before_waiting: Callable[[], None] = lambda: None
@@ -119,7 +119,7 @@ class Exchange:
 
     def predicted_bytes(self, replicas: int) -> int:
         """What this process would send in one exchange among `replicas`."""
-        notes = self.marks.nbytes
+        notes = self.marks.notes.nbytes
         return sum(
             self._staged[index].bytes_sent
             if index in self._staged and replicas == self.link.size
@@ -140,8 +140,8 @@ class Exchange:
                 own[number] = replace(shard, momentum=momentum, scales=None)
             elif shard.scales is not None and "chunk" not in param.settings:
                 own[number] = replace(shard, gradient=scaled_gradient(shard, param.chunk))
-        sending, notes = Sending(header.exchange_index), self.marks.write(header.present, header.gradients)
-        sending.unsent = self._send(self.bands.to_encode(own), header, notes, sending.own)
+        sending = Sending(header.exchange_index)
+        sending.unsent = self._send(self.bands.to_encode(own), header, header.notes, sending.own)
         sending.send(IN_FLIGHT)
         return sending
 
@@ -149,7 +149,7 @@ class Exchange:
         """Waits for the first bucket."""
         payloads, _, bucket = sending.first = sending.first or self._receive(0, sending.transfers.popleft())
         start = bucket.payload_bytes - wire.TRAILER_BYTES
-        return self.marks.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES])
+        return self.marks.notes.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES])
 
     def apply(self, sending: Sending, segments: Shards, again: bool = False) -> wire.Report:
         """After `read_notes`. With `again`, the payloads are kept for another call."""
@@ -193,7 +193,7 @@ class Exchange:
         for index in self._merged:
             replicator, bucket = self.buckets[index]
             merger = self._staging.merger(replicator, (replica.index, replica.size, bucket.parts))
-            staged[index] = StagedBucket(bucket, self.marks.nbytes * (not index), self.link, second_link, merger)
+            staged[index] = StagedBucket(bucket, self.marks.notes.nbytes * (not index), self.link, second_link, merger)
         return staged
 
     def _start_transfer(self, index: int, payload: Tensor) -> Transfer:

@@ -29,12 +29,17 @@ Wishes = dict[str, dict[str, Any]]
 class Hosting:
     def __init__(self, optimizer: Stepper, run: OpenRun, link: Link, replica: Channel, log: TurnoverLog) -> None:
         self._optimizer, self._run, self._link, self._replica, self._log = optimizer, run, link, replica, log
+        self._guests: set[str] = set()
+        """The nodes that follow this one from its snapshot."""
 
     def has_guests(self) -> bool:
         """The exchanges of a loaded state are in no history, so a snapshot waits until they are applied."""
         contacts, schedule = self._run.contacts, self._optimizer._schedule
         if contacts is None:
             return False
+        self._guests = self._guests.intersection(contacts.presence.peers) - {m.id for m in self._run.roster.members}
+        for exchange in schedule.exchanges:
+            exchange.marks.is_followed = bool(self._guests)
         size = shared_state.nbytes(schedule.params) if not contacts.history.calls % 64 else None
         if size is not None:
             most = size if contacts.source.is_copied else min(size, _MOST_HISTORY_BYTES)
@@ -103,6 +108,7 @@ class Hosting:
         commits = self._link.exchanges.started - unapplied
         place = {"calls": history.calls, "commits": commits, "hash": history.hash_after(commits)}
         description = {"bytes": size, "bytes_per_second": rate, **place, "state": describe(self._optimizer)}
+        self._guests.update(nodes)
         contacts.source.offer(nodes, path, written, description)
 
     def _admit(self, wishes: Wishes, script: ScriptState) -> None:

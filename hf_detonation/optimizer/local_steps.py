@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,13 +35,17 @@ class LocalSteps(Schedule):
             param.keep_anchor()
             progress.present[number] |= gradients[number] is not None
             progress.shrinks[number] *= param.shrink(lr)
+        ends = [(fragment + 1) * self.sync_every // fragments for fragment in range(fragments)]
+        closes = [(progress.step - end) % self.sync_every == 0 for end in ends]
+        for fragment in range(fragments):
+            self._observe(fragment, [None] * len(gradients) if dropped else gradients, closes[fragment])
         if not dropped:
-            self._take_own_step(gradients)
+            self.updater.take_own_step(self.kernel.private, gradients, progress.lrs, self._own_marks)
         for fragment in range(fragments):
             progress.unsent[fragment] = True
             for node, part in (self.weights.everyone or {}).items():
                 self._parts[fragment][node] += part
-            if (progress.step - (fragment + 1) * self.sync_every // fragments) % self.sync_every == 0:
+            if closes[fragment]:
                 (self._put_off if self.delay else self._apply)(self._close_round(fragment))
         self._apply_due()
 
@@ -53,28 +58,22 @@ class LocalSteps(Schedule):
             param.state.pop("anchor", None)
         self.progress.step = 0
 
-    def _take_own_step(self, gradients: Gradients) -> None:
-        for marks in (exchange.marks for exchange in self.exchanges):
-            for number in marks.unmarked:
-                self.params[number].state["own_marks"].logical_or_(marks.seen(number, gradients[number]))
-        self.updater.take_own_step(self.kernel.private, gradients, self.progress.lrs)
+    def _own_marks(self, number: int) -> Tensor | None:
+        return next(each for each in self.exchanges if number in each.params).marks.moving(number, own=True)
 
     def _close_round(self, fragment: int) -> Pending:
-        progress, exchange, shards = self.progress, self.exchanges[fragment], self._anchors(fragment)
+        progress, shards = self.progress, self._anchors(fragment)
         weights = self._weigh_round(fragment)
         for number, shard in shards.items():
-            state = self.params[number].state
             shard.gradient = (shard.weight - local(self.params[number].tensor).float()).contiguous()
             if weights.planned != 1:
                 shard.gradient.mul_(weights.planned)
-            if number in exchange.marks.unmarked:  # the other rows have only decayed, which every replica knows
-                marks = torch.maximum(state["marks"], state["own_marks"])
-                shard.gradient.view(len(marks), -1).mul_(marks[:, None])
+            # What is not marked has only decayed, which every replica knows.
+            replace(shard, marks=self._own_marks(number)).clear_unmarked(shard.gradient)
         present = {number for number in shards if progress.present[number]}
         progress.present = [flag and number not in shards for number, flag in enumerate(progress.present)]
         progress.unsent[fragment] = False
-        own_marks = {number: self.params[number].state.get("own_marks") for number in shards}
-        pending = self._send(fragment, shards, present, own_marks, abstains=weights.rests)
+        pending = self._send(fragment, shards, present, abstains=weights.rests)
         if self.delay and self._looking_ahead(pending):
             pending.replicas, pending.weight = weights.replicas, weights.planned
         return pending
@@ -111,7 +110,8 @@ class LocalSteps(Schedule):
         for number, shard in anchors.items():
             shrink, self.progress.shrinks[number] = self.progress.shrinks[number], 1.0
             if shard.marks is not None and not shard.idle and shrink != 1:
-                shard.weight.view(len(shard.marks), -1).mul_(torch.where(shard.marks > 0, 1.0, shrink)[:, None])
+                rows = len(shard.marks)
+                shard.weight.view(rows, -1).mul_(torch.where(shard.marks.view(rows, -1), 1.0, shrink))
         self._repair_if_drifted(pending.fragment)
         for number, shard in anchors.items():
             weight = local(self.params[number].tensor)

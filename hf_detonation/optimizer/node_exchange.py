@@ -136,13 +136,12 @@ class NodeExchange(Exchange):
 
     def _describe(self, buckets: Mapping[int, Bucket[Any]]) -> dict[int, _Message]:
         """A collective of the node."""
-        notes = [((-1,), len(self.params))]
-        notes += [((n, p.held.start), len(p.state["marks"])) for n, p in self.params.items() if "marks" in p.state]  # type: ignore[misc]
+        notes = self.marks.notes
         own = [
             (
                 [(self._key_of(part), part.nbytes) for part in bucket.parts],
-                [] if index else notes,
-                bucket.payload_bytes + self.marks.nbytes * (not index),
+                [] if index else notes.runs,
+                bucket.payload_bytes + notes.nbytes * (not index),
             )
             for index, bucket in buckets.items()
         ]

@@ -38,6 +38,10 @@ class Pending:
     def marks_name(self) -> str:
         return f"marks_pending_{self.due}"
 
+    @property
+    def columns_name(self) -> str:
+        return f"columns_pending_{self.due}"
+
 
 @dataclass
 class Progress:

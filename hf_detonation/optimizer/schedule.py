@@ -7,6 +7,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..compression.buckets import plan_spans
@@ -17,8 +19,8 @@ from ..distributed.topology import Topology
 from . import drift
 from .buffers import Buffers
 from .exchange import Exchange, Header, Sending
-from .marks import News
 from .node_exchange import NodeExchange
+from .notes import News
 from .progress import Pending, Progress
 from .share import Share, Weights
 from .staging import Staging
@@ -114,7 +116,8 @@ class Schedule(ABC):
         for pending in self.progress.pending:
             exchange = self.exchanges[pending.fragment]
             shards = {number: param.to_encode(None, self.weights) for number, param in exchange.params.items()}
-            pending.sending = exchange.start(shards, Header(pending.exchange_index, 0, 0, (), dict.fromkeys(shards)))
+            notes = np.zeros(exchange.marks.notes.nbytes, np.uint8)
+            pending.sending = exchange.start(shards, Header(pending.exchange_index, 0, 0, (), notes))
             pending.sending.send()
 
     def pending_state(self) -> Iterator[tuple[TrainedParam, str, Tensor]]:
@@ -138,15 +141,13 @@ class Schedule(ABC):
         def merge(segments: Shards) -> None:
             pending.report = exchange.apply(sending, segments, again=True)
 
-        pending.idle, marked = exchange.read_notes(sending)
+        pending.idle, rows, columns = exchange.read_notes(sending)
         yield from directions(pending.state_name, merge)
         # Local steps take their guess back on arrival. Without them, the next guess starts from that exchange's result.
         if exchange.looks_ahead and (self.sync_every > 1 or pending.due > self.progress.step + 1):
             yield from directions(pending.own_name, lambda segments: exchange.apply_own(sending, segments))
-        for number, param in exchange.params.items():
-            if "marks" in param.state:
-                marks = param.state["marks"]
-                yield param, pending.marks_name, marks.clone().copy_(marked.get(number, marks))
+        for name, told in ((pending.marks_name, rows), (pending.columns_name, columns)):
+            yield from ((exchange.params[n], name, torch.from_numpy(bits).float()) for n, bits in told.items())
 
     @abstractmethod
     def _step(self, gradients: Gradients, dropped: bool) -> None: ...
@@ -158,15 +159,12 @@ class Schedule(ABC):
         while self.progress.pending and self.progress.pending[0].due <= self.progress.step:
             self._apply(self.progress.pending.pop(0))
 
-    def _send(
-        self,
-        fragment: int,
-        shards: Shards,
-        present: Collection[int],
-        gradients: Mapping[int, Tensor | None],
-        abstains: bool,
-    ) -> Pending:
-        """Start to exchange a fragment. The last three arguments are those of `Header`."""
+    def _observe(self, fragment: int, gradients: Gradients, sends: bool) -> None:
+        """Show a fragment's marks the gradients of a step. A collective of the node."""
+        self.exchanges[fragment].marks.observe(gradients, self.progress.exchange_counts[fragment] if sends else None)
+
+    def _send(self, fragment: int, shards: Shards, present: Collection[int], abstains: bool) -> Pending:
+        """Start to exchange a fragment. The last two arguments are those of `Header`."""
         progress, exchange = self.progress, self.exchanges[fragment]
         index, steps, drops = progress.exchange_counts[fragment], progress.unreported_steps, progress.unreported_drops
         progress.exchange_counts[fragment] += 1
@@ -174,7 +172,8 @@ class Schedule(ABC):
         checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
         fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
         fingerprint += self.buffers.send(self._topology, index) if fragment == self.buffers.fragment else 0
-        sending = exchange.start(shards, Header(index, drops, fingerprint, present, gradients, abstains))
+        notes = exchange.marks.write(present, index)
+        sending = exchange.start(shards, Header(index, drops, fingerprint, present, notes, abstains))
         return Pending(fragment, index, progress.step + self.delay, steps, sending)
 
     def _put_off(self, pending: Pending) -> None:
@@ -187,7 +186,7 @@ class Schedule(ABC):
         exchange = self.exchanges[pending.fragment]
         news = self._loaded_news(pending) if pending.sending is None else exchange.read_notes(pending.sending)
         self.is_torn = True
-        exchange.marks.take(news, shards)
+        exchange.marks.take(news, pending.exchange_index, shards)
         with exchange.bands.updating(shards, self.kernel) as segments:
             if pending.sending is not None:
                 pending.report = exchange.apply(pending.sending, segments)
@@ -219,12 +218,14 @@ class Schedule(ABC):
                 self._descend(exchange, segments, {n: p.state[pending.own_name] for n, p in exchange.params.items()})
 
     def _loaded_news(self, pending: Pending) -> News:
-        marked = {}
-        for number, param in self.exchanges[pending.fragment].params.items():
-            param.state.pop(pending.own_name, None)
-            if pending.marks_name in param.state:
-                marked[number] = param.state.pop(pending.marks_name)
-        return News(pending.idle, marked)
+        states = {number: param.state for number, param in self.exchanges[pending.fragment].params.items()}
+        for state in states.values():
+            state.pop(pending.own_name, None)
+        rows, columns = (
+            {number: state.pop(name).numpy() != 0 for number, state in states.items() if name in state}
+            for name in (pending.marks_name, pending.columns_name)
+        )
+        return News(pending.idle, rows, columns)
 
     def _descend(self, exchange: Exchange, segments: Shards, directions: Mapping[int, Tensor]) -> None:
         """Along directions for the owned rows, as a loaded state holds them."""

@@ -1,8 +1,9 @@
-"""A snapshot of what all replicas hold alike: one file of fp32 tensors, the same however a node is sharded.
+"""A snapshot of what all replicas hold alike: one file of tensors, the same however a node is sharded.
 
 It has no private state and no frozen weights. The exchanges that are still to be applied are in the run's history.
 """
 
+import math
 import os
 import threading
 import time
@@ -16,9 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..compression.tiling import marked_rows, rows_of
+from ..compression.tiling import rows_of
 from ..distributed.channel import Channel, as_bytes
 from ..distributed.parameters import local
+from .state_kinds import PROPOSAL, is_of_columns, is_on_host, is_table, state_shape
 from .trained_params import TrainedParam
 from .weighted_sums import MODULUS, gather_sums, weighted_sums
 
@@ -26,7 +28,15 @@ _POLL_SECONDS = 0.01
 
 
 def nbytes(params: Sequence[TrainedParam]) -> int:
-    return 4 * sum(entries for param in params for _, entries in _tensors_of(param))
+    return sum(
+        entries * _dtype_in_file(tensor).itemsize for param in params for tensor, entries, _ in _tensors_of(param)
+    )
+
+
+def marking_kinds(param: TrainedParam) -> list[str]:
+    """Which kinds of marks and masks a snapshot holds of this parameter. Most of them come and go."""
+    kinds = sorted(kind for kind in param.state if is_on_host(kind) or is_table(kind))
+    return [kind for kind in kinds if kind.startswith(PROPOSAL) or not kind.startswith("own_")]
 
 
 def start_writing(path: Path, params: Sequence[TrainedParam], replica: Channel) -> Callable[[], str]:
@@ -35,7 +45,9 @@ def start_writing(path: Path, params: Sequence[TrainedParam], replica: Channel) 
     One process must call the result, which waits for the threads of all, and gives an error's text if there was one.
     """
     copies = deque(
-        (tensor.to("cpu", torch.float32, copy=True), offset) for tensor, offset, own in _placed(params, replica) if own
+        (tensor.to("cpu", _dtype_in_file(tensor), copy=True), offset)
+        for tensor, offset, own in _placed(params, replica)
+        if own
     )
     outcomes = [path.with_suffix(f".{process}") for process in range(replica.size)]
 
@@ -69,7 +81,7 @@ def read(path: Path, params: Sequence[TrainedParam], replica: Channel) -> None:
     """A collective of the node."""
     with path.open("rb") as file:
         for tensor, offset, _ in _placed(params, replica):
-            host = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+            host = torch.empty(tensor.shape, dtype=_dtype_in_file(tensor), device="cpu")
             file.seek(offset)
             file.readinto(as_bytes(host).numpy().data)
             tensor.copy_(host)
@@ -111,19 +123,26 @@ def _first_place(tensor: Tensor, replica: Channel) -> int:
     return rows_of(len(tensor), replica.index, replica.size).start * tensor.shape[1:].numel()
 
 
-def _tensors_of(param: TrainedParam) -> Iterator[tuple[Tensor, int]]:
-    """This process's part of each, and the entries of the whole."""
+def _dtype_in_file(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_floating_point() else tensor.dtype
+
+
+def _tensors_of(param: TrainedParam) -> Iterator[tuple[Tensor, int, bool]]:
+    """This process's part of each, the entries of the whole, and whether it is sharded."""
     for tensor in param.shared_tensors():
-        yield tensor, param.shape.numel()
-    if "marks" in param.state:
-        yield param.state["marks"], marked_rows(param.shape)[0]
+        yield tensor, param.shape.numel(), param.is_sharded
+    for kind in marking_kinds(param):
+        whole = state_shape(kind, *[param.shape] * 3, param.chunk)
+        yield param.state[kind], math.prod(whole), param.is_sharded and not is_of_columns(kind)
 
 
 def _placed(params: Sequence[TrainedParam], replica: Channel) -> Iterator[tuple[Tensor, int, bool]]:
     """Each with its offset, and whether this process is the one to write it."""
-    parts = [(tensor, whole, param.is_sharded) for param in params for tensor, whole in _tensors_of(param)]
+    parts = [part for param in params for part in _tensors_of(param)]
     earlier, start = replica.gather_numbers([tensor.numel() for tensor, _, _ in parts])[: replica.index], 0
     for number, (tensor, whole, sharded) in enumerate(parts):
+        size = _dtype_in_file(tensor).itemsize
         if tensor.numel():
-            yield tensor, 4 * (start + sharded * sum(own[number] for own in earlier)), sharded or not replica.index
-        start += whole
+            before = sharded * sum(own[number] for own in earlier)
+            yield tensor, start + before * size, sharded or not replica.index
+        start += whole * size

@@ -9,6 +9,10 @@ from ..config.settings import takes_local_steps
 from ..replicators import BucketReplicator
 
 SCALING_CHUNK = 64
+PROPOSAL = "own_mask_pending_"
+"""With the index of an exchange, the kind of the mask that this replica has proposed in it."""
+VERDICT_BITS = 71
+"""The length of a `Verdict` of `masks.py`."""
 
 
 def chunk_of(settings: Mapping[str, Any]) -> int:
@@ -17,8 +21,23 @@ def chunk_of(settings: Mapping[str, Any]) -> int:
 
 
 def needs_marks(replicator: BucketReplicator, settings: Mapping[str, Any]) -> bool:
-    """Exact values keep zeros as they are. But an outer step would also act on a row's weight decay."""
-    return not replicator.summed or (takes_local_steps(settings) and not replicator.silent)
+    """Exact values keep zeros as they are. But an outer step also acts on weight decay, and Muon mixes entries."""
+    spreads = takes_local_steps(settings) or settings["update"] == "muon"
+    return not replicator.summed or (spreads and not replicator.silent)
+
+
+def is_table(kind: str) -> bool:
+    """Whether it is one of `bit_tables.py`, and so holds bytes."""
+    return "mask" in kind
+
+
+def is_of_columns(kind: str) -> bool:
+    """Whether it has the same shape on all processes of a node, since it concerns the whole tensor."""
+    return "columns" in kind or kind == "disputes"
+
+
+def is_on_host(kind: str) -> bool:
+    return ("marks" in kind and kind != "own_marks") or is_of_columns(kind)
 
 
 def is_owned(kind: str) -> bool:
@@ -46,4 +65,8 @@ def state_shape(kind: str, whole: Shape, held: Shape, owned: Shape, chunk: int) 
         return count_blocks(owned, chunk), 1 + sum(min(chunk, side) for side in sides)
     if "marks" in kind:
         return marked_rows(held)[:1]
+    if is_table(kind):
+        return marked_rows(held)[0], -(-marked_rows(whole)[1] // 8)
+    if is_of_columns(kind):
+        return (2,) if kind == "disputes" else (marked_rows(whole)[1] + VERDICT_BITS * ("pending" in kind),)
     return tuple(owned if is_owned(kind) else held)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..compression.kernels.contract import Shard
-from ..compression.tiling import Ownership, rows_of
+from ..compression.tiling import Ownership, marked_rows, rows_of
 from ..compression.update_rules import RULES, Rates, Rule
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local, real_shape, reshard
@@ -20,7 +21,7 @@ from .muon import Matrix
 from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 from .run_settings import GroupSettings
 from .share import Weights
-from .state_kinds import chunk_of, is_private, needs_marks, state_shape
+from .state_kinds import chunk_of, is_on_host, is_private, is_table, needs_marks, state_shape
 
 Group = dict[str, Any]
 
@@ -122,6 +123,32 @@ class TrainedParam:
             return 1.0
         return min(max((self.chunk**2 / 32 / settings["topk"]) ** 0.25, 1.0), 2.0)
 
+    @cached_property
+    def columns(self) -> int:
+        """How many of them can be marked. That takes a matrix whose rows are whole in each shard."""
+        whole_rows = not isinstance(self.tensor, DTensor) or self.tensor.placements[0].is_shard(0)
+        return marked_rows(self.shape)[1] if len(self.shape) > 1 and whole_rows else 0
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it is a matrix that still waits for its first gradient, or whose columns have all come to rest."""
+        return "columns" in self.state and not self.marks("columns").any()
+
+    def marks(self, kind: str, default: int = 0) -> np.ndarray:
+        """Gives a view of a kind of state that lies on the host. A missing one is created."""
+        if kind not in self.state:
+            self.state[kind] = self.new_state(kind, default)
+        return self.state[kind].numpy()
+
+    def new_table(self, full: bool) -> Tensor:
+        table = self.new_state("mask", 255 * full)
+        if full and self.columns % 8:
+            table[:, -1] = (1 << self.columns % 8) - 1
+        return table
+
+    def new_state(self, kind: str, value: int = 0) -> Tensor:
+        return torch.full(self._shape_of(kind), value, **self._place_of(kind))
+
     def shrink(self, lr: float) -> float:
         return 1 - lr * float(self.group["weight_decay"])
 
@@ -145,25 +172,34 @@ class TrainedParam:
 
     def prepare_state(self) -> None:
         """Create what is missing, and make sure that what was loaded fits: kernels check no bounds."""
-        weight, settings = local(self.tensor).float(), self.settings
-        if local(self.tensor).dtype == torch.float64:  # steps, anchors and a joiner's copy have the precision of fp32
-            local(self.tensor).copy_(weight)
-        whole = (*self.shape[:1], *weight.shape[1:])  # on another axis than the first, blocks tile each shard
+        weight, settings = local(self.tensor), self.settings
+        if weight.dtype == torch.float64:  # steps, anchors and a joiner's copy have the precision of fp32
+            weight.copy_(weight.float())
         names = [*self.rule.moments, *["outer_velocity"] * bool(settings.get("outer_momentum"))]
         names += ["momentum"] * self.replicator.keeps_momentum + ["scales"] * settings.get("grad_scaling", False)
         if needs_marks(self.replicator, settings):
             names += ["marks", *["own_marks"] * takes_local_steps(settings)]
+            names += ["columns"] * bool(self.columns and "step" not in self.state)  # without it, all are marked
         for name in names + [name for name, value in self.state.items() if isinstance(value, Tensor)]:
-            shape = state_shape(name, whole, weight.shape, self.owned_shape, self.chunk)
+            shape = self._shape_of(name)
             if name not in self.state:  # a run that began without marks may have had a gradient in any row
-                self.state[name] = weight.new_full(shape, float(name == "marks" and "step" in self.state))
+                self.state[name] = self.new_state(name, int(name == "marks" and "step" in self.state))
             if self.state[name].shape != shape:
                 raise ValueError(
                     f"The loaded {name} has shape {tuple(self.state[name].shape)}, and its shard needs {shape}. "
                     "Load the state into an optimizer for the model that it was saved with."
                 )
-            self.state[name] = self.state[name].to(weight).contiguous()
+            self.state[name] = self.state[name].to(**self._place_of(name)).contiguous()
         self.state.setdefault("step", 0)
+
+    def _shape_of(self, kind: str) -> tuple[int, ...]:
+        held = local(self.tensor).shape
+        whole = (*self.shape[:1], *held[1:])  # on another axis than the first, blocks tile each shard
+        return state_shape(kind, whole, held, self.owned_shape, self.chunk)
+
+    def _place_of(self, kind: str) -> dict[str, Any]:
+        dtype = torch.uint8 if is_table(kind) else torch.float32
+        return {"dtype": dtype, "device": "cpu" if is_on_host(kind) else local(self.tensor).device}
 
 
 def build_trained_params(

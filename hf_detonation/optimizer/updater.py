@@ -1,6 +1,6 @@
 """Applies the update to the parameters, along a direction that a kernel supplies."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -37,7 +37,9 @@ class Updater:
             yield shards
         self.note_change()
 
-    def take_own_step(self, kernel: Kernel, gradients: Gradients, lrs: Sequence[float]) -> None:
+    def take_own_step(
+        self, kernel: Kernel, gradients: Gradients, lrs: Sequence[float], marks_of: Callable[[int], Tensor | None]
+    ) -> None:
         """A collective of the node. Muon's rounds take turns, so that only one round's directions need memory."""
         for turn in self._turns:
             with self._updating(kernel, turn, lrs, shared=False) as shards:
@@ -45,6 +47,8 @@ class Updater:
                     shard.gradient = gradients[number]
                     if shard.gradient is None:
                         shard.stay()
+                    elif self._params[number].matrix:  # the other rules leave a zero as it is
+                        shard.marks = marks_of(number)
                 self._descend(kernel, shards)
         self.note_change()
 
@@ -74,6 +78,7 @@ class Updater:
         if self._orthogonalise and matrices:
             self._orthogonalise(directions)
             for number, shard in matrices.items():
+                shards[number].clear_unmarked(directions[number])
                 if shards[number].idle:
                     shard.stay()
             self._descend(kernel, matrices)

@@ -53,7 +53,15 @@ PRIVATE = {
     "adaptive_demo": {"momentum", "scales", "own weights", "own_pending_7"},
     "demo": {"momentum"},
     "local steps": {"own weights", "own_marks", "exp_avg", "exp_avg_sq"},
-    "local steps, looking ahead": {"own weights", "own_marks", "exp_avg", "exp_avg_sq", "momentum", "own_pending_6"},
+    "local steps, looking ahead": {
+        "own weights",
+        "own_marks",
+        "own_columns",
+        "exp_avg",
+        "exp_avg_sq",
+        "momentum",
+        "own_pending_6",
+    },
 }
 
 

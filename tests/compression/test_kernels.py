@@ -208,7 +208,7 @@ def test_spans_in_batches_give_the_bits_of_spans_one_by_one(pattern, rate, bits)
             shards[number] = Shard(
                 weight, gradient, momentum.view(-1), [velocity], Rule(nesterov=True), Rates(0.1, 0.9)
             )
-        shards[0].marks = (shards[0].weight[:, 0] > 0).float()
+        shards[0].marks = shards[0].weight[:, 0] > 0
         (bucket,) = plan_spans(shapes, rate, bits)
         payloads = torch.zeros((2, bucket.payload_bytes), dtype=torch.uint8)
         for payload in payloads:

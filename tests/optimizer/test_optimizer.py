@@ -150,7 +150,7 @@ def peak_temporaries(kernel, method, rows):
     use_kernel(kernel)
     buckets.BUCKET_ENTRIES = 1 << 18
     weight = nn.Parameter(torch.zeros(rows, 1024))
-    weight.grad = torch.randn(rows, 1024)
+    weight.grad = torch.rand(rows, 1024) + 0.1  # `randn` draws a zero now and then, which would be a mask
     optimizer = FlexDeMo([weight], lr=1e-3, method=method)
     optimizer.step()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:

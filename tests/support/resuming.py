@@ -106,7 +106,7 @@ def whole_state(model, optimizer, chunk=64, dct=True):
 
 
 def whole_tensors(parameters, states, chunk, dct=True):
-    """Of each parameter's state. Every kind but the momentum is cut along its first axis."""
+    """Of each parameter's state. Every kind is cut along its first axis, but the momentum and those of columns."""
     own = [{kind: state[kind].cpu() for kind in sorted(state) if torch.is_tensor(state[kind])} for state in states]
     everyone, found = [own], []
     if mesh := next((each.device_mesh for each in parameters if hasattr(each, "device_mesh")), None):
@@ -119,6 +119,8 @@ def whole_tensors(parameters, states, chunk, dct=True):
             if kind == "momentum":
                 momentum = whole_momentum([part.numpy() for part in parts], parameter.shape, chunk, dct)
                 found[-1][kind] = torch.tensor(momentum)
+            elif "columns" in kind or kind == "disputes":
+                found[-1][kind] = torch.stack(parts).amax(0)
             else:
                 found[-1][kind] = torch.cat(parts) if len(parts) > 1 else mine.clone()
     return found

@@ -129,16 +129,18 @@ def a_step_follows_the_equations(kernel):
 
 
 def the_adaptive_step_follows_the_equations(kernel):
-    """Two steps on full and cut blocks and a vector, merged with a replica that half agrees. Some rows are unmarked."""
+    """Two steps on full and cut blocks and a vector, merged with a replica that half agrees. Not all is marked."""
     random, torchs, shapes = np.random.default_rng(4), TorchKernel(kernel.device), [(67, 81), (20,)]
     replicas = [{n: shard_of(kernel, np.zeros(shape)) for n, shape in enumerate(shapes)} for _ in range(2)]
     for shard, blocks in zip([*replicas[0].values(), *replicas[1].values()], (4, 1) * 2, strict=True):
         shard.scales = placed(kernel, np.zeros((blocks, 129)))
-        shard.marks = placed(kernel, np.arange(len(shard.weight)) % 3 > 0)
+        shard.marks = placed(kernel, np.arange(len(shard.weight)) % 3) > 0
     ours, bucket = replicas[0], plan(kernel, replicas[0], 64, 8, 32)
     scalings, momenta = defaultdict(lambda: reference.Scaling(0.9, 1e-2)), [[np.zeros(shape)] * 2 for shape in shapes]
-    for _ in range(2):
-        expected = []
+    for step in range(2):
+        expected, moving = [], np.arange(67 * 81).reshape(67, 81) % 5 > 0
+        if step:
+            ours[0].marks = placed(kernel, moving) > 0
         for number, shape in enumerate(shapes):
             gradients = np.float32(random.normal(size=shape) + random.normal(size=(2, *shape))).astype(float)
             gradients[:, 2] = 0
@@ -149,7 +151,7 @@ def the_adaptive_step_follows_the_equations(kernel):
             settings = {"chunk": 64, "topk": 8, "momentum_decay": 0.5, "subtract": 0.25, "merge_rule": "agreement"}
             momenta[number], direction, clear = reference.demo(momenta[number], gradients, tolerance=1e-5, **settings)
             assert clear.all()
-            direction[::3] = 0
+            direction[~moving if step and not number else slice(None, None, 3)] = 0
             expected.append(reference.update("sgd", ours[number].weight.cpu(), direction, lr=0.25, weight_decay=0.4))
         payloads = [encoded(kernel if own is ours else torchs, bucket, own, True) for own in replicas]
         kernel.apply_blocks(bucket, ours, torch.stack(payloads), True, Merge.AGREEMENT)
@@ -245,7 +247,7 @@ def spans_are_torchs_to_the_bit(kernel):
     ):
         shapes = {0: (12, 101), 2: (0,), 5: (7,), 6: ()}
         ours = {n: shard_of(kernel, random.integers(-40, 41, shape), rule, 2.0) for n, shape in shapes.items()}
-        ours[0].marks, ours[5].gradient = placed(kernel, np.arange(12) % 3 > 0), None
+        ours[0].marks, ours[5].gradient = placed(kernel, np.arange(12) % 3) > 0, None
         for shard in ours.values() if rate == 1 else [ours[6]]:
             shard.momentum = None
         (head,), (tail, *others) = (

@@ -19,7 +19,7 @@ from ...compression.tiling import Ownership, Shape, marked_rows
 from ...compression.update_rules import RULES
 from ...config.settings import resolve, takes_local_steps
 from ...optimizer.exchange import IN_FLIGHT
-from ...optimizer.marks import notes_bytes
+from ...optimizer.notes import notes_bytes
 from ...optimizer.schedule import split_evenly
 from ...optimizer.state_kinds import chunk_of, needs_marks, state_shape
 from ...replicators import BucketReplicator, build_replicator
@@ -116,11 +116,13 @@ def _exchange_of(shapes: Sequence[Shape], fragment: range, settings: Mapping[str
     whole = [sum(sizes) for sizes in zip(*_record_bytes(replicator, tuple(shapes[n] for n in fragment)), strict=True)]
     can_stage = replicator.merge is not None and not replicator.summed
     staged = can_stage and stages.stages_pay(whole[0], whole[1], nodes, settings["merge_in_stages"])
+    marked = needs_marks(replicator, settings)
+    columns = [marked_rows(shapes[n])[1] for n in fragment if marked and len(shapes[n]) > 1]
     traffic, entries, payloads = [], 0, list[int]()
     for index in range(shards):
         own = _segments(shapes, fragment, settings.get("chunk", 1), index, shards)
         rows = sum(marked_rows(shape)[0] for shape in _segments(shapes, fragment, 1, index, shards).values())
-        notes = notes_bytes(len(fragment) + rows * needs_marks(replicator, settings), replicator.summed)
+        notes = notes_bytes(len(fragment), rows * marked, columns, index, shards, replicator.summed)
         sizes = [
             [wire.payload_bytes(each) + notes * (not bucket) for each in both]
             for bucket, both in enumerate(_record_bytes(replicator, tuple(own.values())))

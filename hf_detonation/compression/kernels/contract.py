@@ -56,7 +56,8 @@ class Shard:
     scales: Tensor | None = None
     """A row per block, if the gradient is scaled before it joins the momentum."""
     marks: Tensor | None = None
-    """For each of its `marked_rows`, 0 if its direction is to count as zero. `None` if there is no such row."""
+    """Booleans, false where the direction is to count as zero: one for each of its `marked_rows`, or a row of them
+    with one for each entry. `None` if all would be true."""
     idle: bool = False
 
     def stay(self) -> None:
@@ -65,16 +66,24 @@ class Shard:
 
     def along(self, direction: Tensor) -> "Shard":
         """For `Kernel.descend`, which ignores marks."""
-        if self.marks is not None and direction.numel():
-            direction = direction.view(len(self.marks), -1) * self.marks[:, None]
-        return replace(self, gradient=direction)
+        return replace(self, gradient=direction if self.marks is None else self.clear_unmarked(direction.clone()))
+
+    def clear_unmarked(self, tensor: Tensor) -> Tensor:
+        """In place, in one with as many entries as the weight."""
+        if self.marks is not None and tensor.numel():
+            tensor.view(len(self.marks), -1).mul_(self.marks.view(len(self.marks), -1))
+        return tensor
+
+    @property
+    def entries_per_mark(self) -> int:
+        return 1 if self.marks is None or self.marks.ndim > 1 else marked_rows(self.weight.shape)[1]
 
     def addresses(self) -> list[int]:
         """Of its tensors, or 0, with two moments; then the entries per row of `scales`, and per mark."""
         tensors = (self.weight, self.gradient, self.momentum, self.scales, self.marks, *self.moments, None, None)[:7]
         return [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + [
             0 if self.scales is None else self.scales.shape[1],
-            1 if self.marks is None else marked_rows(self.weight.shape)[1],
+            self.entries_per_mark,
         ]
 
 

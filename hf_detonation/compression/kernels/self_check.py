@@ -94,7 +94,7 @@ def _check_blocks(kernel: Kernel, device: torch.device, case: _Case, copies: int
         shards = {number: _shard(gradient, case.rule) for number, gradient in enumerate(gradients)}
         for shard in shards.values() if case.merge == Merge.AGREEMENT else ():
             shard.scales = shard.weight.new_zeros((count_blocks(shard.weight.shape, 64), 129))
-            shard.marks = (shard.weight[:, 0] > 0).float()
+            shard.marks = (shard.weight if shard is shards[0] else shard.weight[:, 0]) > 0
         payloads = [wire.new_payload(bucket.payload_bytes, device) for _ in range(2)]
         each.encode_blocks(bucket, shards, payloads[0], case.dct, 0.5, 0.25)
         # A second replica, with some positions in common. Torch writes it, so each back end must read torch's bytes.
@@ -112,7 +112,7 @@ def _check_spans(kernel: Kernel, device: torch.device, sampling: Sampling, rate:
     results = []
     for each in (kernel, reference):
         shards = {0: _shard(gradient, RULES["adamw"])}
-        shards[0].marks = (gradient[:, 0] > -4).float()
+        shards[0].marks = gradient[:, 0] > -4
         for bucket in plan_spans({0: gradient.shape}, rate, bits):
             payloads = [wire.new_payload(bucket.payload_bytes, device) for _ in range(2)]
             reference.encode_spans(bucket, {0: _shard(-2 * gradient, Rule())}, payloads[1], sampling, 0.5, 0.25)

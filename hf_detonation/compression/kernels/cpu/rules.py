@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .lanes import Pointer, floats, jit, shifted
+from .lanes import Pointer, floats, jit, octets, shifted
 from .rows import clear, step_along, step_by_sign
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -18,9 +18,14 @@ def _sign(value: float) -> Any:
 @jit
 def clear_unmarked(shard: Any, corner: int, stride: int, tile: Pointer, step: int, height: int, width: int) -> None:
     """In a direction, given as to `update`."""
-    marks, length = floats(shard.marks), shard.row_entries
+    marks, length = octets(shard.marks), shard.row_entries
     for row in range(height if shard.marks else 0):
         first = corner + row * stride
+        if length == 1:
+            direction = shifted(tile, row * step)
+            for i in range(width):
+                direction[i] = direction[i] if marks[first + i] else _ZERO
+            continue
         for number in range(first // length, (first + width - 1) // length + 1):
             if not marks[number]:
                 start, stop = max(number * length - first, 0), min((number + 1) * length - first, width)

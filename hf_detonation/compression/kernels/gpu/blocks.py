@@ -154,7 +154,7 @@ def apply(
                 direction = tl.load(sums + rows * place.width + column, inside, 0.0)
                 index = place.corner + rows * place.stride + column
                 if marked:
-                    row = place.corner // shard.row_entries + tl.where(shard.row_entries == 1, rows + column, rows)
-                    direction *= tl.load(shard.marks + row, inside, 0.0)
+                    mark = tl.where(shard.row_entries == 1, index, place.corner // shard.row_entries + rows)
+                    direction *= tl.load(shard.marks + mark, inside, 0).to(tl.float32)
                 update(shard, index, inside, direction)
             tl.debug_barrier()

@@ -114,5 +114,5 @@ def receive(
     tl.store(malformed + 0 * entry, 1, sent & ~finite)
     direction, index = tl.div_rn(tl.where(sent & finite, sums, 0.0), replicas), span.start + entry
     if shard.marks.to(tl.int64) != 0:
-        direction *= tl.load(shard.marks + index // shard.row_entries, inside, 0.0)
+        direction *= tl.load(shard.marks + index // shard.row_entries, inside, 0).to(tl.float32)
     update(shard, index, inside, direction)

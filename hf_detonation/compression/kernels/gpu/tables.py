@@ -175,7 +175,7 @@ def find_shard(shards: tl.tensor, rules: tl.tensor, number: tl.tensor) -> Tensor
         tl.load(row + 1).to(tl.pointer_type(tl.float32)),
         tl.load(row + 2).to(tl.pointer_type(tl.float32)),
         tl.load(row + 3).to(tl.pointer_type(tl.float32)),
-        tl.load(row + 4).to(tl.pointer_type(tl.float32)),
+        tl.load(row + 4).to(tl.pointer_type(tl.uint8)),
         tl.load(row + 5).to(tl.pointer_type(tl.float32)),
         tl.load(row + 6).to(tl.pointer_type(tl.float32)),
         tl.load(row + 7),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import determinism, wire
 from ...buckets import Block, Bucket, Piece, Span, plan_blocks
-from ...tiling import fold, marked_rows
+from ...tiling import fold
 from ...update_rules import update
 from ..contract import FADED, GRADIENT_LIMIT, Kernel, Merge, Sampling, Shard, Shards, dct_basis
 from .records import read_positions, read_values, write_positions, write_values
@@ -108,7 +108,7 @@ class TorchKernel(Kernel):
                         weight, *moments = (_blocks_of(tensor, piece) for tensor in (shard.weight, *shard.moments))
                         direction = part.view(weight.shape)
                         if shard.marks is not None:
-                            direction.mul_(_marks_of(shard.marks, piece, shard.weight.ndim > 1))
+                            direction.mul_(_marks_of(shard, piece))
                         update(weight, direction, moments, shard.rule, shard.rates, self._root)
 
     def _directions(self, values: Tensor, positions: Tensor, merge: Merge, dct: bool, tiles: Tensor) -> None:
@@ -161,7 +161,7 @@ class TorchKernel(Kernel):
                     direction.scatter_(1, places, sums)
             if shard.marks is not None:
                 entries = torch.arange(span.start, span.start + batch.entries, device=self.device)
-                direction.view(-1).mul_(shard.marks[entries // marked_rows(shard.weight.shape)[1]])
+                direction.view(-1).mul_(shard.marks.view(-1)[entries // shard.entries_per_mark])
             self._update_spans(shard, batch, direction)
         _check(finite)
 
@@ -234,11 +234,12 @@ def _blocks_of(tensor: Tensor, piece: Piece) -> Tensor:
     )
 
 
-def _marks_of(marks: Tensor, piece: Piece, of_matrix: bool) -> Tensor:
+def _marks_of(shard: Shard, piece: Piece) -> Tensor:
     """Shaped to multiply what `_blocks_of` gives."""
-    if of_matrix:
-        return marks.narrow(0, piece.row, piece.down * piece.block.height).view(piece.down, 1, -1, 1)
-    return marks.narrow(0, piece.column, piece.entries).view(1, piece.across, 1, -1)
+    assert shard.marks is not None
+    if shard.entries_per_mark == 1:
+        return _blocks_of(shard.marks.view(shard.weight.shape), piece)
+    return shard.marks.narrow(0, piece.row, piece.down * piece.block.height).view(piece.down, 1, -1, 1)
 
 
 def _momentum_of(shards: Shards, piece: Piece) -> Tensor:
