@@ -85,7 +85,8 @@ class Rehearsal:
         with self.gpu, _without_checksums():
             for parameter in self.model.parameters():
                 parameter.grad = torch.empty_like(parameter)
-            for _ in range(settings.get("sync_every", 1) + 2 * settings.get("delay", 0)):
+            # The exchanges that start before the first has arrived still carry the notes on columns.
+            for _ in range(settings.get("sync_every", 1 + settings.get("delay", 0)) + settings.get("delay", 0)):
                 self._step(optimizer)
             for _ in range(settings.get("sync_every", 1) // settings.get("fragments", 1)):
                 steps.append(self._step(optimizer))
