@@ -118,7 +118,8 @@ class LocalSteps(Schedule):
             if number in since:
                 weight.copy_(since[number].add_(shard.weight))
             elif has_stepped:
-                weight.copy_(weight.float().lerp_(shard.weight, 0.5))
+                if (halfway := weight.float().lerp_(shard.weight, 0.5)) is not weight:
+                    weight.copy_(halfway)
             else:
                 weight.copy_(shard.weight)
 
