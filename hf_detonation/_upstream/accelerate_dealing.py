@@ -13,6 +13,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 _PLAIN_ITER = DataLoader.__iter__
+WORKER_OPTIONS = ("num_workers", "prefetch_factor", "multiprocessing_context", "timeout", "worker_init_fn")
 Passes = Callable[[Any, Callable[[], Iterator[Any]]], Iterator[Any]]
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate, count, islice
 from typing import Any
 
+from .._upstream.datasets_internals import MADE_FOR_PROCESSES
 from .first_pass import FirstPass, digest
 from .holdout import Choice
 from .readers.base import Skipped, Source
@@ -46,7 +47,7 @@ class ChosenRows:
             ) from error
 
     def stream(self, processes: int, seed: int) -> Any:
-        """Accelerate gives each process one shard if there are enough. Otherwise all would tokenise every row."""
+        """Its description has each process read one shard. Otherwise all would tokenise every row."""
         import datasets
 
         if self._ends_with_first_pass and self.choice.count < processes:
@@ -56,6 +57,7 @@ class ChosenRows:
             )
         shards = {"shards": list(range(processes)), "processes": processes, "seed": seed}
         rows = datasets.IterableDataset.from_generator(self._shard_rows, self._features(), shards)
+        rows.info.description = MADE_FOR_PROCESSES
         return rows.shuffle(seed, buffer_size=self.buffer_rows, max_buffer_input_shards=1)
 
     @property

@@ -22,10 +22,12 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
 from .._upstream import accelerate_dealing, datasets_internals
+from .._upstream.function_copies import shallow_copy
 from ..checkpoint.random_state import get_random_state, set_random_state
 
 _SPREAD_ROWS, _FIRST_ROWS, _SAMPLED_ROWS = 64, 128, 32
 _ROWS_PER_MARK, _ROWS_PER_DIGEST, _KEPT_MARKS = 32, 4, 64
+FRACTIONS = " (fractions)"
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _new_hash = partial(hashlib.blake2b, digest_size=8)
 
@@ -138,8 +140,8 @@ def first_rows(stream: Any) -> tuple[list[str], list[str]]:
     with suppress(TypeError, KeyError):
         return _FIRST[stream]
     readings: list[list[dict[str, Any]]] = [[], []]
-    if (twin := _twin(stream)) is not None:
-        for seed, reading in enumerate(readings):
+    for seed, reading in enumerate(readings):
+        if (twin := twin_of(stream, 0)) is not None:
             accelerate_dealing.set_epoch(twin, 0)
             with OwnRandom(seed):
                 reading += map(_cells, islice(twin, _FIRST_ROWS))
@@ -148,6 +150,12 @@ def first_rows(stream: Any) -> tuple[list[str], list[str]]:
     with suppress(TypeError):
         _FIRST[stream] = found
     return found
+
+
+def column_digests(row: Any) -> dict[str, str]:
+    """Fractions and pixels come apart, under a name that ends with `FRACTIONS`, as their rounded sum."""
+    sums = {key + FRACTIONS: f"{total:.3g}" for key, value in _columns(row) if (total := _sum_of_fractions(value))}
+    return {key: digest_of(value) for key, value in _cells(row).items()} | sums
 
 
 def digest_of(value: Any) -> str:
@@ -189,17 +197,24 @@ def _changing(first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, 
     return sorted({key for one, other in pairs for key in one if one[key] != other.get(key)})
 
 
-def _twin(stream: Any) -> Any:
+def twin_of(stream: Any, epoch: int) -> Any:
     """A copy whose reading leaves the stream as it is. There is none of a stream that can be read only once."""
     attributes = getattr(stream, "__dict__", {})
     if isinstance(stream, Iterator) or any(isinstance(each, Iterator) for each in attributes.values()):
         return None
+    if hasattr(type(stream), "__del__"):  # a copy would close what the two share
+        return None
     if datasets_internals.is_stream(stream):
-        return stream.shard(num_shards=1, index=0)  # a plain copy would share its epoch
-    twin = copy.copy(stream)
-    for key, own in attributes.items():
-        if isinstance(own, _GENERATORS):
-            vars(twin)[key] = copy.deepcopy(own)
+        twin = datasets_internals.copy_of(stream)
+    else:
+        twin = shallow_copy(stream) if isinstance(stream, IterableDataset) else copy.copy(stream)
+        for key, own in attributes.items():
+            if datasets_internals.is_stream(own):
+                vars(twin)[key] = datasets_internals.copy_of(own)
+            elif isinstance(own, _GENERATORS) or type(own) is list:  # the stream may shuffle a list in place
+                vars(twin)[key] = list(own) if type(own) is list else copy.deepcopy(own)
+    if hasattr(twin, "set_epoch"):
+        twin.set_epoch(epoch)
     return twin
 
 
@@ -207,9 +222,25 @@ def _row_digest(row: Mapping[str, Any], columns: Collection[str]) -> str:
     return digest_of({key: row.get(key) for key in columns})
 
 
-def _cells(row: Any) -> dict[str, Any]:
+def _columns(row: Any) -> Iterator[tuple[str, Any]]:
     pairs = row.items() if isinstance(row, Mapping) else enumerate(row if isinstance(row, tuple) else [row])
-    return {str(key): _comparable(value) for key, value in pairs}
+    return ((str(key), value) for key, value in pairs)
+
+
+def _cells(row: Any) -> dict[str, Any]:
+    return {key: _comparable(value) for key, value in _columns(row)}
+
+
+def _sum_of_fractions(value: Any) -> float:
+    if isinstance(value, Tensor):
+        return (
+            value.detach().abs().double().sum().item() if value.is_floating_point() or value.dtype == torch.uint8 else 0
+        )
+    if isinstance(value, np.ndarray | np.generic):
+        return float(np.abs(value).sum(dtype=np.float64)) if value.dtype.kind == "f" or value.dtype == np.uint8 else 0
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | str):
+        return sum(map(_sum_of_fractions, value))
+    return abs(value) if isinstance(value, float) else 0
 
 
 def _comparable(value: Any) -> Any:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from torch.utils.data import IterableDataset
 
 from ..checkpoint.random_state import RandomState, get_random_state, has_moved, set_random_state
 from ..distributed.topology import Topology
-from .streams import Stream
+from .streams.pacing import Pacing, endless
+from .streams.shares import share_of
 
 _NESTED = ("batch_sampler", "sampler")
 
@@ -40,14 +42,23 @@ class DataPosition:
     ahead_random: RandomState | None = None
     """Of a stream, which is read one fetch ahead: how things stood before that."""
     ended: bool = False
-    """Whether a process's stream has."""
+    """Whether the stream has."""
     deal: dict[str, Any] | None = None
     """Where an open run has dealt the rows: who holds which. Of the fields above, only the first two count then."""
+    stream_seed: int | None = None
+    """For what a stream draws. A checkpoint that lacks it has counted a stream's batches as Accelerate divides them."""
 
     @classmethod
     def starting(cls, epoch: int, loader: Any) -> "DataPosition":
-        shuffler = shuffler_of(loader)
-        return cls(epoch, 0, get_random_state(), None if shuffler is None else shuffler.get_state())
+        shuffler, stream = shuffler_of(loader), share_of(loader)
+        state = None if shuffler is None else shuffler.get_state()
+        return cls(epoch, 0, get_random_state(), state, stream_seed=0 if stream is None else stream.seed)
+
+    def resume_stream(self, loader: Any) -> None:
+        """Have a stream that the processes share go on as the saved run has read it."""
+        if (stream := share_of(loader)) is not None:
+            self.stream_seed = stream.seed if self.stream_seed is None and not self.batches else self.stream_seed
+            stream.resume(self.epoch, self.stream_seed)
 
     def move_to(self, batches: int) -> None:
         self.batches, self.fetch_start, self.ended = batches, batches, False
@@ -64,7 +75,7 @@ class DataPosition:
     ) -> tuple[list[Any], Iterator[Any]]:
         """The batches of the last fetch, and the rest of the epoch. Leaves the global generators as they are.
 
-        A fetch takes `count` batches, from the iterator that `read` makes of a loader.
+        A fetch takes `count` batches, from the iterator that `read` makes of a loader. Both come `in_shares`.
         """
         assert self.epoch_random is not None
         now = get_random_state()
@@ -78,7 +89,7 @@ class DataPosition:
             # Starting the workers draws a seed, which the saved run drew long ago.
             iter(getattr(loader, "base_dataloader", loader))
         self.rewind(loader)
-        rest = read(skip_first_batches(loader, skipped) if skipped else loader)
+        rest = in_shares(read(skip_first_batches(loader, skipped) if skipped else loader), loader)
         deque(islice(rest, self.fetch_start - skipped), maxlen=0)
         set_random_state(self.fetch_random or self.epoch_random)
         last = list(islice(rest, self.batches - self.fetch_start))
@@ -92,25 +103,28 @@ class DataPosition:
 class EpochReader:
     """Fetches batches, and keeps `position` up to date. Of a stream, every process must fetch equally often."""
 
-    def __init__(self, batches: Iterator[Any], position: DataPosition, topology: Topology, is_stream: bool) -> None:
-        self._batches, self._position, self._topology, self._is_stream = batches, position, topology, is_stream
-        self._stream: Stream | None = None
+    def __init__(self, batches: Iterator[Any], position: DataPosition, topology: Topology, loader: Any) -> None:
+        """The `batches` come `in_shares`."""
+        self._batches, self._position, self._topology, self._loader = batches, position, topology, loader
+        self._pacing: Pacing | None = None
 
     def fetch(self, count: int) -> Iterator[Any]:
-        """Of a stream, up to `count` batches. Otherwise as many as the caller takes, each read only then."""
+        """Of a stream, up to `count` shares. Otherwise as many batches as the caller takes, each read only then."""
         position = self._position
-        if not self._is_stream:
+        if not comes_in_shares(self._loader):
             position.ahead_random = None
             return self._counted(get_random_state())
         random_before = position.ahead_random or get_random_state()
-        stream = self._stream = self._stream or Stream(self._batches, count, self._topology, position.ended)
-        batches = stream.take()
-        position.ended, position.ahead_random = stream.ended, None if stream.ended else get_random_state()
-        stream.read_ahead()
-        if batches:
+        pacing = self._pacing = self._pacing or Pacing(self._batches, count, self._topology, share_of(self._loader))
+        shares = [] if position.ended else pacing.take()[:count]
+        position.ended |= pacing.ended
+        position.ahead_random = None if position.ended else get_random_state()
+        if not position.ended:
+            pacing.read_ahead()
+        if shares:
             position.fetch_start, position.fetch_random = position.batches, random_before
-            position.batches += len(batches)
-        return iter(batches)
+            position.batches += len(shares)
+        return iter(shares)
 
     def _counted(self, random_before: RandomState) -> Iterator[Any]:
         position, start = self._position, self._position.batches
@@ -118,6 +132,16 @@ class EpochReader:
             position.fetch_start, position.fetch_random = start, random_before
             position.batches += 1
             yield batch
+
+
+def comes_in_shares(loader: Any) -> bool:
+    """Whether the processes learn only by reading how many rows each has."""
+    return share_of(loader) is not None or length_hint(loader, -1) < 0
+
+
+def in_shares(batches: Iterator[Any], loader: Any) -> Iterator[Any]:
+    """The `batches` of a pass over `loader`, as `Share`s if it `comes_in_shares`."""
+    return endless(batches, share_of(loader)) if comes_in_shares(loader) else batches
 
 
 def shuffler_of(loader: Any) -> torch.Generator | None:

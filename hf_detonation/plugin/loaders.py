@@ -17,10 +17,12 @@ from .._upstream import accelerate_dealing
 from .._upstream.patching import replace_method
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed.topology import Topology
-from .data_position import DataPosition, EpochReader, give_shuffler, shuffler_of
+from .data_position import DataPosition, EpochReader, comes_in_shares, give_shuffler, in_shares, shuffler_of
 from .lockstep import Lockstep
 from .open_loaders import LOADERS, Followed, follow_all_loaders, follow_prepared_loaders
-from .streams import Stream
+from .streams.pacing import Pacing
+from .streams.shares import share_of, share_stream
+from .streams.unequal_batches import Draws, Share, UnequalBatches
 
 
 class Loaders:
@@ -28,7 +30,7 @@ class Loaders:
 
     def __init__(self, accelerator: Any, topology: Topology, lockstep: Lockstep, own_loop: bool) -> None:
         self._accelerator, self._topology, self._own_loop = accelerator, topology, own_loop
-        self._lockstep = lockstep
+        self._lockstep, self._unequal = lockstep, UnequalBatches(accelerator)
         self._numbers = count(1)
         if topology.link.whole_nodes:
             follow_all_loaders()
@@ -36,7 +38,16 @@ class Loaders:
 
     def prepare(self, original: Callable[..., Any], data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         loader = original(data_loader, *args, **kwargs)
-        accelerate_dealing.remember_stream(loader, getattr(data_loader, "dataset", None))
+        stream, world = getattr(data_loader, "dataset", None), self._topology.world
+        is_new_stream = isinstance(stream, IterableDataset) and loader is not data_loader
+        accelerate_dealing.remember_stream(loader, stream)
+        if (
+            is_new_stream
+            and isinstance(loader, DataLoaderShard)
+            and world.size > 1
+            and not self._topology.link.whole_nodes
+        ):
+            share_stream(loader, stream, world)
         if self._topology.link.size > 1 and isinstance(loader, DataLoaderDispatcher):
             if self._topology.link.whole_nodes:
                 raise ValueError("An open run does not support dispatch_batches=True; leave it out.")
@@ -49,11 +60,22 @@ class Loaders:
             give_shuffler(loader)
         if self._own_loop and hasattr(loader, "base_dataloader") and not (_tracker_of(loader) or _followed(loader)):
             note_batch = partial(self._lockstep.note_batch, next(self._numbers))
+            if is_new_stream:
+                self._unequal.install()
             if self._topology.link.whole_nodes:
-                LOADERS.followed[loader] = Followed(self._topology.world, note_batch)
+                LOADERS.followed[loader] = Followed(world, note_batch, Draws(self._unequal))
             else:
-                _Tracker(loader, self._topology, note_batch).follow(loader, skipped=0)
+                self._track(loader, note_batch)
         return loader
+
+    def _track(self, loader: Any, note_batch: Callable[[int, int], None]) -> None:
+        world, draws = self._topology.world, Draws(self._unequal)
+        _Tracker(loader, self._topology, note_batch, draws).follow(loader, skipped=0)
+        if (stream := share_of(loader)) is not None:
+            stream.begin_training(world, loader, self._unequal.models)
+            stream.after_draw = draws.note
+            # A tracker compares only once it has set the generators for its pass.
+            stream.before_pass = lambda each: None if _tracker_of(each) else stream.compare(world, each)
 
     def skip_first_batches(self, original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
         rest = original(dataloader, num_batches)
@@ -77,6 +99,7 @@ class Loaders:
             "amid_epoch": position is not None,
             "shuffler": (position or DataPosition.starting(0, loader)).shuffler,
             "position": position and vars(position),
+            "stream_seed": DataPosition.starting(0, loader).stream_seed,
             "processes": self._topology.world.size,
             "stateful": loader.state_dict() if getattr(loader, "use_stateful_dataloader", False) else None,
         }
@@ -89,10 +112,13 @@ class Loaders:
             loader.load_state_dict(state["stateful"])
         # A checkpoint may hold no more of the position than the epoch and its order.
         position = DataPosition(**state.get("position") or vars(DataPosition.starting(loader.iteration, loader)))
+        if not state.get("position"):
+            position.stream_seed = state.get("stream_seed")
+        position.resume_stream(loader)
         if (tracker := _tracker_of(loader)) and position.deal is not None and isinstance(loader, DataLoaderShard):
             # An open run has dealt these rows, and Accelerate could not go on from there.
             follow_prepared_loaders()
-            LOADERS.followed[loader] = Followed(self._topology.world, tracker.note_batch)
+            LOADERS.followed[loader] = Followed(self._topology.world, tracker.note_batch, Draws(self._unequal))
         if (followed := _followed(loader)) and state["amid_epoch"]:
             if position.deal is None:
                 position.move_to(position.fetch_start)  # Accelerate had read one batch ahead
@@ -104,8 +130,9 @@ class Loaders:
 class _Tracker:
     """Follows the passes over one prepared loader, and over what `skip_first_batches` makes of it."""
 
-    def __init__(self, prepared: Any, topology: Topology, note_batch: Callable[[int, int], None]) -> None:
-        self._prepared, self._topology, self.note_batch = prepared, topology, note_batch
+    def __init__(self, prepared: Any, topology: Topology, note_batch: Callable[[int, int], None], draws: Draws) -> None:
+        self._prepared, self._topology, self.note_batch, self._draws = prepared, topology, note_batch, draws
+        self._stream = share_of(prepared)
         self._given = 0
         self.position: DataPosition | None = None
         """Of the latest pass."""
@@ -123,8 +150,11 @@ class _Tracker:
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Accelerate gives a batch to the script once it has asked for the next."""
+        self._draws.begin_pass()
         for number, batch in enumerate(batches, 1):
-            yield batch
+            yield batch.batch if self._stream is None and isinstance(batch, Share) else batch
+            if self._stream is None:
+                self._draws.note()
             self._given += 1
             self.note_batch(number, self._given)
 
@@ -134,11 +164,11 @@ class _Tracker:
         if isinstance(loader, DataLoaderShard) and not loader.use_stateful_dataloader:
             return self._read(loader, skipped, restored)
         # These keep their own place, which reading ahead would spoil.
-        before, batches = get_random_state(), _beneath(loader)
+        before, batches = get_random_state(), self._beneath(loader)
         if restored is not None:
             set_random_state(before)  # the saved run drew that seed long ago
-        if isinstance(loader, DataLoaderShard) and isinstance(loader.dataset, IterableDataset):
-            return (batch for (batch,) in iter(Stream(batches, 1, self._topology).take, []))
+        if isinstance(loader, DataLoaderShard) and comes_in_shares(loader):
+            return self._paced(in_shares(batches, loader))
         return batches
 
     def _read(self, loader: Any, skipped: int, restored: DataPosition | None) -> Iterator[Any]:
@@ -147,13 +177,14 @@ class _Tracker:
         ready: list[Any] = []
         if restored is None:
             start.move_to(skipped - loader.skip_batches)  # Accelerate reads and drops a stream's first batches
-            position, rest = start, _beneath(loader)
+            position, rest = start, in_shares(self._beneath(loader), loader)
         else:
             position = self.position = replace(restored, epoch=loader.iteration)
             if (position.fetch_start, position.batches) != (skipped, skipped + 1):  # the script goes on elsewhere
                 position.move_to(skipped)
                 position.ahead_random = None
-            ready, rest = position.replay(self._prepared, 1, _beneath)
+            ready, rest = position.replay(self._prepared, 1, self._beneath)
+            ready = list(islice(self._paced(iter(ready)), len(ready))) if comes_in_shares(loader) else ready
             ready = [None] * loader.skip_batches + ready
         yield from ready
         yield from self._read_on(rest, position)
@@ -161,9 +192,18 @@ class _Tracker:
             start.rewind(loader)
 
     def _read_on(self, rest: Iterator[Any], position: DataPosition) -> Iterator[Any]:
-        reader = EpochReader(rest, position, self._topology, isinstance(self._prepared.dataset, IterableDataset))
+        reader = EpochReader(rest, position, self._topology, self._prepared)
         while batch := list(islice(reader.fetch(1), 1)):
             yield batch[0]
+
+    def _paced(self, shares: Iterator[Share]) -> Iterator[Share]:
+        return (share for (share,) in iter(Pacing(shares, 1, self._topology, self._stream).take, []))
+
+    def _beneath(self, loader: Any) -> Iterator[Any]:
+        """`iter` passes by the `__iter__` that we gave the object, which only Accelerate calls by name."""
+        if self._stream is not None:
+            self._stream.compare(self._topology.world, loader)
+        return iter(loader.base_dataloader)
 
 
 def _followed(loader: Any) -> Followed | None:
@@ -172,8 +212,3 @@ def _followed(loader: Any) -> Followed | None:
 
 def _tracker_of(loader: Any) -> _Tracker | None:
     return getattr(loader, "detonation_tracker", None)
-
-
-def _beneath(loader: Any) -> Iterator[Any]:
-    """`iter` passes by the `__iter__` that we gave the object, which only Accelerate calls by name."""
-    return iter(loader.base_dataloader)

@@ -25,6 +25,7 @@ from .dealing.dealer import Dealer
 from .dealing.meetings import TrainingData, deal_anew
 from .dealing.resuming import resume
 from .dealing.sources import rows_in, source_of
+from .streams.unequal_batches import Draws, least_rows
 
 Stock = Callable[[], Iterator[Any]]
 
@@ -32,8 +33,13 @@ Stock = Callable[[], Iterator[Any]]
 class Followed:
     """The passes over one loader. `world` is that of the accelerator which has prepared it, if one has."""
 
-    def __init__(self, world: Channel | None = None, note_batch: Callable[[int, int], None] | None = None) -> None:
-        self._world, self._note_batch = world, note_batch
+    def __init__(
+        self,
+        world: Channel | None = None,
+        note_batch: Callable[[int, int], None] | None = None,
+        draws: Draws | None = None,
+    ) -> None:
+        self._world, self._note_batch, self._draws = world, note_batch, draws
         self.dealer: Dealer | None = None
         self.trains = False
         self.reading: Any = None
@@ -121,17 +127,24 @@ class Followed:
         return self._world
 
     def _batches(self, loader: Any, stock: Stock) -> Iterator[Any]:
+        if self._draws is not None:
+            self._draws.begin_pass()
         if self.dealer is None:
             for batch in stock():
                 self._start.batches += 1
+                if self._draws is not None and not isinstance(loader.dataset, IterableDataset):
+                    self._draws.note()
                 yield batch
                 if self.dealer is not None:
                     accelerate_dealing.end_pass(loader)
                     break
         if self.dealer is not None:
+            self.dealer.least_rows = None if self._draws is None else least_rows(self._draws.loop.models())
             with accelerate_dealing.passing(loader) as ready:
                 while self._has_batch(self.dealer):
                     batch = self.dealer.draw()
+                    if self._draws is not None:
+                        self._draws.note(self.dealer.share)
                     self._keep_up(self.dealer)
                     self._note_ranks()
                     yield ready(batch, self.dealer.draws_left == 0, self.dealer.remainder)

@@ -2,34 +2,38 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import length_hint
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from ..distributed.topology import Topology
-from ..plugin.data_position import DataPosition, EpochReader
+from ..plugin.data_position import DataPosition, EpochReader, comes_in_shares, in_shares
+from ..plugin.streams.pacing import NO_WHOLE_BATCH
+from ..plugin.streams.shares import share_of
+from .micro_batches import has_own_loss
 from .preemption import shelter_worker
 from .sampler_seed import SamplerSeed
-
-NO_WHOLE_BATCH = (
-    "A rank's share of the training stream has no whole batch, so no step can be taken. Give every process some rows, "
-    "or pass a stream that can be read more than once."
-)
+from .unequal_steps import UnequalSteps
 
 
 class Batches:
     node_rows = None
 
     def __init__(
-        self, loader: Any, topology: Topology, rows_per_batch: int, position: DataPosition, args: TrainingArguments
+        self, trainer: Trainer, loader: Any, topology: Topology, rows_per_batch: int, position: DataPosition
     ) -> None:
         self._loader, self._topology, self.position = loader, topology, position
         self.sized, self.rows_per_batch = loader, rows_per_batch
-        self._seed = SamplerSeed(loader, args)
+        self._seed = SamplerSeed(loader, trainer.args)
         self._reader: EpochReader | None = None
+        self.steps, self._stream = UnequalSteps(trainer), share_of(loader)
         shelter_workers(loader)
+        if self._stream is not None:
+            # Trainer ignores this setting for a stream, but such a loss may need whole batches.
+            self._stream.drop_last |= trainer.args.dataloader_drop_last and has_own_loss(trainer)
+            self._stream.begin_training(topology.world, loader, lambda: [trainer.model])
+            self._stream.before_pass = partial(self._stream.compare, topology.world)
 
     @property
     def used_up(self) -> bool:
@@ -40,22 +44,24 @@ class Batches:
 
     def resume_epoch(self, accumulation: int) -> None:
         self._seed.resume_epoch(self.position)
+        self.position.resume_stream(self._loader)
         _, rest = self.position.replay(self._loader, accumulation)
-        self._reader = self._read(rest)
+        self._reader = EpochReader(rest, self.position, self._topology, self._loader)
 
     def fetch(self, get_batch_samples: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
         """Around Trainer's method. After `resume_epoch`, the `batches` that it offers stay unread."""
-        self._reader = self._reader or self._read(batches)
+        self._reader = self._reader or EpochReader(
+            in_shares(batches, self._loader), self.position, self._topology, self._loader
+        )
         fetched = self._reader.fetch(count)
-        if not self.position.batches and not has_length(self._loader):
+        if not comes_in_shares(self._loader):
+            return get_batch_samples(fetched, count, device)
+        if not self.position.batches:
             raise ValueError(NO_WHOLE_BATCH)
-        return get_batch_samples(fetched, length_hint(fetched, count), device)
+        return self.steps.count(get_batch_samples, list(fetched), device)
 
     def end_step(self) -> None:
         """Nothing depends on how long it took."""
-
-    def _read(self, batches: Iterator[Any]) -> EpochReader:
-        return EpochReader(batches, self.position, self._topology, is_stream=not has_length(self._loader))
 
 
 def shelter_workers(loader: Any) -> None:

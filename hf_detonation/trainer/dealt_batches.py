@@ -17,8 +17,12 @@ from ..plugin.dealing.dealer import Dealer
 from ..plugin.dealing.meetings import deal_anew
 from ..plugin.dealing.resuming import resume
 from ..plugin.dealing.sources import Repeats, rows_in, source_of
-from .batches import NO_WHOLE_BATCH, shelter_workers
+from ..plugin.streams.pacing import NO_WHOLE_BATCH
+from ..plugin.streams.unequal_batches import least_rows
+from .batches import shelter_workers
+from .micro_batches import has_own_loss
 from .sampler_seed import SamplerSeed
+from .unequal_steps import UnequalSteps
 
 
 class DealtBatches:
@@ -33,6 +37,9 @@ class DealtBatches:
         times = (getattr(args, "num_iterations", None) or 1) * (getattr(args, "steps_per_generation", None) or 1)
         repeats = Repeats(rows, times) if (rows := getattr(args, "generation_batch_size", None)) else None
         self.dealer = Dealer(source_of(loader, repeats), 0, self._accumulation)
+        self.steps = UnequalSteps(trainer)
+        if not (args.dataloader_drop_last and has_own_loss(trainer)):  # such a loss may need batches of one size
+            self.dealer.least_rows = least_rows([trainer.model])
         self.node_rows: int | None = None
         self._announced: int | None = None
         self._planned_steps = 0
@@ -95,11 +102,12 @@ class DealtBatches:
         self._check_length()
         self.follow_epochs()
         left = dealer.draws_left
-        batches = [dealer.draw() for _ in range(count if left is None else min(count, left))]
-        if batches:
+        drawn = (dealer.draw() for _ in range(count if left is None else min(count, left)))
+        shares = [dealer.share._replace(batch=batch) for batch in drawn]
+        if batches := [each.batch for each in shares]:
             self.node_rows = sum(map(rows_in, batches)) * self._topology.replica.size // dealer.source.repeats.times
             dealer.end_step()
-        return get_batch_samples(iter(batches), len(batches), device)
+        return self.steps.count(get_batch_samples, shares, device)
 
     def end_step(self) -> None:
         """Nothing depends on how long it took."""

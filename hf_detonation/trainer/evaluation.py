@@ -20,6 +20,7 @@ from ..distributed.topology import Topology
 from ..membership.figures import FIGURES
 from ..optimizer.model_buffers import ModelBuffers
 from ..plugin.data_samples import compare_rows
+from ..plugin.streams.shares import ListedStream
 from .callbacks import flexdemo_in, shared_weights
 from .evaluating_alone import evaluate_on, node_to_evaluate
 from .evaluation_outputs import EvaluationOutputs
@@ -40,7 +41,7 @@ class Evaluation:
     def with_length(self, dataset: Any) -> Any:
         """Only with a length can every row count once, though the processes' shares of them are unequal."""
         is_stream = isinstance(dataset, IterableDataset) and not self._trainer.accelerator.dispatch_batches
-        return list(dataset) if is_stream else dataset
+        return ListedStream.of(dataset, self._topology.world) if is_stream else dataset
 
     def run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
@@ -51,6 +52,7 @@ class Evaluation:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         if self._topology.link.whole_nodes:
             accelerate_dealing.deal(loader, self._topology.world.index, self._topology.world.size)
+        if self._topology.link.whole_nodes or isinstance(getattr(loader, "dataset", None), ListedStream):
             compare_rows(self._topology.world, getattr(loader, "dataset", None), "evaluation rows", lasting=False)
         batches = {"evaluation batches": len(loader) if has_length(loader) else None}
         agreement.agree(self._topology.world, batches, lasting=False)

@@ -38,6 +38,8 @@ class StepCounts:
         self._inputs_seen: Callable[[], Tensor] | None = None
         self.share = 1.0
         """What this step's loss counts for in the mean over the processes, up to a factor that they share."""
+        self.row_weight = 1.0
+        """What the present batch's loss is multiplied by, where the processes' batches differ in their rows."""
         self.splitting = False
         """Whether `MicroSteps` weights the losses instead."""
 
@@ -69,7 +71,8 @@ class StepCounts:
         """Around `training_step`."""
         trainer = self._trainer
         processes = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
-        self._scales = Scales(processes, self._mean_weights.pop(self._place, Scales.of_means))
+        of_means, rest = self._mean_weights.pop(self._place, None), 1 / (self.row_weight or 1)  # labels outrank rows
+        self._scales = Scales(processes * rest if processes > 1 else 1, lambda: of_means() * rest if of_means else 1.0)
         self._place += 1
         with self.losses.applying(self._scales, labels) as labels:
             return training_step(model, inputs, labels)
@@ -119,7 +122,7 @@ class StepCounts:
 
     def reweigh(self, model: nn.Module, loss: Tensor) -> Tensor:
         """After a micro-batch's backward pass. The step's last one corrects the gradient, and the losses of all."""
-        last = self._trainer.accelerator.sync_gradients
+        last, loss = self._trainer.accelerator.sync_gradients, loss * self.row_weight
         if self._weight is None or self._scales.has_mean:
             return loss
         earlier = self._unweighted_loss

@@ -125,7 +125,7 @@ class TrainingRun(TrainerCallback):
             self._batches = DealtBatches(trainer, loader, topology, rows_per_batch)
             self._batches.begin(*((position, resumption.rows_per_batch) if resumption else (None, 0)))
         else:
-            self._batches = Batches(loader, topology, rows_per_batch, position, trainer.args)
+            self._batches = Batches(trainer, loader, topology, rows_per_batch, position)
         trainer._step_counts.splitting = bool(rows)
         return self._batches
 
@@ -196,6 +196,8 @@ class TrainingRun(TrainerCallback):
                 step = partial(self._batches.steps.run, trainer.training_step)
                 operations = partial(self._batches.steps.count_operations, trainer.floating_point_ops)
                 stack.enter_context(changed(trainer, "floating_point_ops", operations))
+            else:
+                step = partial(self._batches.steps.run, step)
             stack.enter_context(changed(trainer, "get_batch_samples", partial(self._fetch, trainer.get_batch_samples)))
             stack.enter_context(changed(trainer, "training_step", partial(self._logs.record, step)))
             yield

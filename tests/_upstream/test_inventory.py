@@ -60,8 +60,9 @@ PINS = {
     "IterableDataset._ex_iterable": (
         "datasets:iterable_dataset",
         *("self._ex_iterable", "self.ex_iterables", "self.num_times", "self.split_when_sharding"),
-        "self.max_input_shards",
+        *("self.max_input_shards", "self.kwargs = kwargs", "self.generator = generator", "self.function = function"),
     ),
+    "IterableDataset._epoch": ("datasets:IterableDataset", "return int(self._epoch)"),
     "IterableDataset._distributed": ("datasets:IterableDataset", "if self._distributed:"),
     "DataLoader.__init__": ("torch.utils.data:DataLoader.__init__", "batch_sampler:", "collate_fn:"),
     "DataLoaderShard.__iter__": (

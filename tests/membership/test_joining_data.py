@@ -158,8 +158,12 @@ def starts_of(total, files):
     return [int(total * (number + number % 2 / 3) // files) for number in range(files)]
 
 
+def split_stream():
+    return split_dataset_by_node(stream(), dist.get_rank(), dist.get_world_size())
+
+
 WAYS = {
-    "a Trainer on files": (train, stream),
+    "a Trainer on files": (train, split_stream),
     "a loop on a stream with workers": (loop, TorchStream, True, {}, 2),
     "a loop whose loader was never prepared": (loop, Table, False, {"method": "diloco", "sync_every": 7}),
 }

@@ -7,6 +7,7 @@ import datasets
 import pytest
 import torch
 import torch.distributed as dist
+from datasets.distributed import split_dataset_by_node
 from open_runs import node, run_open
 from processes import assert_all_refuse, attempt, run
 from torch.utils.data import DataLoader, IterableDataset
@@ -101,7 +102,7 @@ def read(files):
 
 def train_on_garbled(kind):
     stream = datasets.IterableDataset.from_generator(read, gen_kwargs={"files": [0, 1000, 2000]})
-    return train(stream if kind == "files" else Garbled(), steps=20)
+    return train(split_dataset_by_node(stream, 0, 1) if kind == "files" else Garbled(), steps=20)
 
 
 @pytest.mark.parametrize("kind", ["files", "a data set of the script's own"])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..data_position import DataPosition
+from ..streams.unequal_batches import USUAL, Share
 from .deal import Deal
 from .sources import Indexed, Layout, Streamed
 
@@ -57,6 +58,10 @@ class Dealer:
         """Whether the hands must be dealt anew at the next meeting, even among the same processes."""
         self.has_results = False
         """Whether a Trainer that resumes amid the repeats of a batch still holds what it made of that batch."""
+        self.least_rows: int | None = None
+        """Once this is set, a stream's last batches are not filled up, and whoever runs them must heed `share`."""
+        self.share = USUAL
+        """Of the latest batch."""
         self._lengths: dict[int, int] = {}
         self._taken_by_step: deque[int] = deque([0], maxlen=8)
         self._loading: Iterator[Any] | None = None
@@ -92,7 +97,8 @@ class Dealer:
     @property
     def remainder(self) -> int:
         """The rows of all processes' last batches that do not merely fill them up, or 0 if that is all of them."""
-        return sum(self.deal.sizes() or ()) % (self.deal.width * len(self.deal.hands)) * (not self.source.drop_last)
+        is_filled = not (self.source.drop_last or self.share.is_unequal)
+        return sum(self.deal.sizes() or ()) % (self.deal.width * len(self.deal.hands)) * is_filled
 
     def position(self) -> DataPosition:
         """Between two steps all processes have taken equally many rows, so this needs no word from the others."""
@@ -251,6 +257,10 @@ class Dealer:
         places, size = self._batch_after(self.taken)
         rows = list(islice(self.source.read(places, self._lengths, self._behind), size))
         self._last = rows if len(rows) == self.deal.width else self._last
+        self.share = USUAL
+        if self.least_rows and self._is_last(self.taken) and len(self.ledger.deals) == 1:
+            everyone = tuple(len(self.deal.last_batch(each, self.taken)[0]) for each in self.deal.hands)
+            self.share, size = Share(None, len(rows), everyone), max(len(rows), min(self.least_rows, size))
         if len(rows) < size:
             parts = range(self.source.layout.parts)
             spare = self._last or next(filter(None, map(self.source.first_of, parts)))
@@ -260,14 +270,15 @@ class Dealer:
     def _batch_after(self, taken: int) -> tuple[Iterable[tuple[int, int]], int]:
         """The places of the next rows, and how many of them make the batch."""
         deal = self.deal
-        if (sizes := deal.sizes()) and max(sizes) <= taken + deal.width and self._has_short_last_batch:
+        if self._is_last(taken):
             places, size = deal.last_batch(self.holder, taken)
             return places, size or deal.width
         return deal.rows(self.holder, taken, self._lengths), deal.width
 
-    @property
-    def _has_short_last_batch(self) -> bool:
-        return self.source.repeats.times == 1 and not self.source.drop_last
+    def _is_last(self, taken: int) -> bool:
+        """Whether the rows that are then left make one smaller batch for each process."""
+        may_be_short = self.source.repeats.times == 1 and not self.source.drop_last
+        return may_be_short and (sizes := self.deal.sizes()) is not None and max(sizes) <= taken + self.deal.width
 
     def _plan(self) -> Iterator[list[int]]:
         """A batch with too few rows is filled up with the epoch's first ones, as Accelerate does it."""

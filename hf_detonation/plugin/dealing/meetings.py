@@ -5,7 +5,7 @@ They also meet now and then to compare samples of data that could not be compare
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations, islice
+from itertools import islice
 from typing import Any
 
 from ...distributed import agreement, json_values
@@ -14,6 +14,7 @@ from ...membership import open_run
 from ..data_digests import is_compared_whole, sample_marks
 from ..data_position import DataPosition
 from ..data_samples import UNEQUAL_NODES
+from ..streams.sharers import is_plainly_divided, origin_of, refuse_overlap
 from .dealer import Dealer, node_of
 from .sources import Streamed
 
@@ -33,6 +34,8 @@ def deal_anew(channel: Channel, dealers: Mapping[int, Dealer], untaken: Mapping[
         own = {number: dealer.report(holder, untaken or {}) for number, dealer in dealers.items()}
         for number, dealer in dealers.items():
             own[number]["first rows"] = dealer.source.identity[1] if dealer.is_new else []
+            is_stream = dealer.is_new and isinstance(dealer.source, Streamed)
+            own[number]["origin"] = origin_of(getattr(dealer.source, "stream", None) if is_stream else None)
             own[number]["length"] = dealer.source.length
         everyone = _gather(channel, holder, own).values()
         for number, dealer in dealers.items():
@@ -134,13 +137,13 @@ def _check_sources(channel: Channel, dealer: Dealer, reports: Sequence[Mapping[s
     by_node: dict[str, list[str]] = defaultdict(list)
     for each in reports:
         by_node[node_of(each["holder"])].append(each["key"])
-    keys = {key for own in by_node.values() for key in own}
+    keys = {each["key"]: rank for rank, each in reversed(list(enumerate(reports)))}
+    is_plainly_divided([each["origin"] for each in reports], sorted(keys.values()))
+    refuse_overlap({rank: reports[rank]["first rows"] for rank in sorted(keys.values())})
     if len(keys) == 1 or len({tuple(own) for own in by_node.values()}) == 1:
         return
-    firsts = [{row for row, times in Counter(each["first rows"]).items() if times == 1} for each in reports]
-    overlap = any(4 * len(one & other) > min(len(one), len(other)) for one, other in combinations(firsts, 2))
     lengths = [each["length"] or 1 for each in reports]
-    if len(keys) == len(reports) and not overlap and max(lengths) - min(lengths) <= dealer.source.width:
+    if len(keys) == len(reports) and max(lengths) - min(lengths) <= dealer.source.width:
         return
     if any(len(set(own)) > 1 for own in by_node.values()) and len(set(map(len, by_node.values()))) > 1:
         raise ValueError(UNEQUAL_NODES)

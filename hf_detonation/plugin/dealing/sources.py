@@ -11,12 +11,15 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..._upstream import accelerate_dealing, datasets_internals
-from ..data_digests import OwnRandom, RowMarks, data_facts, digest_of, first_rows
+from ..data_digests import OwnRandom, RowMarks, column_digests, data_facts, digest_of, first_rows, twin_of
 from ..data_position import random_samplers, shuffler_of
+from ..streams.sharers import FIRST_ROWS, UNSTEADY
+from ..streams.shares import SeededStream
 from .deal import ENDLESS
 
-_OPTIONS = ("num_workers", "prefetch_factor", "multiprocessing_context", "timeout", "worker_init_fn")
 _MOST_PARTS = 256
+_ROWS_WITH_FRACTIONS = 4
+"""So few, since another node may round one otherwise."""
 _MOST_LISTED_ROWS = 1 << 28
 
 
@@ -78,7 +81,7 @@ class Source:
 
     def _options(self) -> dict[str, Any]:
         base = getattr(self.loader, "base_dataloader", self.loader)
-        return {name: getattr(base, name) for name in _OPTIONS}
+        return {name: getattr(base, name) for name in accelerate_dealing.WORKER_OPTIONS}
 
 
 class Indexed(Source):
@@ -134,9 +137,9 @@ class Indexed(Source):
 
 
 class Streamed(Source):
-    """Data that can only be read in order. A stream of `datasets` has a part for each file, or for several."""
+    """Data that can only be read in order. With `by_files`, it has a part for each file, or for several."""
 
-    def __init__(self, loader: Any, repeats: Repeats, stream: Any) -> None:
+    def __init__(self, loader: Any, repeats: Repeats, stream: Any, by_files: bool = False) -> None:
         super().__init__(loader, repeats)
         self.stream, self._is_raw = stream, isinstance(stream, IterableDataset)
         base = getattr(loader, "base_dataloader", loader)
@@ -144,9 +147,10 @@ class Streamed(Source):
         self.width, self.drop_last = self._batch_size or 1, self._is_raw and base.drop_last
         workers = base.num_workers if self._is_raw else 0
         self.files = datasets_internals.files_of(stream) if repeats.times == 1 else 1
-        most = self.files // (workers or 1)  # a part has a file for each worker
-        parts = min(most, max(most // datasets_internals.files_read_together(stream), accelerate_dealing.processes()))
-        self.layout = Layout(min(max(parts, 1), _MOST_PARTS), workers, self.width)
+        self.by_files, processes = by_files, accelerate_dealing.processes()
+        most = self.files // (workers or 1) * by_files  # a part has a file for each worker
+        parts = min(most, max(most // datasets_internals.files_read_together(stream), processes), _MOST_PARTS)
+        self.layout = Layout(parts, workers, self.width) if parts > 1 else Layout(1, workers, self.width * processes)
         self._readers: dict[int, _Reader] = {}
 
     def start(self, epoch: int, seed: int, layout: Layout) -> None:
@@ -192,7 +196,8 @@ class Streamed(Source):
         if workers:
             generator = torch.Generator().manual_seed(self._seed_for(part))
             options: Any = self._options() | {"num_workers": workers, "generator": generator}
-            turns = accelerate_dealing.iterate_plainly(DataLoader(stream, turn, collate_fn=list, **options))
+            seeded = SeededStream(stream, turn, self._seed + part, self._epoch)
+            turns = accelerate_dealing.iterate_plainly(DataLoader(seeded, None, collate_fn=list, **options))
             stream = (row for own in turns for row in own)
         yield from self.marks.watch(self._once_each(stream), f"part {part} in epoch {self._epoch}")
 
@@ -211,7 +216,14 @@ class Streamed(Source):
     def _identify(self) -> tuple[str, list[str]]:
         columns, rows = first_rows(self.stream)
         self.marks.columns = columns
-        return digest_of(rows), rows
+        if not self._is_raw or len(set(rows)) > 1 or twin_of(self.stream, 0) is None:
+            return digest_of(rows), rows
+        # It holds only fractions, or its order is random.
+        readings = (next(iter(SeededStream(twin_of(self.stream, 0), FIRST_ROWS, 0, 0)), ()) for _ in range(2))
+        first, again = ([digest_of(column_digests(row)) for row in each] for each in readings)
+        if first != again:
+            raise ValueError(UNSTEADY)
+        return digest_of(first[:_ROWS_WITH_FRACTIONS]), first
 
 
 class _Reader:
@@ -245,7 +257,8 @@ def source_of(loader: Any, repeats: Repeats | None = None, has_begun: bool = Fal
         return Streamed(loader, Repeats(), loader)
     dataset, sampler = accelerate_dealing.undivided(loader)
     if isinstance(dataset, IterableDataset):
-        return Streamed(loader, repeats, dataset if has_begun else datasets_internals.unsplit(dataset))
+        whole = dataset if has_begun else datasets_internals.unsplit(dataset)
+        return Streamed(loader, repeats, whole, datasets_internals.may_be_read_by_files(dataset))
     if _length_of(sampler.sampler if type(sampler) is BatchSampler else sampler) < _MOST_LISTED_ROWS:
         is_repeating = hasattr(getattr(sampler, "sampler", None), "repeat_count")
         return Indexed(loader, repeats if is_repeating else Repeats(), dataset, sampler)
