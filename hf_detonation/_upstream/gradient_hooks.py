@@ -55,8 +55,18 @@ def keep_on_shard(shard: Tensor, hook: Hook) -> None:
         shard.register_hook(_OfShard(hook))
 
 
-def has_any(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def pass_on(old: Tensor, receive: Hook) -> None:
+    """In place of its hooks, whatever gradient reaches `old` goes to `receive`."""
+
+    def hand_over(parameter: Tensor) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            gradient, parameter.grad = parameter.grad, None
+        receive(gradient)  # type: ignore[arg-type]
+
+    with torch._C.DisableTorchFunctionSubclass():
+        old._backward_hooks = old._post_accumulate_grad_hooks = None
+        if old.requires_grad:
+            old.register_post_accumulate_grad_hook(hand_over)
 
 
 def carry(old: Tensor, new: Tensor) -> None:

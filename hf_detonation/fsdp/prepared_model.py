@@ -1,6 +1,6 @@
 """A model after `prepare`. It catches up with what a script does to it later: new, removed and unfrozen parameters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from .._upstream import fsdp_internals, gradient_hooks, model_internals, torch_internals
+from .._upstream import fsdp_internals, model_internals, torch_internals
 from ..distributed import agreement
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole
 from ..distributed.topology import Topology
@@ -19,6 +19,7 @@ from .passes import Passes
 from .precision import HALF, autocast, settle_policy
 from .sharded_blocks import ShardedBlocks
 from .sharding import from_first_process
+from .whole.replaced import put_successors, replace
 from .whole.rows import gather
 
 _KEY = "_detonation"
@@ -31,8 +32,8 @@ class PluginContext(NamedTuple):
 
     topology: Topology
     order: CollectiveOrder
-    on_replaced: Callable[[Sequence[tuple[Tensor, nn.Module, str]]], None]
-    """Gets each parameter that a shard has replaced, with a module and a name under which to find that."""
+    on_replaced: Callable[[], None]
+    """Is called when shards may have replaced parameters."""
 
 
 def find_prepared(model: nn.Module) -> list["PreparedModel"]:
@@ -127,6 +128,7 @@ class PreparedModel:
 
     def _take_in(self, training: bool) -> None:
         model, blocks, replica = self.model, self.blocks, self.context.topology.replica
+        put_successors(model, is_sharded=True)
         named = {name: parameter for name, parameter in model.named_parameters() if not _is_quantised(parameter)}
         new = {name for name, parameter in named.items() if id(parameter) not in self._known}
         widened = {name for name, p in named.items() if training and p.requires_grad and p.dtype in HALF}
@@ -137,7 +139,7 @@ class PreparedModel:
             blocks.order.require_all(f"take in changes to the model's parameters (checksum {digest})")
         if widened:
             self._settle_precision()
-        owners, replaced = owners_of(model), []
+        owners = owners_of(model)
         homes = dict(self._homes(model, blocks.by_module.get(blocks.root_module))) if blocks else {}
         for name, old in named.items():
             if name not in new and name not in widened:
@@ -156,8 +158,7 @@ class PreparedModel:
             else:
                 home.add(nn.Parameter(value.to(self._device), old.requires_grad), places)
                 current = places[0][0].get_parameter(places[0][1])
-                gradient_hooks.carry(old, current)
-                replaced.append((old, *places[0]))
+                replace(old, current, by_sharding=False)
             if name in new or any(old is each for each in self._unequal):
                 self._unequal.append(current)
         owners = owners_of(model)
@@ -167,7 +168,7 @@ class PreparedModel:
             buffer.data = from_first_process(buffer, replica).to(self._device)
         present = owners.keys() | map(id, model.buffers())
         self._unequal = [tensor for tensor in (*self._unequal, *buffers) if id(tensor) in present]
-        self.context.on_replaced(replaced)
+        self.context.on_replaced()
 
     def _settle_precision(self) -> None:
         """Weights that were frozen in 16 bits are about to become fp32, and the others must be able to meet them."""

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from .._upstream import gradient_hooks, torch_internals
+from .._upstream import torch_internals
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole, training_dtype
@@ -19,6 +19,7 @@ from .mapped import stand_in_fp32
 from .precision import HALF, settle_policy
 from .quantised import keep_packed_whole
 from .undrawn import drawn
+from .whole.replaced import put_successors, replace
 
 
 def shard_model(
@@ -34,6 +35,7 @@ def shard_model(
 ) -> MixedPrecisionPolicy:
     """Afterwards every replica holds rank 0's model, with its trainable weights in fp32. Returns the policy in use."""
     stand_in_fp32(model)
+    put_successors(model, is_sharded=False)
     _check(model, topology)
     policy = settle_policy(model, precision, device)
     owners = owners_of(model)
@@ -41,38 +43,38 @@ def shard_model(
     for table in (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)):
         table.sparse = False  # the gradient is the same, and neither FSDP nor clipping takes a sparse one
     packed = keep_packed_whole(model, owners, topology.world, device)
-    hooked = [
-        (old, *owners[id(old)][0]) for old in model.parameters() if id(old) in owners and gradient_hooks.has_any(old)
-    ]
     scalars: list[nn.Parameter] = []
     # One process needs FSDP only to offload, or to widen frozen weights a layer at a time, which autocast cannot.
     widens = policy.param_dtype == torch.float32 and any(p.dtype in HALF for p in model.parameters())
     whole = mesh.size() == 1 and not widens and not isinstance(offload, CPUOffloadPolicy)
     # A layer at a time, so that the device never holds the whole model.
     for layer in dict.fromkeys((*layers, model)):
-        for old in [parameter for parameter in layer.parameters() if id(parameter) in owners]:
+        places = [(old, owners.pop(id(old))) for old in layer.parameters() if id(old) in owners]
+        for old, own_places in places:
             stays = old.ndim == 0 and isinstance(offload, CPUOffloadPolicy)
-            new = nn.Parameter(
-                from_first_process(old, topology.replica).to("cpu" if stays else device), old.requires_grad
-            )
-            for module, name in owners.pop(id(old)):
+            value = from_first_process(old, topology.replica).to("cpu" if stays else device)
+            if (whole or stays_whole(old)) and not old.is_meta:
+                new, old.grad, old.data = old, None, value
+            else:
+                new = nn.Parameter(value, old.requires_grad)
+            for module, name in own_places:
                 module.register_parameter(name, new)
             if stays_whole(new):
                 scalars.append(new)
-        if whole:
-            continue
-        class_name = type(layer).__name__
-        fully_shard(
-            layer,
-            mesh=mesh,
-            reshard_after_forward=None if layer is model else reshard_after_forward,
-            mp_policy=MixedPrecisionPolicy(output_dtype=policy.output_dtype, cast_forward_inputs=False),
-            offload_policy=offload,
-            ignored_params={*scalars, *packed},
-        )
-        torch_internals.restore_class_name(layer, class_name)
-    for old, module, name in hooked:
-        gradient_hooks.carry(old, module.get_parameter(name))
+        if not whole:
+            class_name = type(layer).__name__
+            fully_shard(
+                layer,
+                mesh=mesh,
+                reshard_after_forward=None if layer is model else reshard_after_forward,
+                mp_policy=MixedPrecisionPolicy(output_dtype=policy.output_dtype, cast_forward_inputs=False),
+                offload_policy=offload,
+                ignored_params={*scalars, *packed},
+            )
+            torch_internals.restore_class_name(layer, class_name)
+        for old, ((module, name), *_) in places:
+            if (new := module.get_parameter(name)) is not old:
+                replace(old, new, by_sharding=True)
     tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in packed]
     agreement.equalise(topology.link, [local(tensor) for tensor in tensors], are_sharded(tensors))
     return policy

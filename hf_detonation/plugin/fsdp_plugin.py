@@ -139,17 +139,17 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 "activation_checkpointing found no blocks in the model; name their class in "
                 "transformer_cls_names_to_wrap, with auto_wrap_policy='transformer_based_wrap'."
             )
-        with self._models.sharding(model):
-            policy = shard_model(
-                model,
-                layers,
-                self._topology,
-                self._mesh,
-                self._device,
-                precision=self.mixed_precision_policy,
-                offload=self.cpu_offload,
-                reshard_after_forward=self.reshard_after_forward,
-            )
+        policy = shard_model(
+            model,
+            layers,
+            self._topology,
+            self._mesh,
+            self._device,
+            precision=self.mixed_precision_policy,
+            offload=self.cpu_offload,
+            reshard_after_forward=self.reshard_after_forward,
+        )
+        self._models.add(model)
         PreparedModel(model, self._models.context, self._device, policy)
         for layer in layers if self._checkpoint_layers else ():
             checkpoint_activations(layer)

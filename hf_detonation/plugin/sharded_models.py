@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._upstream import torch_internals
 from .._upstream.sentence_transformers_internals import is_their_model
-from ..distributed.parameters import owners_of
 from ..distributed.topology import Topology
 from ..fsdp.collective_order import CollectiveOrder
 from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_model
 from ..fsdp.prepared_model import PluginContext, find_prepared
+from ..fsdp.whole.replaced import is_from_before_sharding, successor
 from ..optimizer import FlexDeMo
 from ..optimizer.uncopied import wrap_uncopied
 
@@ -27,9 +26,6 @@ from ..optimizer.uncopied import wrap_uncopied
 class ShardedModels:
     def __init__(self, topology: Topology, mesh: DeviceMesh) -> None:
         self._topology, self._mesh = topology, mesh
-        # For each parameter that sharding replaced, a module that holds its successor, and the name there.
-        self._replaced = WeakIdKeyDictionary()
-        self._replaced_later = WeakIdKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._savers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._rebound: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -38,30 +34,20 @@ class ShardedModels:
         self.context = PluginContext(topology, self.order, self._on_replaced)
         torch_internals.before_every_step(self._before_step)  # also of the optimizers that never go through `prepare`
 
-    @contextmanager
-    def sharding(self, model: nn.Module) -> Iterator[None]:
-        owners = owners_of(model)
-        before = [(weakref.ref(parameter), *owners[id(parameter)][0]) for parameter in model.parameters()]
-        yield
-        for reference, module, name in before:
-            if (parameter := reference()) is not None and parameter is not getattr(module, name):
-                self._replaced[parameter] = weakref.ref(module), name
-        self._add(model)
-
     def prepare_again(self, model: nn.Module) -> bool:
         """Returns whether `model` was prepared before, by this plugin or an earlier one, and needs no more."""
         found = find_prepared(model)
         if len(found) == 1 and (found[0].blocks or (found[0].model is model and self._mesh.size() == 1)):
             if found[0].context.topology.replica_ranks == self._topology.replica_ranks:
                 found[0].prepare_again(model, self.context)
-                self._add(model)
+                self.add(model)
             return True
         for prepared in found:
             if not prepared.blocks:
                 prepared.retire()
         return False
 
-    def _add(self, model: nn.Module) -> None:
+    def add(self, model: nn.Module) -> None:
         self._models.add(model)
         for module in model.modules():  # `merge_and_unload` returns one of these
             if hasattr(type(module), "save_pretrained") and module not in self._savers:
@@ -70,21 +56,19 @@ class ShardedModels:
                     wrap_uncopied(module, "save", partial(self._save_pretrained, module))
                 self._savers.add(module)
 
-    def _on_replaced(self, replaced: Sequence[tuple[Tensor, nn.Module, str]]) -> None:
-        for parameter, module, name in replaced:
-            self._replaced_later[parameter] = weakref.ref(module), name
+    def _on_replaced(self) -> None:
         for optimizer in {*self._rebound, *self.optimizers}:
-            _rebind(optimizer, self._replaced_later)
+            _rebind(optimizer)
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._replaced_later:
-            _rebind(optimizer, self._replaced_later)
+        if optimizer not in self._rebound:  # one that holds a model from before sharding has missed `prepare`
+            self.check(optimizer)
+        _rebind(optimizer)
         self.check(optimizer)
 
     def rebind(self, optimizer: torch.optim.Optimizer) -> None:
         """Point an optimizer that was built before sharding at the sharded parameters."""
-        _rebind(optimizer, self._replaced)
-        _rebind(optimizer, self._replaced_later)
+        _rebind(optimizer)
         self._rebound.add(optimizer)
         self.check(optimizer)
 
@@ -93,7 +77,7 @@ class ShardedModels:
         if not self._models or optimizer in self.optimizers:
             return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if any(parameter in self._replaced for parameter in parameters):
+        if any(map(is_from_before_sharding, parameters)):
             raise ValueError(
                 "The optimizer holds the parameters that the model had before it was sharded, so nothing would train. "
                 "Prepare it too: accelerator.prepare(model, optimizer)."
@@ -145,14 +129,13 @@ class ShardedModels:
             save_full_model(model, self._topology.replica, folder, None if among.index else write)
 
 
-def _rebind(optimizer: torch.optim.Optimizer, replaced: WeakIdKeyDictionary) -> None:
+def _rebind(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
-            if parameter in replaced:
+            if (new := successor(parameter)) is not parameter:
                 if parameter in optimizer.state:
                     raise ValueError(
                         "The optimizer has state for the model as it was before sharding. "
                         "Prepare the model before the first step, and load any state after that."
                     )
-                module, name = replaced[parameter]
-                group["params"][index] = getattr(module(), name, parameter)
+                group["params"][index] = new

@@ -73,6 +73,12 @@ def with_a_custom_function(model, process):
     return cross_entropy(Product.apply(hidden, model.lm_head.weight), process)
 
 
+def with_weights_kept_from_before_sharding(model, process):
+    head, norm = vars(model)["kept"]
+    hidden = model(**batch(1, process), output_hidden_states=True).hidden_states[-1]
+    return cross_entropy(Product.apply(hidden * norm, head), process) + norm.square().sum()
+
+
 def against_the_disabled_adapter(model, process):
     logits = model(**batch(1, process)).logits
     with torch.no_grad(), model.disable_adapter():
@@ -86,10 +92,11 @@ def compare_gradients(precision):
     losses = [from_embeddings, head_after_the_model, body_and_transposed_head]
     if precision == "no":
         losses += [embeddings_between_passes, with_penalty, with_distance_to_an_anchor]
-        losses += [part_of_a_block_on_one_rank, with_a_custom_function]
+        losses += [part_of_a_block_on_one_rank, with_a_custom_function, with_weights_kept_from_before_sharding]
     tolerance = 1e-5 if precision == "no" else 0.03  # bf16 has 8 bits
     for number, loss_of in enumerate(losses):
         alone = language_model(tie_word_embeddings=number % 2 == 0, num_hidden_layers=1)
+        vars(alone)["kept"] = alone.lm_head.weight, alone.model.norm.weight
         model = assert_one_process_gradient(
             accelerator, copy.deepcopy(alone), loss_of, loss_of.__name__, 1 + number % 2, tolerance
         )

@@ -241,9 +241,9 @@ def with_adalora():
 
 def train(sharded, build, bf16=False):
     model, read = build(), []
+    table, head = model.get_input_embeddings().weight, model.lm_head.weight  # kept from before sharding
 
     def before_step(state, **_):
-        table = model.get_input_embeddings().weight
         if table.requires_grad:
             table.grad[:58].zero_()
         else:
@@ -252,7 +252,7 @@ def train(sharded, build, bf16=False):
 
     def on_main(state, **_):
         if state.is_world_process_zero:
-            read.append([model.lm_head.weight.abs().mean().item()])
+            read.append([head.abs().mean().item()])
 
     events = OnEvents(pre_optimizer_step=before_step, log=on_main, step_begin=on_main, optimizer_step=on_main)
     options = {"max_steps": 4, "logging_steps": 2, "learning_rate": 0.1, "use_cpu": True, "bf16": bf16}

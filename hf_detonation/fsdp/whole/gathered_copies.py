@@ -98,7 +98,7 @@ def _call_exact(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in differentiating.NAMES:
         return differentiating.call(function, name, args, kwargs)
     with dtensor_internals.unwatched():
-        if (name == ".dtype" or torch_internals.in_backward()) and torch_internals.is_asked_by_torch():
+        if torch_internals.is_asked_by_torch():
             return function(*args, **kwargs)  # compiled code takes the memory as it is
         if name == ".dtype":
             return vars(args[0])[_COPY].parameter.shard.dtype
