@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import safetensors.torch
@@ -58,6 +59,7 @@ class Checkpoint:
 
     def restore(self, run: Run) -> None:
         """The weights and the optimizers. Nothing changes unless the checkpoint fits them."""
+        run = self._with_saved_buffers(run)
         self._check_models(run)
         with agreement.together(self._topology.world):
             changed = self._check_configs(run)
@@ -102,10 +104,24 @@ class Checkpoint:
 
     def restore_weights(self, run: Run) -> None:
         """Only the weights that all replicas share."""
+        run = self._with_saved_buffers(run)
         self._check_models(run)
         with self._reading() as saved:
             weights = self._read_weights(saved, run)
         self._pass_on(weights, run)
+
+    def _with_saved_buffers(self, run: Run) -> Run:
+        """A forward pass may have registered or reshaped some, and the manifest describes those of one process."""
+        both = zip(run.optimizers, self.values.get("optimizers", ()), strict=False)
+        own = {
+            id(each) for optimizer, values in both for each in optimizer._buffers.make_room(values.get("buffers", {}))
+        }
+        run = replace(run)
+        told = self._topology.world.gather_json([name for name, each in run.tensors.items() if id(each) in own])
+        names, here = set(chain(*told)), run.describe_tensors()
+        tensors = {name: info for name, info in self._manifest.tensors.items() if name not in names}
+        self._manifest = replace(self._manifest, tensors=tensors | {name: here[name] for name in here if name in names})
+        return run
 
     def _pass_on(self, named: Sequence[tuple[Tensor, str | None]], run: Run) -> None:
         """To the replicas whose disks have none. Each tensor comes with the name of a weight that is cut alike."""

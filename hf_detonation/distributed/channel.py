@@ -120,12 +120,12 @@ class Channel:
         transfer = self.start_all_to_all([payload] * self.size, [len(payload)] * self.size)
         return replace(transfer, result=transfer.result.view(self.size, -1))
 
-    def start_broadcast(self, payload: Tensor) -> Transfer:
-        """Give all the first member's bytes, which are on the host, without a wait for their size."""
+    def start_broadcast(self, payload: Tensor, source: int) -> Transfer:
+        """Give all the `source` member's bytes. Each passes as many of its own, on the host."""
         if self.group is None:
             return Transfer.arrived(payload)
-        own = payload[:0] if self.index else payload
-        return self.start_all_to_all([own] * self.size, [len(payload), *[0] * (self.size - 1)])
+        sizes = [len(payload) * (member == source) for member in range(self.size)]
+        return self.start_all_to_all([payload[: sizes[self.index]]] * self.size, sizes)
 
     def gather_to_first(self, tensor: Tensor) -> Tensor | None:
         """On the first member, every member's `tensor` along a new first axis. Each sends its own once."""

@@ -249,12 +249,12 @@ class Link(_GatewayChannel):
     def start_gather(self, payload: Tensor) -> NodeTransfer:
         return self._start_gather(payload, lambda _: 1)
 
-    def start_broadcast(self, payload: Tensor) -> NodeTransfer:
-        """The result is empty if the first node has gone."""
-        first, size = self.members[0].id, 0 if self.index else len(payload)
+    def start_broadcast(self, payload: Tensor, source: int) -> NodeTransfer:
+        """The result is empty if that node has gone."""
+        sender, size = self.members[source].id, len(payload) * (self.index == source)
         handed_in = [size * (process == 0) for process in self._processes]
-        to, expected = ([], {first: len(payload)}) if self.index else (self.others, {})
-        split = partial(_from_one, first, self._processes)
+        to, expected = (self.others, {}) if self.index == source else ([], {sender: len(payload)})
+        split = partial(_from_one, sender, self._processes)
         route = Route(self.members, "broadcast", handed_in, torch.cat, size, to, expected, split)
         return self.start(payload[: handed_in[self._process]], route, (-1,), payload)
 

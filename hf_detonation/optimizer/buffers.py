@@ -1,17 +1,17 @@
 """Gives every process the buffers of the main node's first process, as DDP does, and sends only those that need it.
 
 Inside a node, all take the first process's in every step. Between nodes, a buffer is in one of three states.
-- It *rests* while all nodes hold it alike, whether it changes or not. A hash of these rides in the fingerprint that a
+- It is *alike* on all nodes, whether it changes or not. A hash of these rides in the fingerprint that a
   payload has anyway, so they cost no bytes.
 - When the hashes differ, the nodes *compare* their buffers, which takes a few round trips. A buffer that differs then
   *travels*: the main node sends it beside each exchange, until it has stopped changing.
 - It is *apart* if the nodes hold it in several shapes, as a cache that grows with each process's own inputs.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from ..distributed.waiting import OTHER_NODES
 from .model_buffers import Kinds, ModelBuffers, Table, Values, digest_of, kinds_of, pack, same_bits, unpack
 from .progress import Progress
 
+FRAGMENT = 0
+"""Buffers travel with the exchanges of this one."""
 # A buffer stops travelling once it has cost so much without a change. Comparing again would cost about as much time.
 _IDLE_BYTES = 1 << 18
 # Half of the 251 values that a fingerprint has where the link adds payloads up.
@@ -57,8 +59,8 @@ class Buffers:
         self._has_news = False
         """Whether the nodes must compare, whatever their hashes say."""
         self._admissions = 0
-        self.fragment = 0
-        """The one whose exchanges they travel with."""
+        self._resting: Collection[str] = ()
+        """The nodes that had no rows in the latest step."""
 
     def follow(self, models: Sequence[nn.Module]) -> None:
         self._model = ModelBuffers(models)
@@ -68,20 +70,19 @@ class Buffers:
     def bytes_per_exchange(self, topology: Topology) -> int:
         """What this node sends."""
         each = sum(1 + value.nbytes for value in self._shared.values())
-        return 0 if topology.link.index else each * (topology.link.size - 1)
+        return each * (topology.link.size - 1) if topology.link.index == self._source(topology.link) else 0
 
     def showing_shared(self) -> AbstractContextManager[None]:
         """While the replicas have gone on by themselves, the buffers that they share are those of the last exchange."""
         return self._model.showing(self._shared if self._progress.unfinished else {})
 
-    def look(self, topology: Topology) -> None:
+    def look(self, topology: Topology, resting: Collection[str]) -> None:
         """As a step begins. Afterwards the processes of a node hold the same buffers."""
-        replica = topology.replica
+        replica, self._resting = topology.replica, resting
         if replica.size == topology.link.size == 1:
             return
         table, self._frozen = self._model.table(), self._model.frozen_table(replica)
-        for name, (kind, _) in self._changes_in(table).items():
-            reshaped = name not in self._seen or self._seen[name][0] != kind
+        for name, reshaped in self._changes_in(table).items():
             count = self._changed.get(name, 0) + reshaped
             # A cache may grow in every step, so only its 1st, 2nd, 4th and so on time count.
             is_first = name not in self._changed and name not in self._shared
@@ -99,13 +100,13 @@ class Buffers:
         kinds = kinds_of(self._shared)
         if kinds:
             own = pack(kinds, self._model.read(kinds, topology.replica))
-            self._parcels[exchange_index] = Parcel(kinds, own, link.start_broadcast(own))
+            self._parcels[exchange_index] = Parcel(kinds, own, link.start_broadcast(own, self._source(link)))
         table = self._seen | self._frozen
-        resting = {name: own for name, own in table.items() if name not in self._apart and kinds.get(name) != own[0]}
-        if link.size == 1 or not (resting or has_news):
+        alike = {name: own for name, own in table.items() if name not in self._apart and kinds.get(name) != own[0]}
+        if link.size == 1 or not (alike or has_news):
             return 0
         # News is odd and a hash is even, also modulo 251, so that the two never meet.
-        high, low = divmod(digest_of(resting, salt=exchange_index), _MARKS)
+        high, low = divmod(digest_of(alike, salt=exchange_index), _MARKS)
         return 2 * (link.index % _MARKS) + 1 if has_news else 2 * low + 251 * (high % (1 << 16))
 
     def receive(self, topology: Topology, exchange_index: int, must_compare: bool) -> None:
@@ -123,31 +124,32 @@ class Buffers:
     def finish(self, topology: Topology) -> int:
         """With no exchange in flight. It finds what a script has changed since the last step, and gives the bytes."""
         before = topology.link.bytes_sent
-        self.look(topology)
-        values = self._compare(topology, but={})
-        self._shared |= self._model.read(kinds_of(self._shared), topology.replica)
-        return topology.link.bytes_sent - before if values else 0
+        self.look(topology, self._resting)
+        return topology.link.bytes_sent - before if self._start_anew(topology) else 0
 
     def greet(self, topology: Topology, admissions: int) -> None:
         """Between two steps of an open run. A node that has joined gets the buffers before its first forward pass."""
         if admissions != self._admissions:
-            self._admissions, self._shared, self._idle_bytes, self._parcels = admissions, {}, {}, {}
-            self._has_news = bool(self._compare(topology, but={}))  # the next exchange shows which must travel
+            self._admissions, self._resting = admissions, ()
+            self._start_anew(topology)
 
     def state_dict(self) -> dict[str, Any]:
         """Empty if no buffer has changed. It waits for the parcels in flight, and changes nothing."""
-        table = self._model.table()
-        changed = self._changed.keys() | self._changes_in(table).keys()
+        table, changed = self._model.table(), Counter(self._changed)
+        changed.update(self._changes_in(table))
         if not (changed or self._shared or self._apart):
             return {}
+        unsaved = self._model.unsaved()
+        made = {name: name not in unsaved for name, reshapes in changed.items() if reshapes}
         # A checkpoint's weights are the shared ones.
-        names = (changed & self._model.unsaved()) | (self._shared.keys() if self._progress.unfinished else set())
+        names = {*made, *(changed.keys() & unsaved), *(self._shared if self._progress.unfinished else ())}
         own = self._model.read({name: kind for name, (kind, _) in table.items() if name in names})
         # After a failure, some exchanges may have been given up.
-        last = {each.exchange_index for each in self._progress.pending if each.fragment == self.fragment}
-        parcels = {index: each for index, each in self._parcels.items() if index in last}
+        awaited = {each.exchange_index for each in self._progress.pending if each.fragment == FRAGMENT}
+        parcels = {index: each for index, each in self._parcels.items() if index in awaited}
         return {
             "own": [kinds_of(own), pack(kinds_of(own), own)],
+            "made": made,
             "shared": [kinds_of(self._shared), pack(kinds_of(self._shared), self._shared)],
             "parcels": [[index, each.kinds, each.own, each.transfer.wait()] for index, each in parcels.items()],
             "idle_bytes": dict(self._idle_bytes),
@@ -157,9 +159,17 @@ class Buffers:
             "has_news": self._has_news,
         }
 
+    def make_room(self, state: dict[str, Any]) -> list[Tensor]:
+        """Registers the buffers that the saved run had made or reshaped, and gives them."""
+        made = state.get("made", {})
+        for name, value in unpack(*state["own"]).items() if made else ():
+            if name in made:
+                self._model.register(name, value, persistent=made[name])
+        return [tensor for name, tensor in self._model.find().items() if name in made]
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         own, self._shared = (unpack(*state[key]) if state else {} for key in ("own", "shared"))
-        self._model.register_missing(own)
+        self.make_room(state)
         self._model.write(own)
         self._parcels = {
             index: Parcel(kinds, sent.cpu(), Transfer.arrived(arrived.cpu()))
@@ -169,8 +179,21 @@ class Buffers:
         self._apart, self._has_news = set(state.get("apart", ())), state.get("has_news", False)
         self._seen = state["seen"] if state else self._model.table()
 
-    def _changes_in(self, table: Table) -> Table:
-        return {name: own for name, own in table.items() if own != self._seen.get(name)}
+    def _source(self, link: Channel) -> int:
+        """A main node that is too slow to get rows would hold every running mean still, so the next one stands in."""
+        return next((index for index, node in enumerate(link.identities()) if node not in self._resting), 0)
+
+    def _start_anew(self, topology: Topology) -> bool:
+        """Tells whether any buffer differed. The next exchange shows which must travel."""
+        differed = bool(self._compare(topology, but={}))
+        self._has_news = differed or bool(self._shared)
+        self._shared, self._idle_bytes, self._parcels = {}, {}, {}
+        return differed
+
+    def _changes_in(self, table: Table) -> dict[str, bool]:
+        """For each buffer that has changed since the last step, whether it is new or of another kind."""
+        pairs = ((name, own, self._seen.get(name, [None])) for name, own in table.items())
+        return {name: own[0] != seen[0] for name, own, seen in pairs if own != seen}
 
     def _note_arrival(self, kinds: Kinds, arrived: Values) -> None:
         for name in (name for name, kind in kinds_of(self._shared).items() if kinds.get(name) == kind):
@@ -186,7 +209,9 @@ class Buffers:
         """Gives the main node's values of the buffers that differed, which all have taken."""
         link, replica = _link_of(topology), topology.replica
         table = self._model.table() | self._model.frozen_table(replica)
-        values, self._apart = topology.link.surviving(partial(self._model.compare, table, link, replica, but))
+        values, self._apart = topology.link.surviving(
+            lambda: self._model.compare(table, link, replica, but, self._source(link))
+        )
         self._take(topology, values)
         return values
 

@@ -55,7 +55,7 @@ class Meter:
         yield
         with self.waiting():
             self.tally(topology, schedule, topology.link.bytes_sent - bytes_before)
-        if schedule.buffers.bytes_per_exchange(topology) != self._buffer_bytes:
+        if steps and schedule.buffers.bytes_per_exchange(topology) != self._buffer_bytes:
             self.predict(topology, schedule)
         self._waited_at_last_step = WAITS.seconds if steps else None
         self._steps += steps

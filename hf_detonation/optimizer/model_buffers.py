@@ -74,8 +74,10 @@ class ModelBuffers:
         sums |= {name: sum(parts) % MODULUS for name, parts in zip(cut, shards, strict=True)}
         return {name: [kind_of(tensor), sums[name]] for name, tensor in frozen.items()}
 
-    def compare(self, table: Table, among: Channel, replica: Channel, but: Kinds) -> tuple[Values, set[str]]:
-        """The first member's values of the buffers that differ, and the names of those whose kinds differ.
+    def compare(
+        self, table: Table, among: Channel, replica: Channel, but: Kinds, source: int = 0
+    ) -> tuple[Values, set[str]]:
+        """The `source` member's values of the buffers that differ, and the names of those whose kinds differ.
 
         Every process must call this, and gets what its node's first process has found.
         """
@@ -85,11 +87,11 @@ class ModelBuffers:
         tables = inside.gather_json(among.gather_json(table))[0]
         kinds = {
             name: kind
-            for name, (kind, total) in tables[0].items()
+            for name, (kind, total) in tables[source].items()
             if but.get(name) != kind and any(own[0] == kind and own[1] != total for own in _entries(tables, name))
         }
         data = pack(kinds, self.read(kinds, replica))
-        among.relay(data)
+        among.relay(data, sorted(range(among.size), key=lambda member: member != source))
         inside.relay(data)
         names = {name for own in tables for name in own}
         return unpack(kinds, data), {name for name in names if len({own[0] for own in _entries(tables, name)}) > 1}
@@ -103,17 +105,16 @@ class ModelBuffers:
         for name, tensor in self._fitting(kinds_of(values)).items():
             _overwrite(tensor, values[name][_held(tensor)] if isinstance(tensor, DTensor) else values[name])
 
-    def register_missing(self, values: Values) -> None:
-        """For buffers that a forward pass had made, in a model that has not run yet."""
-        modules = dict(self._modules())
-        for name, value in values.items():
-            prefix, _, leaf = name.rpartition(".")
-            module = modules.get(prefix)
-            present = getattr(module, leaf, None)
-            if module is not None and (present is None or not present.numel()):
-                beside = next(chain(module.buffers(), *(model.parameters() for _, model in self._alive())))
-                vars(module).pop(leaf, None)
-                module.register_buffer(leaf, value.to(beside.device, copy=True), persistent=False)
+    def register(self, name: str, value: Tensor, persistent: bool) -> None:
+        """One that a run had made or reshaped. Unless it is `persistent` it may be a cache, which keeps its shape."""
+        prefix, _, leaf = name.rpartition(".")
+        module = dict(self._modules()).get(prefix)
+        present = getattr(module, leaf, None)
+        is_due = present is None or (present.shape != value.shape and (persistent or not present.numel()))
+        if module is not None and is_due:
+            beside = next(chain(module.buffers(), *(model.parameters() for _, model in self._alive())))
+            vars(module).pop(leaf, None)
+            module.register_buffer(leaf, value.to(beside.device, copy=True), persistent)
 
     @contextmanager
     def showing(self, values: Values) -> Iterator[None]:

@@ -17,7 +17,7 @@ from ..compression.update_rules import TO_DIRECTION
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
 from . import drift
-from .buffers import Buffers
+from .buffers import FRAGMENT, Buffers
 from .exchange import Exchange, Header, Sending
 from .node_exchange import NodeExchange
 from .notes import News
@@ -60,7 +60,7 @@ class Schedule(ABC):
             kind({number: params[number] for number in fragment}, kernel, topology, staging)
             for fragment in split_evenly([param.shape.numel() for param in params], settings.get("fragments", 1))
         ]
-        self.buffers, self._topology, buffers.fragment = buffers, topology, len(self.exchanges) - 1
+        self.buffers, self._topology = buffers, topology
         used = {key for exchange in self.exchanges for merger in exchange.mergers for key in merger.keys}
         for key in staging.errors.keys() - used:
             del staging.errors[key]
@@ -96,7 +96,7 @@ class Schedule(ABC):
         progress.unreported_steps += 1
         progress.unreported_drops += dropped
         progress.lrs = [float(param.group["lr"]) for param in self.params]
-        self.buffers.look(self._topology)
+        self.buffers.look(self._topology, [node for node, part in (weights.everyone or {}).items() if not part])
         self._step(gradients, dropped)
 
     def finish(self) -> None:
@@ -171,7 +171,7 @@ class Schedule(ABC):
         progress.unreported_steps = progress.unreported_drops = 0
         checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
         fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
-        fingerprint += self.buffers.send(self._topology, index) if fragment == self.buffers.fragment else 0
+        fingerprint += self.buffers.send(self._topology, index) if fragment == FRAGMENT else 0
         notes = exchange.marks.write(present, index)
         sending = exchange.start(shards, Header(index, drops, fingerprint, present, notes, abstains))
         return Pending(fragment, index, progress.step + self.delay, steps, sending)
@@ -196,7 +196,7 @@ class Schedule(ABC):
                 )
         self.progress.dropped.record(pending.report.dropped, pending.steps)
         self._drifted |= pending.report.drifted
-        if pending.fragment == self.buffers.fragment:
+        if pending.fragment == FRAGMENT:
             self.buffers.receive(self._topology, pending.exchange_index, must_compare=pending.report.drifted)
 
     def _reach(self, param: TrainedParam, replicas: int) -> float:

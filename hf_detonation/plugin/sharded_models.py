@@ -70,6 +70,7 @@ class ShardedModels:
         """Point an optimizer that was built before sharding at the sharded parameters."""
         _rebind(optimizer)
         self._rebound.add(optimizer)
+        self.optimizers.discard(optimizer)  # type: ignore[arg-type]  # it may belong to a further model by now
         self.check(optimizer)
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:

@@ -16,6 +16,7 @@ from training import assert_identical, assert_trained, weights
 
 from hf_detonation import DetonationPlugin, FlexDeMo
 from hf_detonation.optimizer.model_buffers import ModelBuffers
+from hf_detonation.optimizer.share import Share
 
 pytestmark = pytest.mark.usefixtures("reused_workers")
 
@@ -29,7 +30,7 @@ SCHEDULES = {
     "in stages": ({"merge_in_stages": True}, range(STEPS), 0),
     "delayed": ({"delay": 2}, range(9, STEPS), 2),
     "local steps": ({"method": "diloco", "sync_every": 4}, (3, 7, 11), 0),
-    "streaming": ({"method": "streaming_diloco", "sync_every": 2, "fragments": 2, "delay": 1}, (10,), 1),
+    "streaming": ({"method": "streaming_diloco", "sync_every": 2, "fragments": 2, "delay": 1}, (9, 11), 1),
 }
 
 
@@ -38,7 +39,7 @@ def connect(prepared=False):
         torch.distributed.init_process_group("gloo")
 
 
-def loop(settings, prepared, **options):
+def loop(settings, prepared, main_rests=False, **options):
     connect(prepared)
     model, number = Stateful(**options), rank()
     optimizer = flexdemo = FlexDeMo(model, lr=3e-2, **settings)
@@ -53,6 +54,9 @@ def loop(settings, prepared, **options):
             model.frozen.mul_(0.5).add_(number + step if model.changing else 0)
         found["own"].append(state_of(model))
         before = flexdemo._topology.link.bytes_sent if step else 0
+        if main_rests and step:  # as a Trainer that divides the rows tells it
+            link = flexdemo._topology.link
+            flexdemo._share = Share(link.index, None, dict(zip(link.identities(), (0, 1), strict=True)))
         optimizer.step(), optimizer.zero_grad()
         with optimizer.shared_weights():
             found["shown"].append(state_of(model))
@@ -89,8 +93,15 @@ def test_the_processes_of_sharded_nodes_share_them():
     check(run(loops, ["summed", "delayed", "local steps"], True, nodes=2, per_node=2))
 
 
-def test_unequal_nodes_of_an_open_run_share_them():
-    check(run_open(loops, ["at once", "delayed"], True, sizes=[2, 1]))
+def loops_of_open_run():
+    return loops(["at once", "delayed"], True), loop({}, True, main_rests=True)
+
+
+def test_unequal_nodes_of_an_open_run_share_them_also_while_the_main_node_has_no_rows():
+    results, resting = zip(*run_open(loops_of_open_run, sizes=[2, 1]), strict=True)
+    check(results)
+    for step in range(1, STEPS):
+        assert_identical([resting[2]["own"][step], *(each["shown"][step] for each in resting)])
 
 
 def loop_in_cluster(settings):

@@ -13,7 +13,7 @@ class Cache(nn.Module):
     def __init__(self):
         super().__init__()
         self.length = 0
-        self.register_buffer("table", torch.empty(0), persistent=False)
+        self.register_buffer("table", torch.empty(0))
 
     def forward(self, length):
         if length > self.length:
@@ -38,7 +38,7 @@ class Stateful(nn.Module):
         self.register_buffer("positive", torch.tensor(0))
         self.register_buffer("passes", torch.tensor(0))
         self.register_buffer("unsaved", torch.zeros(7), persistent=False)
-        self.register_buffer("late", None, persistent=False)
+        self.register_buffer("late", None)
         if mask:
             self.register_buffer("mask", torch.ones(CONSTANT_BYTES, dtype=torch.bool))
 
@@ -48,8 +48,9 @@ class Stateful(nn.Module):
             if self.training or self.always:
                 self._update(hidden.detach().mean(0), inputs)
             known = (self.in_place, self.through_data, self.assigned, self.rare, self.short, self.used, self.frozen)
-            unsaved = self.unsaved + (0 if self.late is None else self.late)
-            shift = sum(known) + self.positive % 3 + unsaved * self.training
+            shift = (
+                sum(known) + self.positive % 3 + self.unsaved * self.training + (0 if self.late is None else self.late)
+            )
             hidden = self.norm(hidden) + 0.1 * shift + 0.1 * self.cache(int(inputs[0, 0].abs() * 9) + 1) * self.training
         outputs = self.last(self.dropout(hidden))
         return {"loss": (outputs - labels).square().mean(), "logits": outputs}

@@ -60,6 +60,8 @@ def test_a_model_with_buffers_trains_alike_whatever_else_is_done(tmp_path, name,
     assert runs[0][1]["passes"] == 18 and runs[0][3][-1] < runs[0][3][0]
     for node in range(2):
         model = Stateful(mask=False).eval()
-        model.load_state_dict(load_file(disk(tmp_path, node) / "plain/saved/model.safetensors"))
+        saved = load_file(disk(tmp_path, node) / "plain/saved/model.safetensors")
+        model.late, model.cache.table = saved["late"], saved["cache.table"]
+        model.load_state_dict(saved)
         loss = model(**default_collate(samples(16, 1)))["loss"].item()
         assert all(logged[6] == pytest.approx(loss, rel=1e-6) for _, (_, _, logged, _) in results)  # sums in fp32
