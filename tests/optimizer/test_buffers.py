@@ -133,9 +133,9 @@ def change_the_main_node(settings):
 def test_a_node_that_joins_gets_them_and_the_next_main_node_sends_them():
     results, (a, b, c) = play(change_the_main_node, {})
     assert_identical([state for state, _ in results])
-    # From the step in which it joins, but for that in which the main node's did not come.
     assert all(a[step] == b[step] == c.get(step, a[step]) for step in a)
-    assert sum(b[step] != c[step] for step in c) <= 1 and len(set(c.values())) == len(c)
+    # Nothing comes in the step in which the main node dies, nor in the next, after which the others let it go.
+    assert sum(b[step] != c[step] for step in c) <= 2 and len(set(c.values())) == len(c)
 
 
 def costs():
