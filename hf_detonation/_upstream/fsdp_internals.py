@@ -256,6 +256,8 @@ class Block:
                 if (whole := param._unsharded_param).grad is None:
                     whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
                     FILLED_IN[param.sharded_param] = True
+                elif whole.grad.is_sparse:
+                    whole.grad = whole.grad.to_dense()
                 by_type[whole.dtype].append(param)
         group._training_state = TrainingState.POST_BACKWARD
         if group.reshard_after_backward:

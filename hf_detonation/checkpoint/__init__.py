@@ -13,6 +13,8 @@ The files:
   (`run`), and each optimizer's `first_rates`. An optimizer without `presets_bits: false` may give its method's
   `value_bits` to every replicator.
   An optimizer may have `buffers`, the state of `optimizer/buffers.py`, with this process's own values.
+  To repeat what a run has changed, it may hold the names of the 16-bit parameters (`narrow`), each parameter group's
+  `own_settings`, and the adapters with their configs (`model_changes`).
   Where an open run has dealt the rows, the place in the data has a `deal`: the `Ledger` of `plugin/dealing/dealer.py`.
 - `config.json`, `trainer_state.json` and the like hold the model's configs, the tokenizer, an adapter, and the
   Trainer's state for people to read.
@@ -73,6 +75,7 @@ A save commits in three steps, so that an interrupted one never harms an earlier
 
 from .choosing import Choice, choose
 from .files import Damaged
+from .frozen_base import note_frozen
 from .manifest import COPIED, FELLOWS, PARTIAL, Manifest, is_ours, never_finished
 from .manifest import NAME as MANIFEST
 from .ownership import RUN_FILE, new_identity, owner_of, set_aside
@@ -99,6 +102,7 @@ __all__ = [
     "is_ours",
     "never_finished",
     "new_identity",
+    "note_frozen",
     "number_of",
     "owner_of",
     "remove",

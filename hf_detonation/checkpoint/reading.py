@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -23,7 +23,7 @@ from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.saved_state import rates_alone
 from ..optimizer.shared_state import frozen_matches
 from ..optimizer.state_kinds import is_of_columns, is_private
-from . import changes, new_rates
+from . import changes, new_rates, regrouping
 from .choosing import Choice
 from .files import Damaged
 from .manifest import FELLOWS, TensorInfo
@@ -45,6 +45,7 @@ class Checkpoint:
         self._chain = [choice.owns_state.index(True), *(r for r, source in enumerate(choice.sources) if source is None)]
         self.rate_factors: dict[FlexDeMo, list[float]] = {}
         """After `restore`, for the optimizers that have changed their method."""
+        self._has_told = False
         text, tensors = b"", {}
         with self._reading() as saved:
             if saved is not None:
@@ -61,7 +62,9 @@ class Checkpoint:
         """The weights and the optimizers. Nothing changes unless the checkpoint fits them."""
         run = self._with_saved_buffers(run)
         self._check_models(run)
-        with agreement.together(self._topology.world):
+        groups = regrouping.saved_groups(run, self._manifest.optimizers, self.values["optimizers"])
+        with ExitStack() as stack, agreement.together(self._topology.world):
+            stack.enter_context(groups)
             changed = self._check_configs(run)
             anew = self._take_saved_settings(run)
             self._check_optimizers(run, anew)
@@ -69,7 +72,8 @@ class Checkpoint:
             optimizer, values = run.optimizers[index], self.values["optimizers"][index]
             self.rate_factors[optimizer] = new_rates.factors(optimizer, values)
             self.values["optimizers"][index] = new_rates.of_optimizer(values, self.rate_factors[optimizer])
-        changes.warn_of(changed + self._take_first_rates(run))
+        changes.warn_of(changed + self._wider_than_saved(run) + self._take_first_rates(run))
+        self.restore_frozen(run)
         self._warn_unless_exact()
         shared: list[tuple[Tensor, str | None]] = []
         with self._reading() as saved:
@@ -94,18 +98,47 @@ class Checkpoint:
                 if not takes_local_steps(optimizer._settings):
                     guesses.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
 
+    def lacks_groups(self, run: Run) -> bool:
+        """Whether the saved run had more parameter groups."""
+        both = zip(run.optimizers, self._manifest.optimizers, strict=False)
+        return any(len(optimizer.param_groups) < len(saved["groups"]) for optimizer, saved in both)
+
+    def widened(self, run: Run) -> list[str]:
+        """The parameters that have 16 bits here, and had become fp32 in the saved run."""
+        if "narrow" in self.values:
+            wide = self._manifest.tensors.keys() - set(self.values["narrow"])
+        else:
+            wide = {name for each in self.values["optimizers"] for name in each["state"]}
+        return [name for name in run.narrow_names() if name in wide]
+
+    def restore_frozen(self, run: Run) -> None:
+        """Freeze just the parameters that were frozen at the save."""
+        trained = {name for name, info in self._manifest.tensors.items() if info.trainable}
+        parameters = {name: each for name, each in run.tensors.items() if isinstance(each, nn.Parameter)}
+        others = [name for name, each in parameters.items() if each.requires_grad != (name in trained)]
+        for name in others:
+            parameters[name].requires_grad_(name in trained)
+        if others and not self._has_told:
+            self._has_told, more = True, f" and {len(others) - 1} more parameters" * (len(others) > 1)
+            say(
+                f"The run trains what it trained at the save, which changes requires_grad of {others[0]}{more}.",
+                self._topology,
+            )
+
     def restore_object(self, target: Any, state: Any) -> None:
         """After `restore`. `target` has a `load_state_dict`, and may be a scheduler within Accelerate's wrappers."""
         optimizer = getattr(getattr(target, "scheduler", target), "optimizer", None)
         for own, factors in self.rate_factors.items():
             if getattr(optimizer, "optimizer", optimizer) is own and isinstance(state, Mapping):
                 state = new_rates.of_scheduler(state, factors)
+        if optimizer is not None and isinstance(state, Mapping):
+            regrouping.fit_scheduler(getattr(target, "scheduler", target), state)
         target.load_state_dict(state)
 
     def restore_weights(self, run: Run) -> None:
-        """Only the weights that all replicas share."""
+        """Only the weights that all replicas share. Those that the run has added since the save stay as they are."""
         run = self._with_saved_buffers(run)
-        self._check_models(run)
+        self._check_models(run, may_have_more=True)
         with self._reading() as saved:
             weights = self._read_weights(saved, run)
         self._pass_on(weights, run)
@@ -193,26 +226,28 @@ class Checkpoint:
         file = saved.file(shard)
         return {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
 
-    def _check_models(self, run: Run) -> None:
+    def _check_models(self, run: Run, may_have_more: bool = False) -> None:
         def described(tensors: Mapping[str, Any], base: Mapping[str, int]) -> dict[str, Any]:
-            return dict.fromkeys(base, "frozen") | {
-                name: f"{'trainable' if info.trainable else 'frozen'}, of shape {info.shape}"
-                for name, info in tensors.items()
-            }
+            return dict.fromkeys(base, "frozen") | {name: f"of shape {info.shape}" for name, info in tensors.items()}
 
         saved = self._manifest.frozen
-        base = {name: tensor for name, tensor in run.tensors.items() if name in saved and not tensor.requires_grad}
+        base = {name: tensor for name, tensor in run.tensors.items() if name in saved}
         run = replace(run, left_out=set(map(id, base.values())))
         found = run.fingerprint_frozen(self._topology.replica)
         with agreement.together(self._topology.world):
-            way_out = "Build the model as it was built then, from the same base and with the same weights frozen."
-            self._compare(described(self._manifest.tensors, saved), described(run.describe_tensors(), found), way_out)
+            way_out = "Build the model as it was built then, from the same base."
+            theirs, ours = described(self._manifest.tensors, saved), described(run.describe_tensors(), found)
+            self._compare(theirs, {k: v for k, v in ours.items() if k in theirs or not may_have_more}, way_out)
             if changed := [name for name in saved if not frozen_matches(saved[name], found[name])]:
                 problem = f"The adapter in {self._choice.folder} was trained on other values of {changed[0]}"
                 problem += f" and {len(changed) - 1} more frozen weights." if changed[1:] else "."
                 if 2 * sum(base[name].numel() for name in changed) > sum(map(Tensor.numel, base.values())):
                     raise ValueError(f"{problem} {way_out}")
                 warnings.warn(f"{problem} If they are drawn at random, set the seed before that.", stacklevel=2)
+
+    def _wider_than_saved(self, run: Run) -> list[str]:
+        names = sorted(set(self.values.get("narrow", ())).difference(run.narrow_names()))
+        return [f"{names[0]} had 16 bits and has more"] if names else []
 
     def _check_configs(self, run: Run) -> list[str]:
         """Gives the changes that deserve only a warning."""

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ..config.validation import plain_numbers
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_cut, local, reshard
 from ..optimizer import FlexDeMo
 from ..optimizer.shared_state import fingerprint_frozen
+from .frozen_base import unchanged
 from .manifest import TensorInfo
 
 ERRORS = "errors"
@@ -51,6 +54,17 @@ class Run:
         if any(id(p) not in self._names for group in optimizer.param_groups for p in group["params"]):
             raise ValueError("The optimizer trains a parameter of no prepared model; put it in one, and prepare that.")
         return [[self._names[id(p)][0] for p in group["params"]] for group in optimizer.param_groups]
+
+    def narrow_names(self) -> list[str]:
+        """Of the 16-bit parameters. They become fp32 once they are trained."""
+        parameters = {name: each for name, each in self.tensors.items() if isinstance(each, nn.Parameter)}
+        return [name for name, each in parameters.items() if each.dtype in (torch.bfloat16, torch.float16)]
+
+    def keeping_changed(self, world: Channel) -> "Run":
+        """It leaves out no weight that has changed, or that an optimizer holds. Every process must call this."""
+        held = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        frozen = [each for each in self.tensors.values() if id(each) in self.left_out and id(each) not in held]
+        return replace(self, left_out=set(map(id, unchanged(frozen, world))))
 
     def fingerprint_frozen(self, replica: Channel) -> dict[str, int]:
         """A collective of the node."""
@@ -93,6 +107,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
                     name: own for name, own in saved.items() if name in ("param_groups", "progress", "meter", "buffers")
                 },
                 "first_rates": [each.first_rates for each in optimizer._run.groups],
+                "own_settings": [_plain_settings(each.own) for each in optimizer._run.groups],
                 "presets_bits": optimizer._run.has_presets_bits,
             }
         )
@@ -100,6 +115,12 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
         if tensor.requires_grad and tensors[f"weights/{name}"].isnan().any():
             raise ValueError(f"{name} holds NaN, so it is not saved over a good checkpoint. Resume from the last one.")
     return {key: tensor.contiguous() for key, tensor in tensors.items()}, values
+
+
+def _plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A replicator of the user's own cannot be saved."""
+    given = plain_numbers(dict(settings))
+    return {name: value for name, value in given.items() if isinstance(value, int | float | str | tuple | list)}
 
 
 def _tensor_kinds(state: Mapping[str, Any]) -> list[str]:

@@ -40,6 +40,7 @@ def save(
     if none has saved.
     """
     world, replica, disks = topology.world, topology.replica, _Disks(topology, folder)
+    run = run.keeping_changed(world)
     frozen = run.fingerprint_frozen(replica)
     with disks.writing():
         if replica.index == 0:
@@ -55,7 +56,9 @@ def save(
         with agreement.together(world), disks.writing():
             tensors, optimizers = snapshot.take(run)
             models = {"models": describe_models(run.models), "versions": agreement.versions("transformers", "peft")}
-            packed = json_values.pack(values | {"optimizers": optimizers} | models, tensors)
+            packed = json_values.pack(
+                values | {"optimizers": optimizers, "narrow": run.narrow_names()} | models, tensors
+            )
             if disks.is_sound:
                 told |= _stage(staging, tensors, packed, write_model_files if replica.index == 0 else None)
         everyone, described = disks.gather(told), None

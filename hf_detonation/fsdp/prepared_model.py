@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .._upstream import fsdp_internals, model_internals, torch_internals
 from ..distributed import agreement
-from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole
+from ..distributed.parameters import are_sharded, is_packed, local, owners_of, reshard, stays_whole
 from ..distributed.topology import Topology
 from ..optimizer.uncopied import Uncopied, do_nothing, wrap_uncopied
 from .collective_order import CollectiveOrder
@@ -84,6 +84,17 @@ class PreparedModel:
                 autocast(model, self._policy.param_dtype, self._device)
         self._catch_up(training=True)
 
+    @property
+    def casts(self) -> bool:
+        """Whether its passes run in another type than its weights have."""
+        return self._policy.param_dtype is not None
+
+    def take_in(self, widening: bool) -> None:
+        """As the next training pass would, but with no change of types unless `widening`. A collective."""
+        reshard(self.model)
+        self._catch_up(widening)
+        self._equalise_new()
+
     def _before_pass(self, module: nn.Module) -> None:
         self._catch_up(module.training and torch.is_grad_enabled())
 
@@ -99,7 +110,11 @@ class PreparedModel:
         if present != self._noted or (training and any(parameter.requires_grad for parameter in self._narrow)):
             self._take_in(training)
             self._note_parameters()
-        if training and self._unequal:
+        if training:
+            self._equalise_new()
+
+    def _equalise_new(self) -> None:
+        if self._unequal:
             tensors, self._unequal = self._unequal, []
             link = self.context.topology.link
             agreement.agree(link, {"the tensors added to the model": [list(tensor.shape) for tensor in tensors]})

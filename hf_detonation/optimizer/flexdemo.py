@@ -114,17 +114,25 @@ class FlexDeMo(torch.optim.Optimizer):
         weakref.finalize(self, _warn_if_unfinished, self._progress)
 
     def add_param_group(self, param_group: Group) -> None:
-        own = _settings_in(param_group)
-        resolved = self._run.resolve_group(own, begun=any(self.state.values()))
-        group = {name: value for name, value in param_group.items() if name not in SETTING_NAMES}
+        group, settings = self._new_group(param_group, begun=any(self.state.values()))
+        super().add_param_group(group)
+        self._run.groups.append(settings)
+
+    def _new_group(self, given: Group, begun: bool) -> tuple[Group, GroupSettings]:
+        own = _settings_in(given)
+        resolved = self._run.resolve_group(own, begun)
+        group = {name: value for name, value in given.items() if name not in SETTING_NAMES}
         group |= {name: resolved[name] for name in ADAM_SETTINGS if name in resolved}
         for name in ("lr", "weight_decay"):
             value = group.get(name, self.defaults[name])
             check_number(name, value)
             # A tensor stays, since its owner may change it in place. NumPy's numbers would reach the logs' JSON.
             group[name] = value if isinstance(value, Tensor) else plain_numbers(value)
-        super().add_param_group(group)
-        self._run.groups.append(GroupSettings(resolved, own, facts.rates_of(group)))
+        return group, GroupSettings(resolved, own, facts.rates_of(self.defaults | group))
+
+    def _set_groups(self, groups: Sequence[tuple[Group, GroupSettings]]) -> None:
+        """Ahead of `load_state_dict`."""
+        self.param_groups, self._run.groups = [group for group, _ in groups], [settings for _, settings in groups]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

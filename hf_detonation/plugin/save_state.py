@@ -19,6 +19,7 @@ from ..fsdp.full_state_dict import meet_to_save
 from ..fsdp.model_files import ModelFiles
 from ..membership import open_run
 from ..optimizer import FlexDeMo
+from . import model_changes
 from .loaders import Loaders
 from .lockstep import Lockstep
 from .sharded_models import ShardedModels
@@ -46,7 +47,9 @@ class LoopState:
         models, optimizers = self._models_and_optimizers()
         if not accelerator.sync_gradients:
             raise ValueError("save_state amid an accumulation would lose its gradients; call it after a whole step.")
+        model_changes.take_in(models)
         values = {
+            model_changes.KEY: model_changes.describe(models),
             "objects": {kind: [each.state_dict() for each in own] for kind, own in self._objects().items()},
             "loaders": [self._loaders.state_of(loader) for loader in prepared.loaders],
             "random": get_random_state(accelerator.device),
@@ -93,7 +96,9 @@ class LoopState:
                     )
         for hook in prepared.load_hooks:
             hook([], str(choice.folder))
-        saved.restore(checkpoint.Run(*self._models_and_optimizers()))
+        models, optimizers = self._models_and_optimizers()
+        model_changes.repeat(models, saved)
+        saved.restore(checkpoint.Run(models, optimizers))
         self._resumed, self._identity = True, self._topology.world.gather_json(choice.manifest.run)[0]
         if (run := open_run.current()) and not run.optimizers:
             run.identity = self._identity

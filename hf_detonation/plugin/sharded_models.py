@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._upstream import torch_internals
 from .._upstream.sentence_transformers_internals import is_their_model
+from ..checkpoint import note_frozen
 from ..distributed.topology import Topology
 from ..fsdp.collective_order import CollectiveOrder
 from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_model
@@ -49,6 +50,7 @@ class ShardedModels:
 
     def add(self, model: nn.Module) -> None:
         self._models.add(model)
+        note_frozen(model)
         for module in model.modules():  # `merge_and_unload` returns one of these
             if hasattr(type(module), "save_pretrained") and module not in self._savers:
                 wrap_uncopied(module, "save_pretrained", partial(self._save_pretrained, module))

@@ -12,8 +12,9 @@ from ..checkpoint import Manifest
 from ..checkpoint.failed_disks import report_disks
 from ..distributed.topology import Topology
 from ..membership import open_run
+from ..plugin import model_changes
 from .callbacks import shared_weights
-from .checkpointing import STATE_FILE, run_of
+from .checkpointing import STATE_FILE, models_of, run_of
 
 _PREFIX = "_best-weights-"
 
@@ -35,8 +36,10 @@ class BestModel:
         trainer, state = self._trainer, self._trainer.state
         if not self._keeps_shards or state.best_global_step != state.global_step:
             return
+        model_changes.take_in(models_of(trainer))
         whole, folder = run_of(trainer), self._shards_folder
         frozen = {id(each) for model in whole.models for each in model.parameters() if not each.requires_grad}
+        frozen -= {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}  # may train again
         try:
             with shared_weights(trainer.optimizer):
                 run = checkpoint.Run(whole.models, [], frozen)

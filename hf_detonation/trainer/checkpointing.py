@@ -17,6 +17,7 @@ from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..fsdp.model_files import ModelFiles
+from ..plugin import model_changes
 from ..plugin.data_position import DataPosition
 from .argument_facts import describe_arguments, describe_as_text, describe_run
 from .callbacks import flexdemo_in, shared_weights
@@ -45,6 +46,7 @@ class Checkpointing:
         """Tells whether this node's disk has it. `is_last` is for a node that has left the others."""
         trainer, topology = self._trainer, self._topology
         trainer.store_flos()
+        model_changes.take_in(models_of(trainer))
         try:
             failures = self._write(topology, self._values(position, rows_per_batch), self._launch.names)
         except checkpoint.Unwritten as error:
@@ -148,11 +150,15 @@ class Checkpointing:
             "arguments": describe_as_text(trainer),
             "setup": self._arguments,
             "run": self.setup,
+            model_changes.KEY: model_changes.describe(models_of(trainer)),
         }
 
 
 def run_of(trainer: Trainer, left_out: Collection[int] = ()) -> checkpoint.Run:
     optimizer = flexdemo_in(trainer.optimizer)
     assert optimizer is not None
-    models = [torch_internals.uncompiled(trainer.model), *trainer._integration.other_models()]
-    return checkpoint.Run(models, [optimizer], left_out)
+    return checkpoint.Run(models_of(trainer), [optimizer], left_out)
+
+
+def models_of(trainer: Trainer) -> list[Any]:
+    return [torch_internals.uncompiled(trainer.model), *trainer._integration.other_models()]

@@ -19,9 +19,10 @@ from ..checkpoint import changes
 from ..distributed import agreement
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
+from ..plugin import model_changes
 from ..plugin.data_position import DataPosition
 from .argument_facts import RESTORED, describe_arguments, describe_as_text
-from .checkpointing import PREFIX, STATE_FILE, run_of
+from .checkpointing import PREFIX, STATE_FILE, models_of, run_of
 from .restarts import Launch
 
 Request = bool | Path
@@ -157,9 +158,15 @@ class Resumption:
         max_steps += extra if args.max_steps <= 0 and not args.ignore_data_skip else 0
         return math.ceil((max_steps - extra) / steps_per_epoch), max_steps
 
+    def lacks_parts(self) -> bool:
+        """Whether the saved run had added parameter groups or adapters that are not here yet."""
+        run = run_of(self._trainer)
+        return self._saved.lacks_groups(run) or model_changes.lacks_adapters(run.models, self._saved)
+
     def restore(self) -> None:
         """The weights, the optimizer, the scheduler and the scaler."""
         trainer, values = self._trainer, self._values
+        model_changes.repeat(models_of(trainer), self._saved)
         self._saved.restore(run_of(trainer))
         trainer._integration.load_state_dict(values.get("integration", {}))
         self._saved.restore_object(trainer.lr_scheduler, values["scheduler"])
@@ -167,6 +174,11 @@ class Resumption:
             trainer.accelerator.scaler.load_state_dict(values["scaler"])
         restored = set(RESTORED) - {"learning_rate"} if self._saved.rate_factors else RESTORED
         changes.warn_of(changes.differences(*self._arguments, restored))
+
+    def restore_trained(self) -> None:
+        """After callbacks that choose what is trained as a run or an epoch begins, which the saved run was past."""
+        model_changes.switch_adapters(models_of(self._trainer), self._saved)
+        self._saved.restore_frozen(run_of(self._trainer))
 
     def restore_callbacks(self) -> None:
         """In place, for a run that goes on as if it had never stopped."""

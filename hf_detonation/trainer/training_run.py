@@ -64,6 +64,7 @@ class TrainingRun(TrainerCallback):
         self._script: TrainerScript | None = None
         self._open_start: OpenStart | None = None
         self._rescues: list[Rescue] = []
+        self._restores_late = False
         self._between_steps = bool(self._open_run and self._open_run.is_arriving)
         self._resumption: Resumption | None = None
         """Until the saved epoch is entered again."""
@@ -147,12 +148,21 @@ class TrainingRun(TrainerCallback):
         return self._batches.epoch_length() if isinstance(self._batches, DealtBatches) else None
 
     def restore(self) -> None:
+        """A callback may add the saved run's groups or adapters in `on_train_begin`, so a state that has more waits."""
+        self._restores_late = bool(self._resumption and self._resumption.lacks_parts())
+        if not self._restores_late:
+            self._restore()
+
+    def _restore(self) -> None:
         if self._resumption:
             with self._open_start.explaining() if self._open_start else nullcontext():
                 self._resumption.restore()
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._restores_late:
+            self._restore()
         if self._resumption:
+            self._resumption.restore_trained()
             self._resumption.begin()
             if self._open_start and self._open_start.is_automatic:
                 self._resumption.restore_callbacks()
@@ -182,6 +192,8 @@ class TrainingRun(TrainerCallback):
     def reading(self, epoch: int) -> Iterator[None]:
         trainer = self._trainer
         if self._resumption:
+            if self._resumption.position.batches:
+                self._resumption.restore_trained()
             self._batches.resume_epoch(trainer.args.gradient_accumulation_steps)
             set_random_state(self._resumption.random_state, trainer.args.device)
             self._resumption = None

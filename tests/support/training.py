@@ -104,7 +104,7 @@ def assert_trained(before, everyone):
     assert_identical(everyone)
     assert before and before.keys() == everyone[0].keys()
     for name, weight in everyone[0].items():
-        assert weight.isfinite().all() and not torch.equal(weight, before[name].float()), name
+        assert weight.isfinite().all() and not torch.equal(weight, before[name].to(weight.dtype)), name
 
 
 def use_kernel(name):
