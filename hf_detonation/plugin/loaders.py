@@ -161,6 +161,8 @@ class _Tracker:
     def _start_pass(self, loader: Any, skipped: int) -> Iterator[Any]:
         restored, self.restored = self.restored, None
         self.position = DataPosition.starting(loader.iteration, loader)
+        if restored is None:  # a loop that does not call set_epoch makes its next pass under the same number
+            self.position.resume_stream(loader)
         if isinstance(loader, DataLoaderShard) and not loader.use_stateful_dataloader:
             return self._read(loader, skipped, restored)
         # These keep their own place, which reading ahead would spoil.

@@ -1,6 +1,6 @@
 """A plain loop resumes with the same batches and random numbers, whoever draws them.
 
-The fixture is from the release that wrote format 1, and must never be written again. `write_fixture` made it.
+The fixtures are from the releases that wrote their formats, and must never be written again. `write_fixture` made them.
 """
 
 import random
@@ -18,9 +18,11 @@ from hf_detonation import DetonationPlugin, FlexDeMo
 pytestmark = pytest.mark.usefixtures("reused_workers")
 
 FIXTURE = ROOT / "tests/fixtures/format-1/plain-loop"
+STREAM_FIXTURE = ROOT / "tests/fixtures/format-2/plain-loop-on-a-stream"
 ROWS = [{"labels": torch.arange(32) + 100 * row} for row in range(16)]
 LOADERS = {
     "shuffled": lambda: DataLoader(ROWS, batch_size=2, shuffle=True),
+    "stream": lambda: DataLoader(datasets.Dataset.from_list(ROWS).to_iterable_dataset(2).with_format("torch"), 2),
     "masked": lambda: DataLoader(ROWS, batch_size=2, shuffle=True, collate_fn=mask_at_random),
     "masked by a worker": lambda: DataLoader(ROWS, 2, shuffle=True, collate_fn=mask_at_random, num_workers=1),
     "masked stream": lambda: DataLoader(
@@ -60,8 +62,8 @@ def test_a_loop_gets_the_same_batches_from_any_step_and_from_a_save_of_a_resumed
         assert all(each.items() <= straight.items() for each in resumed)
 
 
-def write_fixture():
-    run(read, "shuffled", FIXTURE, 0, None, [2], nodes=2)
+def write_fixture(kind, folder):
+    run(read, kind, folder, 0, None, [2], nodes=2)
 
 
 def read_and_resume_the_fixture():
@@ -71,3 +73,9 @@ def read_and_resume_the_fixture():
 def test_a_loop_of_format_1_goes_on_amid_its_epoch():
     for straight, resumed in run(read_and_resume_the_fixture, nodes=2):
         assert len(resumed) == 6 and resumed.items() <= straight.items()
+
+
+def test_a_stream_that_was_saved_while_divided_by_files_ends_its_epoch_so():
+    resumed = run(read, "stream", None, 2, STREAM_FIXTURE / "2", nodes=2)
+    firsts = [[labels[0][0] // 100 for labels, _, _ in own.values()] for own in resumed]
+    assert firsts == [[4, 6, 0, 4, 8, 12], [12, 14, 2, 6, 10, 14]]
