@@ -52,8 +52,10 @@ class Evaluation:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         if self._topology.link.whole_nodes:
             accelerate_dealing.deal(loader, self._topology.world.index, self._topology.world.size)
-        if self._topology.link.whole_nodes or isinstance(getattr(loader, "dataset", None), ListedStream):
-            compare_rows(self._topology.world, getattr(loader, "dataset", None), "evaluation rows", lasting=False)
+        if isinstance(rows := getattr(loader, "dataset", None), ListedStream):
+            rows.compare(self._topology.world)
+        elif self._topology.link.whole_nodes:
+            compare_rows(self._topology.world, rows, "evaluation rows", lasting=False)
         batches = {"evaluation batches": len(loader) if has_length(loader) else None}
         agreement.agree(self._topology.world, batches, lasting=False)
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)

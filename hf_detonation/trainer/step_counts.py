@@ -71,6 +71,9 @@ class StepCounts:
         """Around `training_step`."""
         trainer = self._trainer
         processes = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
+        is_of_trl = trainer_internals.is_overridden(trainer, "compute_loss") and not self.losses.is_own
+        if is_of_trl and labels is not None and processes > 1:  # that loss divides by the count and scales itself
+            self.row_weight = float(self.row_weight > 0)
         of_means, rest = self._mean_weights.pop(self._place, None), 1 / (self.row_weight or 1)  # labels outrank rows
         self._scales = Scales(processes * rest if processes > 1 else 1, lambda: of_means() * rest if of_means else 1.0)
         self._place += 1

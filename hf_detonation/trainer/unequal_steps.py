@@ -36,11 +36,11 @@ class UnequalSteps:
         """Around `training_step`."""
         if not (self._waiting and (share := self._waiting.popleft()).is_unequal):
             return training_step(*args, **kwargs)
-        accelerator = self._trainer.accelerator
-        backward, weight = accelerator.backward, share.weight
+        accelerator, counts = self._trainer.accelerator, self._trainer._step_counts
+        backward = accelerator.backward
         with (
-            changed(self._trainer._step_counts, "row_weight", weight),
-            changed(accelerator, "backward", lambda loss, **options: backward(loss * weight, **options)),
+            changed(counts, "row_weight", share.weight),
+            changed(accelerator, "backward", lambda loss, **options: backward(loss * counts.row_weight, **options)),
             changed(accelerator, "gather", partial(gather_unequal, accelerator.gather)),
             changed(
                 accelerator, "gather_for_metrics", partial(gather_real_rows, accelerator.gather_for_metrics, share.rows)

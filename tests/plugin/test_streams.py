@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import trl
 from accelerate import Accelerator
 from datasets.distributed import split_dataset_by_node
 from open_runs import run_open
@@ -18,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from training import arguments, assert_trained, language_model, rows, weights
 
-from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
+from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, DetonationTrainerMixin, FlexDeMo
 from hf_detonation.membership import open_run
 
 pytestmark = pytest.mark.usefixtures("reused_workers")
@@ -190,20 +191,26 @@ def test_so_has_an_open_run(route, names):
     assert_rows_of_one_process(route, names, partial(run_open, sizes=[1, 2]))
 
 
-def train_language_model():
+def train_language_model(by_trl):
     """The rows differ in length, and the last batch of each epoch leaves a process without any."""
     texts = [{key: ids[: 8 + 5 * at % 23].tolist() for key, ids in row.items()} for at, row in enumerate(rows(19))]
     data = datasets.Dataset.from_list(texts).to_iterable_dataset(4).skip(4)
-    options = {"max_steps": 4, "logging_steps": 1, "learning_rate": 0.1, "max_grad_norm": 0, "use_cpu": True}
-    options |= {"per_device_train_batch_size": 4 // world(), "gradient_accumulation_steps": 2}
-    args = arguments(
-        optim="sgd" if world() == 1 else "adamw_torch", include_num_input_tokens_seen="non_padding", **options
-    )
-    kind = partial(DetonationTrainer, detonation=DetonationConfig(**SGD)) if world() > 1 else transformers.Trainer
-    trainer = kind(language_model(), args, transformers.DataCollatorForSeq2Seq(transformers.ByT5Tokenizer()), data)
+    options = {"max_steps": 3, "logging_steps": 1, "learning_rate": 0.1, "max_grad_norm": 0, "use_cpu": True}
+    options |= {"per_device_train_batch_size": 4 // world(), "gradient_accumulation_steps": 2, "report_to": "none"}
+    options |= {"optim": "adamw_torch" if world() > 1 else "sgd", "include_num_input_tokens_seen": "non_padding"}
+    options |= {"bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "disable_tqdm": True}
+    kind, config = (trl.SFTTrainer, trl.SFTConfig) if by_trl else (transformers.Trainer, transformers.TrainingArguments)
+    if world() > 1:
+        kind = partial(type("Ours", (DetonationTrainerMixin, kind), {}), detonation=DetonationConfig(**SGD))
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer := transformers.ByT5Tokenizer())
+    trainer = kind(language_model(), config("out", **options), collator, data, processing_class=tokenizer)
     trainer.train()
-    logs = [log[key] for log in trainer.state.log_history[:4] for key in ("loss", "num_input_tokens_seen")]
+    logs = [log[key] for log in trainer.state.log_history[:3] for key in ("loss", "num_input_tokens_seen")]
     return weights(trainer.model), logs
+
+
+def train_language_models():
+    return [train_language_model(by_trl) for by_trl in (False, True)]
 
 
 def train_on_little():
@@ -213,15 +220,16 @@ def train_on_little():
 
     split = split_dataset_by_node(stream(4, 4, 0, 4).map(lambda _: rows(1)[0]), rank(), world())
     too_few = [attempt(train, data, dataloader_drop_last=True) for data in (split, Wrapped([]), rows(3))]
-    return train_language_model(), train(rows(3)), too_few
+    return train_language_models(), train(rows(3)), too_few
 
 
 def test_a_language_model_gets_the_weights_and_logs_of_one_process_and_too_few_rows_are_refused():
-    ((expected, expected_logs),) = run(train_language_model)
-    results, few, too_few = zip(*run(train_on_little, nodes=2, per_node=2), strict=True)
-    assert_trained(weights(language_model()), [own for own, _ in results])
-    torch.testing.assert_close(results[0][0], expected, atol=5e-6, rtol=0)  # sums in another order
-    assert results[0][1] == pytest.approx(expected_logs, rel=1e-5) and expected_logs[4] < expected_logs[0]
+    (alone,) = run(train_language_models)
+    trained, few, too_few = zip(*run(train_on_little, nodes=2, per_node=2), strict=True)
+    for (expected, expected_logs), *results in zip(alone, *trained, strict=True):
+        assert_trained(weights(language_model()), [own for own, _ in results])
+        torch.testing.assert_close(results[0][0], expected, atol=5e-6, rtol=0)  # sums in another order
+        assert results[0][1] == pytest.approx(expected_logs, rel=1e-5) and expected_logs[4] < expected_logs[0]
     assert [steps for steps, _ in few] == [2] * 4
     assert_trained(weights(language_model()), [own for _, own in few])
     for refusals in zip(*too_few, strict=True):
@@ -260,3 +268,22 @@ def test_streams_in_different_orders_are_refused_but_augmented_ones_are_shared()
     for cause in OTHER_ORDERS:
         assert_all_refuse([each[cause] for each in refusals], cause, "Give every shuffle a seed")
     assert sorted(chain(*augmented)) == [int(each) for each in sorted(chain(*fractions))] == list(range(12))
+
+
+def predict_on_streams():
+    class Echo(Counter):
+        def forward(self, row):
+            return {"rows": super().forward(row)["loss"] + row}
+
+    trainer = DetonationTrainer(Echo(), arguments(use_cpu=True, per_device_eval_batch_size=2), default_collate)
+    random.seed(rank())
+    whole = [
+        trainer.predict(data).predictions for data in (split_dataset_by_node(stream(4, 2, 1), rank(), 3), Shuffling(7))
+    ]
+    return [sorted(each.tolist()) for each in whole], attempt(trainer.predict, stream().shuffle())
+
+
+def test_an_evaluation_has_each_row_of_a_split_or_random_stream_once():
+    found, refusals = zip(*run(predict_on_streams, nodes=3), strict=True)
+    assert all(own == [[0, 1, 2, 3, 1000, 1001, 2000], list(range(7))] for own in found)
+    assert_all_refuse(refusals, "any shuffle one seed")

@@ -19,6 +19,7 @@ from ..._upstream import accelerate_dealing, datasets_internals
 from ...distributed import agreement
 from ...distributed.channel import Channel
 from ..data_digests import OwnRandom, column_digests, digest_of, twin_of
+from ..data_samples import compare_rows
 from .sharers import FIRST_ROWS, Sharers, find_sharers
 from .unequal_batches import Share, least_rows
 
@@ -55,6 +56,13 @@ class ListedStream(list[Any]):
             return cls(iter(stream))
         is_split = (datasets_internals.place_of(stream) or (0, 1))[1] in (world.size, dist.get_world_size())
         return cls(_seeded(datasets_internals.unsplit(stream) if is_split else stream, FIRST_ROWS, 0, 0))
+
+    def compare(self, world: Channel) -> None:
+        """Every process must call this."""
+        try:
+            compare_rows(world, self, "evaluation rows", lasting=False)
+        except ValueError as error:
+            raise ValueError(f"{error} Give each the whole stream for evaluation, and any shuffle one seed.") from None
 
 
 class StreamShare(IterableDatasetShard):
