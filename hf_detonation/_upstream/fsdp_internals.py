@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo, unsafe_setattr_param
 
 from ..distributed.parameters import FILLED_IN
 from . import gradient_hooks
@@ -107,6 +106,16 @@ class Block:
             if self.kept_for is None:
                 original()
 
+        def hand_out(tensor: nn.Parameter) -> None:
+            """Unlike FSDP, leave in place what a script has put there, for good or for a `functional_call`."""
+            info, own = param._module_info, (id(param.sharded_param), id(getattr(param, "_unsharded_param", param)))
+            for module, name in zip(
+                (info.module, *info.shared_modules), (info.param_name, *info.shared_param_names), strict=True
+            ):
+                if id(module._parameters.get(name)) in own:
+                    unsafe_setattr_param(module, name, tensor)
+
+        replace_method(param, "_setattr_on_modules", hand_out)
         wrap_method(param, "to_unsharded", show)
         wrap_method(param, "free_unsharded_param", free)
 
@@ -127,12 +136,8 @@ class Block:
                 self.watcher.on_hidden(param.sharded_param, freed=False)
 
     def free(self) -> None:
-        """Drop the gathered copies. Unlike FSDP, leave a parameter in place that has replaced one of ours."""
-        group = self.group
-        with ExitStack() as stack:
-            for param in group.fsdp_params if self.showing_shards and group.is_unsharded else ():
-                stack.enter_context(changed(param, "_setattr_on_modules", lambda shard: None))
-            group._to_sharded()
+        """Drop the gathered copies."""
+        self.group._to_sharded()
         self.showing_shards = False
 
     def help_gather(self) -> None:

@@ -1,9 +1,12 @@
 """torch's private names: the GradScaler, autograd's engine and the hook on all optimizers."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import dropwhile, islice
+from types import FrameType
 from typing import Any
 
 import torch
@@ -54,21 +57,26 @@ def in_custom_function() -> bool:
     return in_backward() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def _frames() -> Iterator[tuple[str, FrameType]]:
+    """Those of this thread's stack, from the innermost, each with the name of its module."""
+    return ((frame.f_globals.get("__name__", ""), frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def line_of_script() -> str:
     """The innermost line on the stack that is neither torch's nor ours."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "hf_detonation"):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    others = (frame for module, frame in _frames() if module.partition(".")[0] not in ("torch", "hf_detonation"))
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in others), "")
 
 
 def is_asked_by_torch() -> bool:
     """From inside a `__torch_function__`: whether its caller is the compiler, compiled code or FSDP."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_name != "__torch_function__":
-        frame = frame.f_back
-    caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
-    return caller.startswith(("torch._", "torch.distributed.fsdp"))
+    outer = dropwhile(lambda each: each[1].f_code.co_name != "__torch_function__", _frames())
+    return any(module.startswith(("torch._", "torch.distributed.fsdp")) for module, _ in islice(outer, 1, 2))
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has lent a model other weights."""
+    return any(module == "torch.nn.utils.stateless" for module, _ in _frames())
 
 
 def leaves_of(values: Any) -> list[Any]:

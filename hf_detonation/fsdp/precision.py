@@ -25,8 +25,7 @@ def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None, device:
     if not any(p.requires_grad and p.dtype in HALF for p in model.parameters()):
         return policy
     policy = policy if policy.param_dtype else _policy_for_frozen(model, policy)
-    for module in model.modules() if policy.param_dtype else ():
-        _keep_narrow(module, policy.param_dtype, device)
+    keep_narrow(model, policy, device)
     if policy.param_dtype in HALF and any(p.dtype in HALF and not p.requires_grad for p in model.parameters()):
         # A script may call a model inside the whole one, whose weights were all of one type when it was written.
         for module in model.modules():
@@ -35,19 +34,22 @@ def settle_policy(model: nn.Module, policy: MixedPrecisionPolicy | None, device:
     return policy
 
 
-def _keep_narrow(module: nn.Module, dtype: Any, device: torch.device) -> None:
+def keep_narrow(model: nn.Module, policy: MixedPrecisionPolicy | None, device: torch.device) -> None:
     """Embeddings and experts that were loaded in autocast's type go on computing in it, as in the script alone.
 
     Autocast does not round them. In fp32, they would double the activations, and take experts off the fast kernels.
     """
-    is_table = isinstance(module, nn.Embedding) and module.max_norm is None
-    if is_table or type(module).__name__.endswith("Experts"):
-        names = [name for name, p in module.named_parameters(recurse=False) if p.requires_grad and p.dtype == dtype]
-        if names and _KEPT_NARROW not in vars(module):
-            module.register_forward_pre_hook(partial(_show_narrow, device.type, dtype))
-            module.register_forward_hook(_hide_narrow, always_call=True)
-        if names:
-            vars(module).setdefault(_KEPT_NARROW, []).extend(names)
+    if policy is None or policy.param_dtype not in HALF:
+        return
+    for module in model.modules():
+        if (isinstance(module, nn.Embedding) and module.max_norm is None) or type(module).__name__.endswith("Experts"):
+            own = module.named_parameters(recurse=False)
+            names = {name for name, weight in own if weight.requires_grad and weight.dtype == policy.param_dtype}
+            if names and _KEPT_NARROW not in vars(module):
+                module.register_forward_pre_hook(partial(_show_narrow, device.type, policy.param_dtype))
+                module.register_forward_hook(_hide_narrow, always_call=True)
+            if names:
+                vars(module).setdefault(_KEPT_NARROW, set()).update(names)
 
 
 def _show_narrow(device_type: str, dtype: torch.dtype, module: nn.Module, args: Any) -> None:

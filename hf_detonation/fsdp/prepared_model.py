@@ -58,6 +58,8 @@ class PreparedModel:
         autocast(model, policy.param_dtype, device)
         if self.blocks:
             self._passes = Passes(self.blocks, self._before_pass)
+            for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
+                vars(module)["__deepcopy__"] = _refuse_copy
         else:
             model.register_forward_pre_hook(Uncopied(self._before_plain_pass), with_kwargs=True)
             if device.type != "cpu" and hasattr(type(model), "generate"):
@@ -107,6 +109,8 @@ class PreparedModel:
     def _catch_up(self, training: bool) -> None:
         """Only `training` waits for other replicas, or changes a type: one may evaluate alone, or try an adapter."""
         present = [(name, id(parameter)) for name, parameter in self.model.named_parameters(remove_duplicate=False)]
+        if present != self._noted and torch_internals.in_functional_call():
+            return
         if present != self._noted or (training and any(parameter.requires_grad for parameter in self._narrow)):
             self._take_in(training)
             self._note_parameters()
@@ -203,6 +207,13 @@ class PreparedModel:
         yield module, block
         for child in module.children():
             yield from self._homes(child, block)
+
+
+def _refuse_copy(memo: Any) -> None:
+    raise TypeError(
+        "A sharded model cannot be copied. Copy it before it is prepared, trained or evaluated, and bring the copy up "
+        "to date with load_state_dict(model.state_dict())."
+    )
 
 
 def _is_quantised(parameter: Tensor) -> bool:

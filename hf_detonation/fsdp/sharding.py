@@ -16,7 +16,7 @@ from ..distributed.channel import Channel
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, stays_whole, training_dtype
 from ..distributed.topology import Topology
 from .mapped import stand_in_fp32
-from .precision import HALF, settle_policy
+from .precision import HALF, keep_narrow, settle_policy
 from .quantised import keep_packed_whole
 from .undrawn import drawn
 from .whole.replaced import put_successors, replace
@@ -34,6 +34,7 @@ def shard_model(
     reshard_after_forward: bool,
 ) -> MixedPrecisionPolicy:
     """Afterwards every replica holds rank 0's model, with its trainable weights in fp32. Returns the policy in use."""
+    keep_narrow(model, precision, device)  # while mapped weights still show their file's type
     stand_in_fp32(model)
     put_successors(model, is_sharded=False)
     _check(model, topology)

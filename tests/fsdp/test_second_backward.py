@@ -37,6 +37,14 @@ def on_a_weight_that_is_read_outside(model, process):
     return torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum()
 
 
+def after_an_inner_step(model, process):
+    """As in MAML."""
+    named = dict(model.named_parameters())
+    gradients = torch.autograd.grad(model(**batch(1, process)).loss, list(named.values()), create_graph=True)
+    stepped = {name: weight - 0.1 * each for (name, weight), each in zip(named.items(), gradients, strict=True)}
+    return torch.func.functional_call(model, stepped, (), batch(1, process + 2)).loss
+
+
 def adversarial(model, process):
     inputs = batch(1, process)
     embedded = model.get_input_embeddings()(inputs["input_ids"])
@@ -53,7 +61,9 @@ def only_the_penalty(model, process):
 def compare_gradients(precision):
     accelerator = Accelerator(fsdp_plugin=DetonationPlugin(timeout_seconds=30), mixed_precision=precision)
     losses = [on_embeddings, on_weights]
-    losses += [with_a_later_pass, on_a_weight_that_is_read_outside, adversarial] * (precision == "no")
+    losses += [with_a_later_pass, after_an_inner_step, on_a_weight_that_is_read_outside, adversarial] * (
+        precision == "no"
+    )
     tolerance = 1e-5 if precision == "no" else 0.03  # bf16 has 8 bits
     for number, loss_of in enumerate(losses):
         model = language_model(num_hidden_layers=1)

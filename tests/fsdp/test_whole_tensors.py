@@ -186,6 +186,8 @@ def kept_shards():
     average = torch.zeros_like(weight).lerp_(weight.detach(), 0.5) + before.square()
     with pytest.raises(ValueError, match="read-only"):
         weight.detach().numpy()[0] = 0
+    with pytest.raises(TypeError, match="Copy it before"):
+        copy.deepcopy(model)
     return isinstance(before, DTensor) and isinstance(average, DTensor), weight.norm().full_tensor().item()
 
 

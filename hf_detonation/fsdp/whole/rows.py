@@ -43,8 +43,8 @@ def gather(shard: Any) -> Tensor:
         whole = torch.empty((each * mesh.size(), *shard.shape[1:]), dtype=shard.dtype, device=mesh.device_type)
         padded = whole.new_zeros((each, *shard.shape[1:]))
         padded[: len(own)] = own
-        parts = whole.view(-1).view(torch.uint8).view(mesh.size(), padded.nbytes)
-        dist.all_gather(list(parts), padded.view(-1).view(torch.uint8), group=mesh.get_group())
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in torch 2.11
+        all_gather(whole.view(-1).view(torch.uint8), padded.view(-1).view(torch.uint8), group=mesh.get_group())
         return whole[: len(shard)].detach()
 
 
