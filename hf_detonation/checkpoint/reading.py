@@ -2,8 +2,8 @@
 
 import json
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -21,17 +21,14 @@ from ..optimizer import guesses, masks
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.saved_state import rates_alone
-from ..optimizer.shared_state import frozen_matches
 from ..optimizer.state_kinds import is_of_columns, is_private
-from . import changes, new_rates, regrouping
+from . import new_rates, regrouping
 from .choosing import Choice
 from .files import Damaged
+from .fitting import Fitting
 from .manifest import FELLOWS, TensorInfo
-from .model_facts import compare_models, describe_models
 from .shards import Layout, SavedReplica
 from .snapshot import ERRORS, Run, state_key
-
-_NAMED = 4
 
 
 class Checkpoint:
@@ -61,25 +58,16 @@ class Checkpoint:
     def restore(self, run: Run) -> None:
         """The weights and the optimizers. Nothing changes unless the checkpoint fits them."""
         run = self._with_saved_buffers(run)
-        self._check_models(run)
-        groups = regrouping.saved_groups(run, self._manifest.optimizers, self.values["optimizers"])
-        with ExitStack() as stack, agreement.together(self._topology.world):
-            stack.enter_context(groups)
-            changed = self._check_configs(run)
-            anew = self._take_saved_settings(run)
-            self._check_optimizers(run, anew)
-        for index in anew:
-            optimizer, values = run.optimizers[index], self.values["optimizers"][index]
-            self.rate_factors[optimizer] = new_rates.factors(optimizer, values)
-            self.values["optimizers"][index] = new_rates.of_optimizer(values, self.rate_factors[optimizer])
-        changes.warn_of(changed + self._wider_than_saved(run) + self._take_first_rates(run))
+        fitting = Fitting(self._topology, self._choice.folder, self._manifest, self.values)
+        fitting.fit(run)
+        self.rate_factors = fitting.rate_factors
         self.restore_frozen(run)
         self._warn_unless_exact()
         shared: list[tuple[Tensor, str | None]] = []
         with self._reading() as saved:
             states = [
                 rates_alone(self.values["optimizers"][index], optimizer.param_groups)
-                if index in anew
+                if optimizer in self.rate_factors
                 else self._read_optimizer(saved, run, index, shared)
                 for index, optimizer in enumerate(run.optimizers)
             ]
@@ -138,7 +126,7 @@ class Checkpoint:
     def restore_weights(self, run: Run) -> None:
         """Only the weights that all replicas share. Those that the run has added since the save stay as they are."""
         run = self._with_saved_buffers(run)
-        self._check_models(run, may_have_more=True)
+        Fitting(self._topology, self._choice.folder, self._manifest, self.values).check_models(run, may_have_more=True)
         with self._reading() as saved:
             weights = self._read_weights(saved, run)
         self._pass_on(weights, run)
@@ -226,116 +214,6 @@ class Checkpoint:
         file = saved.file(shard)
         return {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
 
-    def _check_models(self, run: Run, may_have_more: bool = False) -> None:
-        def described(tensors: Mapping[str, Any], base: Mapping[str, int]) -> dict[str, Any]:
-            return dict.fromkeys(base, "frozen") | {name: f"of shape {info.shape}" for name, info in tensors.items()}
-
-        saved = self._manifest.frozen
-        base = {name: tensor for name, tensor in run.tensors.items() if name in saved}
-        run = replace(run, left_out=set(map(id, base.values())))
-        found = run.fingerprint_frozen(self._topology.replica)
-        with agreement.together(self._topology.world):
-            way_out = "Build the model as it was built then, from the same base."
-            theirs, ours = described(self._manifest.tensors, saved), described(run.describe_tensors(), found)
-            self._compare(theirs, {k: v for k, v in ours.items() if k in theirs or not may_have_more}, way_out)
-            if changed := [name for name in saved if not frozen_matches(saved[name], found[name])]:
-                problem = f"The adapter in {self._choice.folder} was trained on other values of {changed[0]}"
-                problem += f" and {len(changed) - 1} more frozen weights." if changed[1:] else "."
-                if 2 * sum(base[name].numel() for name in changed) > sum(map(Tensor.numel, base.values())):
-                    raise ValueError(f"{problem} {way_out}")
-                warnings.warn(f"{problem} If they are drawn at random, set the seed before that.", stacklevel=2)
-
-    def _wider_than_saved(self, run: Run) -> list[str]:
-        names = sorted(set(self.values.get("narrow", ())).difference(run.narrow_names()))
-        return [f"{names[0]} had 16 bits and has more"] if names else []
-
-    def _check_configs(self, run: Run) -> list[str]:
-        """Gives the changes that deserve only a warning."""
-        if "models" not in self.values:
-            return []
-        same_versions = self.values["versions"] == agreement.versions("transformers", "peft")
-        grave, slight = compare_models(self.values["models"], describe_models(run.models), same_versions)
-        if grave:
-            raise ValueError(
-                f"The model differs from that in {self._choice.folder}: {'; '.join(grave)}. Build it as it was built "
-                "then, or start a new run from the model that `hf-detonation export` gives."
-            )
-        return slight
-
-    def _take_saved_settings(self, run: Run) -> list[int]:
-        """Where the script left them to defaults that have changed. Gives the optimizers that change their method."""
-        anew = []
-        everyone = zip(run.optimizers, self._manifest.optimizers, self.values["optimizers"], strict=False)
-        for index, (optimizer, saved, values) in enumerate(everyone):
-            settings, said = optimizer._run, ""
-            before = settings.describe()
-            if settings.changes_method(saved["settings"]):
-                anew.append(index)
-                said = (
-                    f"had method={saved['settings']['method']!r}, and goes on with method={before['method']!r}. It "
-                    "keeps the shared weights and its place in the run, takes this script's learning rate, and the "
-                    "optimizer's state starts anew."
-                )
-            elif settings.adopt(saved["settings"]):
-                if taken := [
-                    f"{k}={v!r}" for k, v in settings.describe().items() if " " not in k and before.get(k) != v
-                ]:
-                    say(f"The run goes on with its saved settings: {', '.join(taken)}.", self._topology)
-            elif values.get("presets_bits", True) and settings.keep_presets_bits(saved["settings"]):
-                said = (
-                    "began when every replicator took its method's value_bits, so it keeps them. A new run would give "
-                    "each replicator its own."
-                )
-            if said:
-                warnings.warn(f"The run in {self._choice.folder} {said}", stacklevel=2)
-        return anew
-
-    def _take_first_rates(self, run: Run) -> list[str]:
-        """The saved parameter groups replace this run's. Gives what the user asked for in vain."""
-        changed: dict[str, None] = {}
-        for optimizer, values in zip(run.optimizers, self.values["optimizers"], strict=True):
-            saved = values.get("first_rates") or map(_unscheduled, values["param_groups"])
-            for group, rates in zip(optimizer._run.groups, saved, strict=True):
-                if optimizer in self.rate_factors:
-                    rates = {name: value for name, value in rates.items() if name != "lr"}
-                changed |= dict.fromkeys(changes.differences(rates, group.first_rates, restored=rates))
-                group.first_rates |= rates
-        return list(changed)
-
-    def _check_optimizers(self, run: Run, anew: Collection[int]) -> None:
-        def described(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
-            facts: dict[str, Any] = {"the number of optimizers": len(optimizers)}
-            for index, each in enumerate(optimizers):
-                settings = {} if index in anew else each["settings"]
-                own = settings | {
-                    f"parameter {place} of group {group}": name
-                    for group, names in enumerate(each["groups"])
-                    for place, name in enumerate(names)
-                }
-                own["the number of parameter groups"] = len(each["groups"])
-                facts |= {f"{name} of optimizer {index}" if index else name: value for name, value in own.items()}
-            return facts
-
-        saved = [dict(each) for each in self._manifest.optimizers]
-        for optimizer, each in zip(run.optimizers, saved, strict=False):
-            each["settings"] = optimizer._run.upgraded(each["settings"])
-        self._compare(
-            described(saved),
-            described(run.describe_optimizers()),
-            "Resume with the saved settings, name another method to change to it, or start a new run from the model "
-            "that `hf-detonation export` gives.",
-        )
-
-    def _compare(self, theirs: Mapping[str, Any], ours: Mapping[str, Any], way_out: str) -> None:
-        # Several, since the first may only follow from the one that the user changed.
-        found = [
-            f"{name} is {theirs.get(name, 'absent')}; here it is {ours.get(name, 'absent')}"
-            for name in {**theirs, **ours}
-            if theirs.get(name) != ours.get(name)
-        ]
-        if found:
-            raise ValueError(f"In {self._choice.folder}, {'. And '.join(found[:_NAMED])}. {way_out}")
-
     def _warn_unless_exact(self) -> None:
         choice, saved, layout = self._choice, self._manifest.layout, self._topology.shard_sizes
         newcomers = [index for index, owns in enumerate(choice.owns_state) if not owns]
@@ -365,10 +243,3 @@ class Checkpoint:
             warnings.warn(
                 f"{choice.folder} is not whole, but holds all that an exact resume needs.{found}", stacklevel=2
             )
-
-
-def _unscheduled(group: Mapping[str, Any]) -> changes.Facts:
-    """What a saved parameter group itself tells of its first rates. torch's schedulers leave these marks."""
-    rates = {"lr": group.get("initial_lr"), "eps": group.get("eps")}
-    rates["betas"] = None if "base_momentum" in group else group.get("betas")
-    return changes.facts_of({name: value for name, value in rates.items() if value is not None})

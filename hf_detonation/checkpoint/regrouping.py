@@ -1,8 +1,10 @@
 """Gives an optimizer the saved parameter groups. A run may have added some, or begun with other weights frozen."""
 
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from ..optimizer.flexdemo import FlexDeMo
@@ -27,8 +29,8 @@ def _regroup(run: Run, optimizer: FlexDeMo, saved: list[list[str]], values: Mapp
     if present == saved or not held <= run.tensors.keys():
         return
     unclaimed, chosen = dict(enumerate(present)), []
-    for names in map(set, saved):
-        place = next((place for place, own in unclaimed.items() if names.intersection(own) or not (names or own)), None)
+    for wanted in map(set, saved):
+        place = next((place for place, own in unclaimed.items() if wanted & {*own} or not (wanted or own)), None)
         unclaimed.pop(place, None)  # type: ignore[arg-type]
         chosen.append(place)
     if any(held.intersection(names) for names in unclaimed.values()):  # the script divides them in another way
@@ -52,6 +54,9 @@ def fit_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
         return
     present, count = len(functions), len(state["lr_lambdas"])
     scheduler.lr_lambdas = (functions + functions[-1:] * count)[:count]
+    if count > present:
+        optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
+        optimizer.register_step_pre_hook(partial(_drop_repeats, weakref.ref(scheduler)))
     added = zip(state.get("base_lrs", ())[present:], state.get("_last_lr", ())[present:], strict=False)
     if any(first * functions[-1](state["last_epoch"]) != last for first, last in added):
         warnings.warn(
@@ -59,3 +64,9 @@ def fit_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
             "that of the last group. Add the group and its schedule again before resuming, or in on_train_begin.",
             stacklevel=2,
         )
+
+
+def _drop_repeats(reference: weakref.ref[Any], optimizer: FlexDeMo, *unused: Any) -> None:
+    """A script that adds a restored group once more also adds its schedule."""
+    if (scheduler := reference()) is not None:
+        del scheduler.base_lrs[len(optimizer.param_groups) :], scheduler.lr_lambdas[len(optimizer.param_groups) :]

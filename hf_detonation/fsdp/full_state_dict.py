@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from filelock import FileLock
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -54,7 +55,7 @@ def save_full_model(
     if replica.anywhere(write is not None):
         state = full_state_dict(model, keep=write is not None, folder=folder)
         state |= {
-            name: each.cfloat() for name, each in state.items() if each.is_complex()
+            name: each.to(torch.complex64) for name, each in state.items() if each.is_complex()
         }  # all that safetensors holds
         with together(replica):  # or the others would be early for the next meeting, or miss that the disk is full
             if write is not None:

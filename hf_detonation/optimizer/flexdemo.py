@@ -88,6 +88,8 @@ class FlexDeMo(torch.optim.Optimizer):
         self._topology: Topology | None = None
         self._schedule: Schedule | None = None
         self._own_roll: RollCall | None = None
+        self._restored_groups: list[set[int]] = []
+        """By `id`, the parameters of each group that a checkpoint has added. The script may add it once more."""
         self._tiles_shards = False
         self._share: Share | None = None
         """Of the next step, where a Trainer divides its rows. Otherwise each process counts alike."""
@@ -115,6 +117,12 @@ class FlexDeMo(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         group, settings = self._new_group(param_group, begun=any(self.state.values()))
+        if not isinstance(group["params"], Tensor | set):
+            group["params"] = list(group["params"])
+        listed = group["params"] if isinstance(group["params"], list) else [group["params"]]
+        if (held := {id(each[1] if isinstance(each, tuple) else each) for each in listed}) in self._restored_groups:
+            self._restored_groups.remove(held)
+            return
         super().add_param_group(group)
         self._run.groups.append(settings)
 
@@ -132,6 +140,8 @@ class FlexDeMo(torch.optim.Optimizer):
 
     def _set_groups(self, groups: Sequence[tuple[Group, GroupSettings]]) -> None:
         """Ahead of `load_state_dict`."""
+        added = (group for group, settings in groups if not any(settings is own for own in self._run.groups))
+        self._restored_groups = [set(map(id, group["params"])) for group in added]
         self.param_groups, self._run.groups = [group for group, _ in groups], [settings for _, settings in groups]
 
     @torch.no_grad()

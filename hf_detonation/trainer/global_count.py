@@ -78,7 +78,7 @@ class GlobalCount(Tensor):
     def __float__(self) -> float:
         return float(self.item())
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(plain(self))
 
     def __format__(self, spec: str) -> str:

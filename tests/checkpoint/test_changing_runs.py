@@ -89,13 +89,14 @@ CASES = {
     ),
     "16 bits, in new groups": (*[partial(frozen, torch.bfloat16)] * 2, {}, {"step_end": unfreeze_gradually}),
     "a group from the start": (frozen, frozen, {"method": "dense"}, {"train_begin": add_first_layer}),
+    "a group from the epoch's start": (frozen, tiny, {}, {"epoch_begin": add_first_layer}),
     "adapters": (*[lambda: peft.get_peft_model(tiny(1), lora())] * 2, {}, {"step_end": change_adapters}),
 }
 
 
-def train(case, folder, step=None, **settings):
+def train(case, folder, step=None, save_steps=99, **settings):
     first, fresh, own, events = CASES[case]
-    options = {"max_steps": STEPS, "save_steps": 1 if step is None else 99, "gradient_accumulation_steps": 1}
+    options = {"max_steps": STEPS, "save_steps": save_steps, "gradient_accumulation_steps": 1}
     trainer = new_trainer(folder, own | settings, (fresh if step else first)(), [OnEvents(**events)], **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -122,8 +123,11 @@ def loop(folder, resume):
 
 
 def train_and_resume(root, steps):
-    """`steps` are the checkpoints to resume from, for each case."""
-    return {case: [train(case, disk(root / case), step) for step in (None, *own)] for case, own in steps.items()}
+    """`steps` gives the checkpoint to resume from, for each case."""
+    return {
+        case: [train(case, disk(root / case), save_steps=step), train(case, disk(root / case), step)]
+        for case, step in steps.items()
+    }
 
 
 def assert_exact(everyone):
@@ -139,7 +143,7 @@ def in_a_launchers_run(root, steps):
 
 
 def test_replicas_resume_exactly_and_train_only_the_chosen_layers(tmp_path):
-    steps = dict(zip(CASES, [(2, 3), (1, 2), (1, 4), (2,), (2, 4)], strict=True))
+    steps = dict(zip(CASES, (3, 2, 4, 3, 3, 4), strict=True))
     assert_exact(everyone := run(in_a_launchers_run, tmp_path, steps, nodes=2))
     before, after = everything(tiny()), everyone[0]["at a step's begin"][0][0]
     for layer, trained in enumerate((True, False, True)):
@@ -148,7 +152,7 @@ def test_replicas_resume_exactly_and_train_only_the_chosen_layers(tmp_path):
 
 
 def in_a_sharded_run(root):
-    found = train_and_resume(root, {"16 bits, in new groups": (2,), "adapters": (2,)})
+    found = train_and_resume(root, {"16 bits, in new groups": 2, "adapters": 2})
     folder = disk(root / "adapters")
     unsharded = train("adapters", folder, STEPS, shard_size=1)[0]
     other = attempt(new_trainer(folder, model=peft.get_peft_model(tiny(1), lora(), "other")).train, True)

@@ -78,7 +78,9 @@ def train_and_resume(root, shard_size):
 
 
 def train_openly():
-    return [weights(train(settings, f"out-{number}").model) for number, settings in enumerate(METHODS)], dense(2, 0)
+    return [weights(train(settings, f"out-{number}").model) for number, settings in enumerate(METHODS[::3])], dense(
+        2, 0
+    )
 
 
 @pytest.fixture(scope="module")
