@@ -132,7 +132,7 @@ def _tensors_of(param: TrainedParam) -> Iterator[tuple[Tensor, int, bool]]:
     for tensor in param.shared_tensors():
         yield tensor, param.shape.numel(), param.is_sharded
     for kind in marking_kinds(param):
-        whole = state_shape(kind, *[param.shape] * 3, param.chunk)
+        whole = state_shape(kind, param.shape, param.shape, param.shape, param.chunk)
         yield param.state[kind], math.prod(whole), param.is_sharded and not is_of_columns(kind)
 
 

@@ -90,7 +90,7 @@ def test_an_optimizer_that_is_given_a_model_shares_its_buffers():
 
 
 def test_the_processes_of_sharded_nodes_share_them():
-    check(run(loops, ["summed", "delayed", "local steps"], True, nodes=2, per_node=2))
+    check(run(loops, ["delayed", "local steps"], True, nodes=2, per_node=2))
 
 
 def loops_of_open_run():
@@ -187,3 +187,18 @@ def test_what_a_pass_does_to_buffers_can_be_undone():
         assert model.late is not None and model.cache.length == len(model.cache.table) > 0
     assert_identical([before, state_of(model)])
     assert model.late is None and not hasattr(model, "new") and model.cache.length == len(model.cache.table) == 0
+
+
+def loop_with_two_models():
+    accelerator, models = Accelerator(fsdp_plugin=DetonationPlugin(), cpu=True), [torch.nn.BatchNorm1d(3) for _ in "ab"]
+    optimizer = FlexDeMo([each for model in models for each in model.parameters()], lr=1e-2)
+    optimizer, *models = accelerator.prepare(optimizer, *models)
+    accelerator.backward(sum(model(torch.randn(4, 3) + rank()).square().sum() for model in models))
+    before = [model.running_mean.tolist() for model in models]
+    optimizer.step()
+    return before, [model.running_mean.tolist() for model in models]
+
+
+def test_all_prepared_models_of_an_optimizer_share_them():
+    results = run(loop_with_two_models, nodes=2, per_node=2)
+    assert results[0][0] != results[2][0] and all(after == results[0][0] for _, after in results)

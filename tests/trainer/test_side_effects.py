@@ -1,5 +1,6 @@
 """Evaluating, predicting and saving never change training, and a model with buffers resumes and reloads exactly."""
 
+import multiprocessing
 import random
 
 import pytest
@@ -9,7 +10,8 @@ from resuming import OnEvents, disk
 from safetensors.torch import load_file
 from stateful import Stateful, samples, state_of
 from torch.utils.data import default_collate
-from training import arguments, assert_identical, assert_trained, weights
+from training import arguments, assert_identical, assert_trained, language_model, rows, weights
+from transformers import ByT5Tokenizer, DataCollatorForLanguageModeling
 
 from hf_detonation import DetonationConfig, DetonationTrainer
 
@@ -65,3 +67,22 @@ def test_a_model_with_buffers_trains_alike_whatever_else_is_done(tmp_path, name,
         model.load_state_dict(saved)
         loss = model(**default_collate(samples(16, 1)))["loss"].item()
         assert all(logged[6] == pytest.approx(loss, rel=1e-6) for _, (_, _, logged, _) in results)  # sums in fp32
+
+
+def train_with_masking(evaluates):
+    multiprocessing.current_process().name = "MainProcess"  # or the collator takes this for a loader's worker
+    tokenizer, model = ByT5Tokenizer(mask_token="<unk>"), language_model(vocab_size=384, num_hidden_layers=1)
+    collator = DataCollatorForLanguageModeling(tokenizer, seed=3)
+    data = [{"input_ids": row["input_ids"]} for row in rows(8)]
+    args = arguments(max_steps=3, eval_strategy="steps" if evaluates else "no", eval_steps=1, eval_on_start=evaluates)
+    DetonationTrainer(model, args, collator, data, data[:2]).train()
+    return weights(model)
+
+
+def train_with_masking_twice():
+    return [train_with_masking(evaluates) for evaluates in (False, True)]
+
+
+def test_evaluation_draws_nothing_from_the_generator_of_a_collator():
+    (everyone,) = run(train_with_masking_twice)
+    assert_trained(weights(language_model(vocab_size=384, num_hidden_layers=1)), everyone)
