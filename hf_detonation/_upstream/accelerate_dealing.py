@@ -102,7 +102,12 @@ def deal(loader: Any, rank: int, size: int) -> None:
     if (shard := _shard_of(loader)) is not None:
         shard.process_index, shard.num_processes = rank, size
     elif size > 1 and base.batch_sampler is not None and not isinstance(base.dataset, IterableDataset):
-        vars(base)["batch_sampler"] = BatchSamplerShard(base.batch_sampler, size, rank)
+        set_batch_sampler(loader, BatchSamplerShard(base.batch_sampler, size, rank))
+
+
+def set_batch_sampler(prepared: Any, batch_sampler: Any) -> None:
+    """torch refuses to assign one once a loader is built."""
+    vars(prepared.base_dataloader)["batch_sampler"] = batch_sampler
 
 
 @contextmanager

@@ -46,7 +46,7 @@ class DataPosition:
     deal: dict[str, Any] | None = None
     """Where an open run has dealt the rows: who holds which. Of the fields above, only the first two count then."""
     stream_seed: int | None = None
-    """For what a stream draws. A checkpoint that lacks it has counted a stream's batches as Accelerate divides them."""
+    """For what a stream draws. A checkpoint that lacks it has divided the batches as Accelerate does."""
 
     @classmethod
     def starting(cls, epoch: int, loader: Any) -> "DataPosition":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from transformers import Trainer
@@ -11,6 +12,7 @@ from ..distributed.topology import Topology
 from ..plugin.data_position import DataPosition, EpochReader, comes_in_shares, in_shares
 from ..plugin.streams.pacing import NO_WHOLE_BATCH
 from ..plugin.streams.shares import share_of
+from .last_batch import LastBatch
 from .micro_batches import has_own_loss
 from .preemption import shelter_worker
 from .sampler_seed import SamplerSeed
@@ -28,6 +30,8 @@ class Batches:
         self._seed = SamplerSeed(loader, trainer.args)
         self._reader: EpochReader | None = None
         self.steps, self._stream = UnequalSteps(trainer), share_of(loader)
+        # A checkpoint without this seed is from a run that filled the last batch up, and so does its epoch.
+        self._last = LastBatch.divide(trainer, loader, lambda: self.position.stream_seed is not None)
         shelter_workers(loader)
         if self._stream is not None:
             # Trainer ignores this setting for a stream, but such a loss may need whole batches.
@@ -54,6 +58,8 @@ class Batches:
             in_shares(batches, self._loader), self.position, self._topology, self._loader
         )
         fetched = self._reader.fetch(count)
+        if self._last and self._last.applies() and 0 < len(self._loader) - self.position.batches <= count:
+            return self.steps.count(get_batch_samples, self._last.shares(list(islice(fetched, count))), device)
         if not comes_in_shares(self._loader):
             return get_batch_samples(fetched, count, device)
         if not self.position.batches:

@@ -25,7 +25,7 @@ def rows_to_split(
     trainer: Trainer, topology: Topology, loader: Any, asked: int | None, saved: int | None
 ) -> int | None:
     """`None` if each process takes batches of its own. `saved` are a checkpoint's rows per step. A collective."""
-    world, is_open, reason = topology.world, topology.link.whole_nodes, _why_not_split(trainer, loader)
+    world, is_open, reason = topology.world, topology.link.whole_nodes, why_not_split(trainer, loader)
     if reason is None and is_open and _is_divided(topology, loader):
         reason = "the script gives each process of a node its own rows"
     agreement.agree(world, {"global_batch_size": asked, "why the rows cannot be split": reason})
@@ -51,7 +51,7 @@ def _is_divided(topology: Topology, loader: Any) -> bool:
     return any(each != own.columns for each in topology.replica.gather_json(own.columns))
 
 
-def _why_not_split(trainer: Trainer, loader: Any) -> str | None:
+def why_not_split(trainer: Trainer, loader: Any) -> str | None:
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
         return "the data is a stream"
     if trainer_internals.makes_own_batches(trainer) or type(batch_sampler_of(loader)) is not BatchSampler:

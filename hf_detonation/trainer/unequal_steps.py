@@ -1,4 +1,4 @@
-"""Runs a Trainer's batches where the processes have unequally many rows, as at the end of a stream."""
+"""Runs a Trainer's batches where the processes have unequally many rows, as at the end of an epoch."""
 
 from collections import deque
 from collections.abc import Callable, MutableMapping, Sequence

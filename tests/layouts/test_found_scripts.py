@@ -3,7 +3,22 @@
 import pytest
 from scripts import Script
 
+FEW_ROWS = {"uneven_rows": {"count": 13, "drop_last": False}}
+ACCUMULATION = {"accumulation": {"steps": 2, "sync_each_batch": True}}
 FOUND = {
+    "a last batch that leaves a process no row": Script(
+        "llama", ["2x1"], FEW_ROWS | ACCUMULATION | {"count_tokens": {}, "resume": {"step": 1}}
+    ),
+    "a short last batch under means, sums and a penalty": Script(
+        "tagger",
+        ["2x1"],
+        {
+            "uneven_rows": {"count": 31, "drop_last": False},
+            "ignored_labels": {"whole_rows": False},
+            "term_over_count": {"written_for_ddp": False},
+            "weight_penalty": {"how": "squares", "weight": "inner"},
+        },
+    ),
     "the evaluation loss of a subclass with a short last batch": Script(
         "regression",
         ["2x1"],

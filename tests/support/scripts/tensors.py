@@ -118,6 +118,8 @@ def _read(run, name, tensor, how, main_only):
 @action(how=WRITES, weight=WEIGHTS, moment=MOMENTS, frequency=5)
 def write_weight(run, how, weight, moment):
     """Amid a pass it goes through `.data`, or autograd would refuse it on one process too."""
+    if moment == "in_loss" and "bf16" in run.arguments:
+        return  # what the backward pass then sees depends on which copies autocast happens to have made
     amid_pass = moment in ("before_forward", "inside_layer", "in_loss") and how != "data="
     run.at(moment, lambda: _write(run.weight(weight).data if amid_pass else run.weight(weight), how))
 
