@@ -78,7 +78,7 @@ class GlobalCount(Tensor):
     def __float__(self) -> float:
         return float(self.item())
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(plain(self))
 
     def __format__(self, spec: str) -> str:
