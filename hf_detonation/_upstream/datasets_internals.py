@@ -106,10 +106,8 @@ def unsplit(stream: Any) -> Any:
 
 
 def files_read_together(stream: Any) -> int:
-    """`shuffle` mixes several files, and `take` and `skip` count their rows through all."""
-    stages = list(_stages(stream._ex_iterable)) if is_stream(stream) else []
-    if any(getattr(each, "split_when_sharding", False) for each in stages):
-        return stream.n_shards
+    """`shuffle` mixes several files."""
+    stages = _stages(stream._ex_iterable) if is_stream(stream) else ()
     return max((getattr(each, "max_input_shards", 1) for each in stages), default=1)
 
 

@@ -247,6 +247,7 @@ OTHER_ORDERS = {
     "list its files": lambda: Wrapped(in_other_order()),
     "many of the same rows": lambda: Shuffling(40, lambda: random.Random(rank())),
     "one reading to the next": lambda: Shuffling(8000, random.Random),
+    "have read all its rows": lambda: Wrapped(numbered((at + 130 * rank()) % 390 for at in range(390))),
     "now come to different ones": lambda: Wrapped(numbered([*range(130), *range(200 + rank(), 300)])),
 }
 

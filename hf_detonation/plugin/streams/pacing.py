@@ -1,6 +1,7 @@
 """Keeps the processes in step on data without a length, until the last of them has no rows left."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, repeat
 from typing import Any
@@ -38,6 +39,8 @@ class Pacing:
     def __init__(self, shares: Iterator[Share], count: int, topology: Topology, stream: StreamShare | None) -> None:
         self._shares, self._count, self._topology, self._stream = shares, count, topology, stream
         self._ahead: tuple[list[Share], Callable[[], Tensor]] | None = None
+        self._digest_sums = Counter[int]()
+        """Of the rows that each group of sharers has read in this pass, by the group's first rank."""
         self.ended = False
 
     def read_ahead(self) -> None:
@@ -45,6 +48,7 @@ class Pacing:
         if self._ahead is None and not self.ended:
             own, stream = list(islice(self._shares, self._count)), self._stream
             check = [0, 0] if stream is None else [stream.sharers.ranks[0], stream.checksum(own)]
+            check.append(sum(each.digest_sum for each in own))
             self._ahead = own, self._topology.start_gather([*check, *(each.rows for each in own)])
 
     def take(self) -> list[Share]:
@@ -53,13 +57,18 @@ class Pacing:
         if self._ahead is None:
             return []
         (own, arrival), self._ahead = self._ahead, None
-        firsts, checksums, *rows = map(tuple, arrival().long().T.tolist())
+        firsts, checksums, sums, *rows = map(tuple, arrival().long().T.tolist())
         if len(set(zip(firsts, checksums, strict=True))) > len(set(firsts)):
             raise ValueError(OTHER_ORDER.format("they began with the same rows, and have now come to different ones"))
         shares = [share._replace(everyone=each) for share, each in zip(own, rows, strict=True) if max(each) > 0]
         if any(_NEVER_ANY in each.everyone for each in shares):
             raise ValueError(NO_WHOLE_BATCH)
         self.ended = len(shares) < self._count
+        for first, total in zip(firsts, sums, strict=True):
+            self._digest_sums[first] += total
+        totals = list(filter(None, self._digest_sums.values()))
+        if self.ended and len(set(totals)) < len(totals):
+            raise ValueError(OTHER_ORDER.format("in the pass that has just ended, several have read all its rows"))
         return shares
 
 

@@ -11,6 +11,7 @@ from ...distributed.channel import Channel
 from ..data_digests import FRACTIONS, digest_of
 
 FIRST_ROWS = 128
+_MOST_FILES = 10_000
 OTHER_ORDER = (
     "The processes read one stream in different orders, so they would train on some rows twice and on others never: "
     "{}. Give every shuffle a seed that is the same on all processes, and sort any list of files."
@@ -60,7 +61,7 @@ def origin_of(stream: Any) -> dict[str, Any]:
     held = [stream] if datasets_internals.is_stream(stream) else list(getattr(stream, "__dict__", {}).values())
     streams = list(filter(datasets_internals.is_stream, held))
     files = [file for each in streams for file in datasets_internals.sources_of(each)]
-    listed = [file for each in held if isinstance(each, list) and _are_files(each) for file in each]
+    listed = [file for each in held if isinstance(each, list) and len(each) <= _MOST_FILES for file in each]
     return {
         "files": [digest_of(name) for file in files + listed if (name := _name_of(file)) is not None],
         "seeds": digest_of([datasets_internals.seeds_of(each) for each in streams]),
@@ -113,10 +114,6 @@ def _tell_apart(rows: Rows, columns: set[str]) -> bool:
 
 def _key(row: dict[str, str], columns: set[str]) -> str:
     return digest_of({key: row.get(key) for key in columns})
-
-
-def _are_files(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], str | os.PathLike) and os.path.exists(items[0])
 
 
 def _name_of(source: Any) -> Any:

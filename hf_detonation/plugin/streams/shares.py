@@ -151,7 +151,9 @@ class StreamShare(IterableDatasetShard):
             given *= min(plan.least_rows, width) if len(given) == 1 else 1
             sample = column_digests(rows[-1]) | {"": str(len(rows))} if plan.sharers > 1 else None
             everyone = counts if plan.sharers == self.num_processes else ()
-            yield from repeat(Share(given, len(own), everyone, sample), width)  # the loader takes so many for a batch
+            is_in_doubt = not (everyone or plan.by_files or self._is_split)
+            total = sum(int(digest_of(each)[:8], 16) for each in _digests(own)) if is_in_doubt else 0
+            yield from repeat(Share(given, len(own), everyone, sample, total), width)  # a loader's batch has so many
 
     def _twin(self, loader: Any) -> Any:
         """Workers get a copy anyway."""

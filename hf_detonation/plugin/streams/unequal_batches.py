@@ -23,6 +23,8 @@ class Share(NamedTuple):
     """The `rows` of each process, once they are known."""
     sample: dict[str, str] | None = None
     """Digests that are equal on the processes that share a stream."""
+    digest_sum: int = 0
+    """Of its rows, where the script seems to have divided the stream."""
 
     @property
     def is_unequal(self) -> bool:
