@@ -17,10 +17,10 @@ def set_class(tensor: Tensor, kind: type[Tensor]) -> None:
     tensor.__class__ = kind
 
 
-def allow_in_lists(*kinds: type[Tensor]) -> None:
+def allow_in_lists(kind: type[Tensor]) -> None:
     """Clipping and torch's optimizers would otherwise take such tensors one at a time."""
-    _of_optimizers.extend(kinds)
-    _of_clipping.extend(kinds)
+    _of_optimizers.append(kind)
+    _of_clipping.append(kind)
 
 
 def version(tensor: Tensor) -> int:

@@ -55,7 +55,7 @@ def keep_on_shard(shard: Tensor, hook: Hook) -> None:
         shard.register_hook(_OfShard(hook))
 
 
-def pass_on(old: Tensor, receive: Hook) -> None:
+def pass_on(old: Any, receive: Hook) -> None:
     """In place of its hooks, whatever gradient reaches `old` goes to `receive`."""
 
     def hand_over(parameter: Tensor) -> None:

@@ -12,9 +12,9 @@ from ..distributed.channel import Channel
 from ..distributed.parameters import FILLED_IN, local
 from .collective_order import LAST, CollectiveOrder, Service
 from .precision import gathered_types
+from .whole.dispatch import watch
 from .whole.gathered_copies import GatheredCopy
 from .whole.sources import Parameter, note_change
-from .whole.tensors import watch
 
 
 class ShardedBlocks:

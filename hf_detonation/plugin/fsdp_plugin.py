@@ -26,6 +26,7 @@ from ..distributed.gpu_driver import check_gpu_is_usable
 from ..distributed.parameters import reshard
 from ..fsdp.prepared_model import PreparedModel
 from ..fsdp.sharding import shard_model
+from ..fsdp.whole.replaced import moving_views
 from ..fsdp.wrap_policy import checkpoint_activations, modules_to_wrap
 from . import unsupported
 from .launch import join_processes, lay_out, let_peers_connect
@@ -139,18 +140,19 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 "activation_checkpointing found no blocks in the model; name their class in "
                 "transformer_cls_names_to_wrap, with auto_wrap_policy='transformer_based_wrap'."
             )
-        policy = shard_model(
-            model,
-            layers,
-            self._topology,
-            self._mesh,
-            self._device,
-            precision=self.mixed_precision_policy,
-            offload=self.cpu_offload,
-            reshard_after_forward=self.reshard_after_forward,
-        )
-        self._models.add(model)
-        PreparedModel(model, self._models.context, self._device, policy)
+        with moving_views(model):
+            policy = shard_model(
+                model,
+                layers,
+                self._topology,
+                self._mesh,
+                self._device,
+                precision=self.mixed_precision_policy,
+                offload=self.cpu_offload,
+                reshard_after_forward=self.reshard_after_forward,
+            )
+            self._models.add(model)
+            PreparedModel(model, self._models.context, self._device, policy)
         for layer in layers if self._checkpoint_layers else ():
             checkpoint_activations(layer)
 

@@ -112,6 +112,10 @@ ON_MODELS = {
     "vector": lambda model: vector_to_parameters(parameters_to_vector(model.parameters()).flip(0), model.parameters()),
     "state": lambda model: model.state_dict()["0.weight"][1:].zero_().sum().item(),
     "loading": lambda model: bool(model.load_state_dict({key: 2 * each for key, each in model.state_dict().items()})),
+    "scaled loss": lambda model: (
+        (scaler := torch.amp.GradScaler("cpu")).scale(OTHER).numel()
+        and scaler.unscale_(torch.optim.SGD(model.parameters()))
+    ),
     "zeroing": lambda model: model.zero_grad(set_to_none=False),
     "moving": lambda model: model.to("cpu").float()[0].weight.norm().item(),
     "AdamW": lambda model: torch.optim.AdamW(model.parameters(), 0.1).step(),
@@ -243,11 +247,13 @@ def with_adalora():
 
 def train(sharded, build, bf16=False):
     model, read = build(), []
-    table, head = model.get_input_embeddings().weight, model.lm_head.weight  # kept from before sharding
+    table, head = model.get_input_embeddings().weight, model.lm_head.weight.data  # kept from before sharding
+    some_rows = model.model.layers[0].mlp.gate_proj.weight.data[20:70:3, 1:] if table.requires_grad else None
 
     def before_step(state, **_):
         if table.requires_grad:
             table.grad[:58].zero_()
+            some_rows.mul_(0.9)
         else:
             model.base_model.update_and_allocate(state.global_step)
         read.append([p.grad.norm().item() for p in model.parameters() if p.requires_grad])

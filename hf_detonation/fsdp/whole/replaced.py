@@ -1,6 +1,13 @@
-"""A parameter that a script has kept from before sharding stands for the one that has taken its place."""
+"""A parameter that a script has kept from before sharding stands for the one that has taken its place.
+
+So do its `data` and its views.
+"""
 
 import copy
+import gc
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -34,6 +41,10 @@ class _Replaced(_Redirected, nn.Parameter):
     __slots__ = ()
 
 
+class _ReplacedView(_Redirected, Tensor):
+    __slots__ = ()
+
+
 class _ReplacedShard(_Redirected, DTensor):
     """A 16-bit one, which was widened when it was unfrozen."""
 
@@ -46,6 +57,36 @@ class _ReplacedShard(_Redirected, DTensor):
         return successor(self).full_tensor(**options)
 
 
+@contextmanager
+def moving_views(model: nn.Module) -> Iterator[None]:
+    """Around sharding. Nothing leads from a parameter to the views that a script holds of it, so this searches."""
+    by_storage, found = defaultdict(list), []
+    for parameter in (each for each in model.parameters() if type(each) is nn.Parameter and each.is_contiguous()):
+        by_storage[id(parameter.untyped_storage())].append(parameter)
+    for view in (each for each in gc.get_objects() if type(each) is Tensor and each.layout == torch.strided):
+        for parameter in by_storage.get(id(view.untyped_storage()), ()) if view.numel() else ():
+            first = int(view.storage_offset() - parameter.storage_offset())
+            last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+            if view.dtype == parameter.dtype and first >= 0 and last < parameter.numel():
+                found.append((view, first, parameter))
+    yield
+    for view, first, parameter in found:
+        new = successor(parameter)
+        if type(view) is Tensor and (isinstance(new, DTensor) or not dtensor_internals.share_memory(view, new)):
+            base = new if view.requires_grad else new.data
+            vars(view)[_SUCCESSOR] = partial(_view_of, base, view.shape, view.stride(), first)
+            _give_up_memory(view)
+            dtensor_internals.set_class(view, _ReplacedView)
+
+
+def _view_of(base: Tensor, shape: torch.Size, strides: tuple[int, ...], first: int) -> Tensor:
+    return base if (shape, strides) == (base.shape, base.stride()) else base.as_strided(shape, strides, first)
+
+
+def _give_up_memory(tensor: Tensor) -> None:
+    tensor.data = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
 def replace(old: Tensor, new: Tensor, by_sharding: bool) -> None:
     """`old` gives up its hooks and its memory."""
     gradient_hooks.carry(old, new)
@@ -53,9 +94,10 @@ def replace(old: Tensor, new: Tensor, by_sharding: bool) -> None:
         if isinstance(old, DTensor):
             dtensor_internals.set_rows(old, torch.empty(0))
         else:
-            old.grad, old.data = None, torch.empty((), dtype=old.dtype, device=old.device).expand(old.shape)
+            old.grad = None
+            _give_up_memory(old)
     dtensor_internals.set_class(old, _ReplacedShard if isinstance(old, DTensor) else _Replaced)
-    vars(old).update({_SUCCESSOR: new, _BY_SHARDING: by_sharding})
+    vars(old).update({_SUCCESSOR: lambda: new, _BY_SHARDING: by_sharding})
     if not isinstance(old, DTensor):  # a custom autograd function takes it as it is, and so gives it the gradient
         gradient_hooks.pass_on(old, partial(_add_gradient, new))
 
@@ -67,7 +109,7 @@ def _add_gradient(new: Tensor, gradient: Tensor) -> None:
 
 def successor(tensor: Any) -> Any:
     while isinstance(tensor, _Redirected):
-        tensor = vars(tensor)[_SUCCESSOR]
+        tensor = vars(tensor)[_SUCCESSOR]()
     return tensor
 
 
