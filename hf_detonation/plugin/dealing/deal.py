@@ -64,6 +64,13 @@ class Deal:
         size = self._last_width(len(rows))
         return rows[list(self.hands).index(holder) * size :][:size], size
 
+    def last_shares(self, taken: int) -> dict[str, list[tuple[int, int]]]:
+        """As `last_batch`, by holder, where the batches may differ in size. Of several parts, each keeps to its own."""
+        if len({piece[0] for hand in self.hands.values() for piece in hand}) > 1:
+            return {holder: self.last_batch(holder, taken)[0] for holder in self.hands}
+        rows = [row for each in self.hands for row in self.rows(each, taken, self.lengths)]
+        return {holder: rows[place :: len(self.hands)] for place, holder in enumerate(self.hands)}
+
     def collect(self, taken: Mapping[str, int]) -> dict[str, list[int]]:
         """Take back what is left of the hands. Gives, for each holder, the parts that it has begun to read."""
         sharers: dict[tuple[int, int], list[tuple[Piece, int]]] = defaultdict(list)

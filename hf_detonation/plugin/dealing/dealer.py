@@ -254,13 +254,14 @@ class Dealer:
             if self._loading is None:
                 self._loading = self.source.load(self._plan(), (self.draws, self._rank))
             return next(self._loading)
-        places, size = self._batch_after(self.taken)
+        (places, size), self.share = self._batch_after(self.taken), USUAL
+        if self.least_rows and self._is_last(self.taken) and len(self.ledger.deals) == 1:
+            shares = self.deal.last_shares(self.taken)
+            places = own = shares[self.holder]
+            self.share = Share(None, len(own), tuple(map(len, shares.values())))
+            size = max(len(own), min(self.least_rows, self.deal.width))
         rows = list(islice(self.source.read(places, self._lengths, self._behind), size))
         self._last = rows if len(rows) == self.deal.width else self._last
-        self.share = USUAL
-        if self.least_rows and self._is_last(self.taken) and len(self.ledger.deals) == 1:
-            everyone = tuple(len(self.deal.last_batch(each, self.taken)[0]) for each in self.deal.hands)
-            self.share, size = Share(None, len(rows), everyone), max(len(rows), min(self.least_rows, size))
         if len(rows) < size:
             parts = range(self.source.layout.parts)
             spare = self._last or next(filter(None, map(self.source.first_of, parts)))
