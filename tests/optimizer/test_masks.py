@@ -1,17 +1,25 @@
 """Columns and single entries without a gradient stay put, and what stops getting one comes to rest."""
 
 import copy
+import os
+import shutil
+import time
 import warnings
 
+import cluster
+import numpy as np
 import pytest
+import resuming
 import torch
 import torch.distributed as dist
+from cluster_scripts import play
+from open_runs import node, run_open
 from processes import rank, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from training import use_kernel, wholes
+from training import assert_identical, language_model, use_kernel, weights, wholes
 
 from hf_detonation import FlexDeMo
 from hf_detonation.optimizer import drift, marks
@@ -155,3 +163,74 @@ def test_three_shards_mask_as_one_does(trained):
     results = run(train_all, "cpu", 3, PLAIN[1:2], nodes=2, per_node=3)
     assert_masks_hold([own[PLAIN[1]] for own in results])
     torch.testing.assert_close(results[0][PLAIN[1]][STEPS], trained[0][PLAIN[1]][STEPS], atol=0, rtol=0)
+
+
+def train_openly():
+    dist.init_process_group("gloo") if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None
+    return train(METHODS["delayed, in stages"], mesh, node())
+
+
+def test_nodes_of_unequal_sizes_agree_on_the_masks():
+    assert_masks_hold(run_open(train_openly, sizes=[2, 1]))
+
+
+def prune_while_nodes_join():
+    """The mask closes another entry in every step, so it differs at the end of each window."""
+    marks.WINDOW_STEPS, weight = WINDOW, nn.Parameter(drawn("entries", -1))
+    optimizer, order = FlexDeMo([weight], lr=0.01, delay=1), drawn("entries").flatten().argsort().argsort()
+    torch.manual_seed(os.getpid())
+    while (step := optimizer.steps()) < cluster.last_step():
+        weight.grad = torch.randn_like(weight) * (order >= 300 + step).view_as(weight)
+        optimizer.step()
+        with optimizer.shared_weights():
+            cluster.note(optimizer.steps(), [weight.detach()])
+        time.sleep(0.02)
+    optimizer.finish()
+    return weight.detach(), order.view_as(weight), optimizer.state[weight]["mask"], optimizer.metrics()
+
+
+def join_amid_pruning():
+    with cluster.Cluster(prune_while_nodes_join) as nodes:
+        a, b = nodes.found(1, 1)
+        nodes.go_on(a, b, steps=6)
+        c = nodes.start("c")
+        nodes.go_on(a, b, c)
+        results = nodes.finish(a, b, c)
+        return results, nodes.check_journals()
+
+
+def test_a_node_that_joins_amid_pruning_gets_the_mask_and_goes_on_with_it():
+    results, steps = play(join_amid_pruning)
+    weight, order, table, _ = results[0]
+    assert all(own.equal(weight) and bits.equal(table) and not told["drift_repairs"] for own, _, bits, told in results)
+    assert torch.equal(weight == drawn("entries", -1), order < 300)
+    closed = weight.numel() - np.unpackbits(table.numpy()).sum()
+    assert 300 + steps - 3 * WINDOW <= closed <= 300 + steps
+
+
+def train_with_hooks(root, resume):
+    """In bf16, sums of gradients have zeros by chance. An untied table has rows that only one replica has seen."""
+    model, generator = language_model(num_hidden_layers=1, tie_word_embeddings=False), torch.Generator()
+    live = {name: torch.rand(p.shape, generator=generator) < 0.5 for name, p in model.named_parameters()}
+    for name, parameter in model.named_parameters():
+        parameter.register_hook(lambda gradient, name=name: gradient * live[name])
+    options = {"model": model, "bf16": True, "use_cpu": True, "weight_decay": 0.0, "logging_steps": 1, "collator": None}
+    result = resuming.train(resuming.disk(root), resume, {"delay": 1}, **options)
+    return result.weights, live, [each["loss"] for each in result.history if "loss" in each]
+
+
+def test_hooks_hold_in_bf16_and_through_a_resume_on_another_layout(tmp_path):
+    before, first = (
+        weights(language_model(num_hidden_layers=1, tie_word_embeddings=False)),
+        run(train_with_hooks, tmp_path, None, nodes=2, per_node=2),
+    )
+    for last in list(tmp_path.glob("*/checkpoint-10")):
+        shutil.rmtree(last)
+    for results in (first, run(train_with_hooks, tmp_path, True, nodes=3)):
+        after, live, losses = results[0]
+        assert_identical([own for own, _, _ in results])
+        assert losses[-1] < losses[0]
+        for name, weight in after.items():
+            moved = weight != before[name]
+            assert moved.any() and not moved[~live[name]].any(), name
