@@ -45,20 +45,25 @@ The keys of the tensors:
 - `optimizer-I/KIND/NAME` is optimizer state. KIND is one of these:
   - `momentum`, `exp_avg`, `exp_avg_sq`, `velocity` or `outer_velocity`;
   - `scales`, the running means of `compression/kernels/contract.py`, with a row for each block, band after band;
-  - `marks`, 1 for each row that may move, and under local steps `own_marks` for those that this replica knows of;
-  - for an exchange that is applied at step N, its direction `pending_N`, the rows that it marks `marks_pending_N`, and
-    this replica's own direction `own_pending_N` if it is still to look ahead along that.
+  - `marks`, for each row 0 if it rests, and otherwise 1 or 2 as in `optimizer/marks.py`; and `own_marks`, which is not
+    0 for the rows that this replica has seen and not yet told;
+  - `columns` and `own_columns`, the same for the columns. Without `columns`, all of them count as 1;
+  - for a matrix with holes, the tables of bits `mask`, `own_mask` and `own_mask_pending_EXCHANGE`, and `disputes`,
+    `common_marks` and `common_columns`, which `optimizer/masks.py` defines;
+  - for an exchange that is applied at step N, its direction `pending_N`, its notes `marks_pending_N` and
+    `columns_pending_N`, and this replica's own direction `own_pending_N` if it is still to look ahead along that.
 - `optimizer-I/errors/BUCKET/records` and `.../values` are the error memory of `compression/stages/merging.py`, if this
   process owns blocks. BUCKET is a checksum of what the bucket holds, and a run that has no such bucket drops them.
 - `values/N` is a tensor that the JSON file refers to as `{"$type": "tensor", "value": "values/N"}`. `$type` also marks
   tuples, sets and the like.
 
-A sharded tensor is cut along its first axis, as by `torch.chunk`; with a `shard_size` of 1, into one part. Under `demo`
-and `topk`, the momentum, the scales and the pending directions are cut instead into the rows that each process owns,
-which `compression/tiling.py` defines. A momentum is flat. Under those two it lists the blocks of the bands inside the
-shard, and then those of the straddling band. Either part has the full blocks, then the right edge, the bottom edge and
-the corner, each block row by row; a stack whose matrices do not end with a band has that for each matrix. Under `demo`
-a block holds its DCT coefficients.
+`disputes` and the kinds of columns are not cut: each entry is the largest that any process of the replica holds. Any
+other sharded tensor is cut along its first axis, as by `torch.chunk`; with a `shard_size` of 1, into one part. Under
+`demo` and `topk`, the momentum, the scales and the pending directions are cut instead into the rows that each process
+owns, which `compression/tiling.py` defines. A momentum is flat. Under those two it lists the blocks of the bands inside
+the shard, and then those of the straddling band. Either part has the full blocks, then the right edge, the bottom edge
+and the corner, each block row by row; a stack whose matrices do not end with a band has that for each matrix. Under
+`demo` a block holds its DCT coefficients.
 
 Format 1 differs in three ways, which reading mends. Its blocks tile each shard by itself, a stack as one matrix of
 `shape[0]` rows, and all is cut as the weights are. It has no marks, so every row counts as marked. And its settings

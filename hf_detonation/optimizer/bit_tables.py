@@ -45,16 +45,16 @@ def add_entries(table: Tensor, matrix: Tensor) -> None:
         bits.bitwise_or_(words.mul_(_TO_BITS).bitwise_right_shift_(56).to(torch.uint8).view(bits.shape))
 
 
-def keep_entries(table: Tensor, flags: Tensor) -> Tensor:
-    """Clear the flags whose bits are not set, in place."""
+def to_flags(table: Tensor, columns: int) -> Tensor:
+    flags = table.new_empty((len(table), columns))
     for bits, own in _in_parts(table, flags):
-        own.logical_and_(_unpack(bits)[:, : own.shape[1]])
-    return flags
+        own.copy_(_unpack(bits)[:, :columns])
+    return flags.view(torch.bool)
 
 
-def crossing(rows: np.ndarray, columns: np.ndarray, device: torch.device) -> Tensor:
+def crossing(rows: Tensor, columns: np.ndarray) -> Tensor:
     """Gives the table of the entries that lie in one of the rows and in one of the columns."""
-    return to_device(rows, device)[:, None] * to_device(np.packbits(columns, bitorder="little"), device)
+    return rows.view(torch.uint8)[:, None] * to_device(np.packbits(columns, bitorder="little"), rows.device)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -70,10 +70,10 @@ def survey(tables: Iterable[tuple[Tensor, int]], replica: Channel) -> list[Exten
     """Each table comes with its number of columns. This is a collective of the node, unless there is none."""
     counts, columns = [], []
     for table, length in tables:
-        own, anywhere = [], table.new_zeros(length, dtype=torch.bool)
+        own, anywhere = [], table.new_zeros(length)
         for (bits,) in _in_parts(table):
             flags = _unpack(bits)
-            anywhere |= flags.any(0)[:length]
+            anywhere |= flags.amax(0)[:length] if len(flags) else 0
             own.append(_words(flags).mul_(_EVERY_BYTE).bitwise_right_shift_(56).view(bits.shape).sum(1))
         counts.append(torch.cat(own))
         columns.append(anywhere)
@@ -110,9 +110,9 @@ def _in_parts(table: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _unpack(table: Tensor) -> Tensor:
-    """The flags include the padding."""
+    """Gives a byte of 0 or 1 for each bit, those of the padding included."""
     spread = table.flatten().long().mul_(_EVERY_BYTE).bitwise_and_(_OWN_BIT)
-    return spread.view(torch.uint8).view(len(table), 8 * table.shape[1]).bool()
+    return spread.view(torch.uint8).view(len(table), 8 * table.shape[1]).clamp_(max=1)
 
 
 def _words(flags: Tensor) -> Tensor:

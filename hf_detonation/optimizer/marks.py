@@ -19,15 +19,16 @@ from ..compression.kernels.contract import Shards
 from ..config.settings import takes_local_steps
 from ..distributed.channel import Channel
 from ..distributed.parameters import local
-from .bit_tables import Extent, add_entries, extents, join, keep_entries, to_device, to_host
+from .bit_tables import Extent, add_entries, crossing, extents, join, to_device, to_flags, to_host
 from .masks import MANY, Masks, Verdict
 from .notes import News, Notes
 from .trained_params import TrainedParam
 
 WINDOW_STEPS = 16
 """A weight rests after one or two windows without a gradient. By then AdamW has made 81% to 97% of its late steps."""
-# A few holes are mostly chance, and then every tensor has some. So many of those tensors take their turn in a window.
-_LOOKED_INTO = 32
+# A few holes are mostly chance, and then every tensor has some. Such tensors take turns, so that a window looks into
+# about so many entries, but none waits for more than so many windows.
+_ENTRIES_PER_TURN, _MOST_TURNS = 1 << 21, 8
 
 
 def window_of(settings: Mapping[str, Any]) -> int:
@@ -54,7 +55,7 @@ class Marks:
     def observe(self, gradients: Sequence[Tensor | None], closing: int | None) -> None:
         """Call it in every step. `closing` is the index of the exchange that this step sends, if it sends one."""
         ends_window = closing is not None and closing % self._window == 0
-        matrices = [number for number, param in self._matrices.items() if ends_window or _is_watched(param)]
+        matrices = [number for number, param in self._matrices.items() if ends_window or _waits(param)]
         folded, counts = {}, {}
         for number in self._looked_at(ends_window):
             param, gradient = self._params[number], gradients[number]
@@ -71,14 +72,15 @@ class Marks:
             if seen.holes and param.is_fresh and not own.any() and "own_mask" not in param.state:
                 param.state["own_mask"] = param.new_table(False)
             own[seen.columns] = 1
-            if "own_mask" in param.state and number in folded:
-                add_entries(param.state["own_mask"], folded[number])
+        for number, param in self._matrices.items():
+            if "own_mask" in param.state and (gradient := gradients[number]) is not None:
+                add_entries(param.state["own_mask"], gradient.view(len(param.state["marks"]), param.columns))
 
     def write(self, present: Collection[int], index: int) -> np.ndarray:
         """Gives this replica's notes as bytes, and starts to gather the next ones."""
         ends_window, columns = index % self._window == 0, {}
         looked_at = self._looked_at(ends_window)
-        watched = ends_window or any(map(_is_watched, self._matrices.values()))
+        watched = ends_window or any(_waits(param) or "own_mask" in param.state for param in self._matrices.values())
         verdicts, unseen = self.masks.propose(index, self._holes) if watched else ({}, {})
         rows = self._tell_rows([number for number in looked_at if number not in unseen])
         for number, param in self._matrices.items() if watched else ():
@@ -119,8 +121,9 @@ class Marks:
                 shard.clear_unmarked(shard.moments[0])
 
     def show(self, shards: Shards) -> None:
-        for number in self._looked_at(False):
-            shards[number].marks = self.moving(number)
+        for number, param in self._params.items():
+            if number in self._waiting or "columns" in param.state or "mask" in param.state:
+                shards[number].marks = self.moving(number)
 
     def moving(self, number: int, own: bool = False) -> Tensor | None:
         """Gives a `Shard`'s marks. With `own`, they include what this replica has seen and not yet told."""
@@ -140,11 +143,12 @@ class Marks:
         marks = to_device(rows, device).logical_or(state["own_marks"]) if own else to_device(rows, device)
         if by_rows:
             return marks
-        marks = marks[:, None] & to_device(columns, device)
-        return marks if table is None else keep_entries(table, marks)
+        area = crossing(marks, columns)
+        return to_flags(area if table is None else area.bitwise_and_(table), param.columns)
 
     def _looked_at(self, ends_window: bool) -> list[int]:
-        return [n for n, param in self._params.items() if ends_window or n in self._waiting or _is_watched(param)]
+        """Gives the parameters whose rows this process must read."""
+        return [n for n, param in self._params.items() if ends_window or n in self._waiting or _waits(param)]
 
     def _tell_rows(self, numbers: list[int]) -> dict[int, np.ndarray]:
         """Gives those that this replica has seen since it last told them."""
@@ -173,7 +177,8 @@ class Marks:
         """Begin to keep a table of the gradients that had holes in this step."""
         holed = [n for n, holes in self._holes.items() if holes and "own_mask" not in self._params[n].state]
         few = [number for number in holed if self._holes[number] < MANY]
-        turns = max(1, -(-len(few) // _LOOKED_INTO))
+        entries = sum(self._params[number].shape.numel() for number in few)
+        turns = max(1, min(_MOST_TURNS, len(few), entries // _ENTRIES_PER_TURN))
         for number in set(holed).difference(few).union(few[window % turns :: turns]):
             self._params[number].state["own_mask"] = self._params[number].new_table(False)
 
@@ -190,6 +195,6 @@ class Marks:
         (self._waiting.discard if (param.marks("marks") == 1).all() else self._waiting.add)(number)
 
 
-def _is_watched(param: TrainedParam) -> bool:
-    """Whether its columns or its entries need a look in every step. The node's processes all find the same."""
-    return "columns" in param.state or "own_mask" in param.state
+def _waits(param: TrainedParam) -> bool:
+    """Whether its columns need a look in every step. The node's processes all find the same."""
+    return "columns" in param.state or "common_columns" in param.state

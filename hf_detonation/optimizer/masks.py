@@ -179,8 +179,8 @@ class Masks:
         """Gives the tensors that have nothing to propose amid a window, which is cheap to find out."""
         states = {number: self._params[number].state for number in masked}
         calm = {number: state for number, state in states.items() if "common_marks" not in state}
-        outside = to_host([(own["own_mask"] & ~own["mask"]).any().view(1).bool() for own in calm.values()])
-        anywhere = join(outside, self._replica)[0] if calm else []
+        outside = to_host([(own["own_mask"] & ~own["mask"]).any(1).bool() for own in calm.values()])
+        anywhere = join([own.any(keepdims=True) for own in outside], self._replica)[0] if calm else []
         return {number for number, flag in zip(calm, anywhere, strict=True) if not flag[0]}
 
     def _proposal(self, param: TrainedParam, seen: Extent, ends_window: bool) -> tuple[Tensor, Tensor]:
@@ -188,7 +188,7 @@ class Masks:
         state, rows, columns = param.state, seen.rows, seen.columns
         if "common_marks" in state:
             rows, columns = rows & (state["common_marks"].numpy() > 0), columns & (state["common_columns"].numpy() > 0)
-        area = crossing(rows, columns, state["own_mask"].device)
+        area = crossing(to_device(rows, state["own_mask"].device), columns)
         if "mask" not in state:  # amid many holes, a row that no replica has seen yet will have some too
             before = param.new_table(not (param.is_fresh and seen.holes >= MANY))
         elif ends_window:

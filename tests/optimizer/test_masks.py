@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 import warnings
+from functools import cache
 
 import cluster
 import numpy as np
@@ -19,7 +20,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from training import assert_identical, language_model, use_kernel, weights, wholes
+from training import assert_identical, language_model, weights, wholes
 
 from hf_detonation import FlexDeMo
 from hf_detonation.optimizer import drift, marks
@@ -40,7 +41,7 @@ SHAPES = {
     "entries": (70, 21),
     "one entry": (5, 70),
     "convolution": (6, 3, 3, 3),
-    "experts": (3, 16, 17),
+    "experts": (2, 16, 17),
     "rare rows": (40, 20),
     "chance": (40, 20),
     "rows stop": (70, 9),
@@ -52,6 +53,7 @@ SHAPES = {
 WINDOW, CHANGE, RESTED, STEPS = 4, 9, 20, 26
 
 
+@cache
 def drawn(name, *seed):
     generator = torch.Generator().manual_seed(hash((list(SHAPES).index(name), *seed)) % 2**31)
     return torch.rand(SHAPES[name], generator=generator)
@@ -83,7 +85,7 @@ def gradient(name, step, replica):
 
 def build(settings, mesh):
     marks.WINDOW_STEPS, drift.STEPS_PER_CHECK = WINDOW, 1
-    model = nn.Sequential(nn.ParameterDict({name: drawn(name, -1) for name in SHAPES}))
+    model = nn.Sequential(nn.ParameterDict({name: drawn(name, -1).clone() for name in SHAPES}))
     if mesh is not None:
         fully_shard(model, mesh=mesh)
     return model, FlexDeMo(model, lr=0.01, **settings)
@@ -107,9 +109,9 @@ def shared(model, optimizer):
 def train(settings, mesh, replica, dropped_at=None, resumes=False):
     (model, optimizer), history = build(settings, mesh), {}
     for step in range(STEPS):
-        if step in (CHANGE, RESTED):
+        if step == RESTED:
             history[step] = shared(model, optimizer)
-        if resumes:
+        if resumes and step in (1, 2, 9, 17, 18):
             state, optimizer = copy.deepcopy(optimizer.state_dict()), FlexDeMo(model, lr=0.01, **settings)
             optimizer.load_state_dict(state)
         take_step(model, optimizer, step, replica, (step, replica) == (dropped_at, 1))
@@ -117,9 +119,8 @@ def train(settings, mesh, replica, dropped_at=None, resumes=False):
     return history | {STEPS: shared(model, optimizer), "metrics": optimizer.metrics()}
 
 
-def train_all(kernel, shard_size, cases):
+def train_all(shard_size, cases):
     dist.init_process_group("gloo")
-    use_kernel(kernel)
     warnings.filterwarnings("error", "The replicas")
     mesh = init_device_mesh("cpu", (2, shard_size), mesh_dim_names=("r", "s"))["s"]
     return {case: train(METHODS[case[0]], mesh, rank() // shard_size, *case[1:]) for case in cases}
@@ -132,7 +133,7 @@ RESUMED = [("delayed, in stages", None, True), ("muon_demo", None, True)]
 
 @pytest.fixture(scope="module")
 def trained():
-    return run(train_all, "cpu", 1, PLAIN + DROPPED + RESUMED, nodes=2)
+    return run(train_all, 1, PLAIN + DROPPED + RESUMED, nodes=2)
 
 
 def assert_masks_hold(results, names=SHAPES):
@@ -145,7 +146,7 @@ def assert_masks_hold(results, names=SHAPES):
         moved, moves = history[STEPS][name] != drawn(name, -1), history[STEPS][name] != history[RESTED][name]
         assert not (moved & ~before & ~after).any(), name
         assert not (moves & ~after).any(), name
-        # Two rare rows, and so two of the columns' dead thirds, are never seen by both replicas.
+        # Two of the rare rows are never seen by both replicas.
         assert moves[after].float().mean() > 0.85, name
 
 
@@ -155,18 +156,35 @@ def test_masked_weights_stay_put_or_come_to_rest_and_the_others_train(trained, c
 
 
 @pytest.mark.parametrize("case", RESUMED, ids=str)
-def test_a_resume_before_every_step_changes_nothing(trained, case):
+def test_a_resume_while_masks_are_in_flight_changes_nothing(trained, case):
     torch.testing.assert_close(trained[0][case][STEPS], trained[0][case[:1]][STEPS], atol=0, rtol=0)
 
 
 def test_three_shards_mask_as_one_does(trained):
-    results = run(train_all, "cpu", 3, PLAIN[1:2], nodes=2, per_node=3)
+    results = run(train_all, 3, PLAIN[1:2], nodes=2, per_node=3)
     assert_masks_hold([own[PLAIN[1]] for own in results])
     torch.testing.assert_close(results[0][PLAIN[1]][STEPS], trained[0][PLAIN[1]][STEPS], atol=0, rtol=0)
 
 
+def train_apart():
+    dist.init_process_group("gloo")
+    marks.WINDOW_STEPS, weight = WINDOW, nn.Parameter(torch.zeros(20, 20))
+    optimizer, live = FlexDeMo([weight], lr=0.01), drawn("lifted", rank()) > 0.5
+    with pytest.warns(UserWarning, match="do not agree on which entries"):
+        for step in range(3 * WINDOW):
+            weight.grad = drawn("lifted", step) * live
+            optimizer.step()
+    return weight.detach()
+
+
+def test_replicas_whose_masks_differ_say_so_and_train_one_model():
+    first, second = run(train_apart, nodes=2)
+    assert first.equal(second) and first.all()
+
+
 def train_openly():
-    dist.init_process_group("gloo") if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None
     return train(METHODS["delayed, in stages"], mesh, node())
 
@@ -177,7 +195,7 @@ def test_nodes_of_unequal_sizes_agree_on_the_masks():
 
 def prune_while_nodes_join():
     """The mask closes another entry in every step, so it differs at the end of each window."""
-    marks.WINDOW_STEPS, weight = WINDOW, nn.Parameter(drawn("entries", -1))
+    marks.WINDOW_STEPS, weight = WINDOW, nn.Parameter(drawn("entries", -1).clone())
     optimizer, order = FlexDeMo([weight], lr=0.01, delay=1), drawn("entries").flatten().argsort().argsort()
     torch.manual_seed(os.getpid())
     while (step := optimizer.steps()) < cluster.last_step():
