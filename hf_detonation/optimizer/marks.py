@@ -108,11 +108,11 @@ class Marks:
         if news.columns:
             self.masks.settle(index, verdicts)
         for number in (self._params.keys() if ends_window else self._waiting | columns.keys()) - idle:
-            param, lines = self._params[number], (news.rows.get(number), columns.get(number))
+            param = self._params[number]
             if number not in verdicts or verdicts[number].tells_marks:
-                self._renew(number, *lines, ends_window)
+                self._renew(number, news.rows.get(number), columns.get(number), ends_window)
             elif "common_marks" in param.state:
-                param.marks("common_marks")[:], param.marks("common_columns")[:] = map(np.logical_not, lines)
+                param.marks("common_marks")[:], param.marks("common_columns")[:] = ~news.rows[number], ~columns[number]
         self.show(shards)
         for number, shard in shards.items():
             if number in idle:

@@ -180,7 +180,7 @@ class Masks:
         states = {number: self._params[number].state for number in masked}
         calm = {number: state for number, state in states.items() if "common_marks" not in state}
         outside = to_host([(own["own_mask"] & ~own["mask"]).any(1).bool() for own in calm.values()])
-        anywhere = join([own.any(keepdims=True) for own in outside], self._replica)[0] if calm else []
+        anywhere = join([np.array([own.any()]) for own in outside], self._replica)[0] if calm else []
         return {number for number, flag in zip(calm, anywhere, strict=True) if not flag[0]}
 
     def _proposal(self, param: TrainedParam, seen: Extent, ends_window: bool) -> tuple[Tensor, Tensor]:
