@@ -154,7 +154,9 @@ def apply(
                 direction = tl.load(sums + rows * place.width + column, inside, 0.0)
                 index = place.corner + rows * place.stride + column
                 if marked:
-                    mark = tl.where(shard.row_entries == 1, index, place.corner // shard.row_entries + rows)
-                    direction *= tl.load(shard.marks + mark, inside, 0).to(tl.float32)
+                    # With offsets of 64 bits, the compiler would spill registers.
+                    mark = tl.where(shard.row_entries == 1, rows * place.stride.to(tl.int32) + column, rows)
+                    moves = tl.load(shard.marks + place.corner // shard.row_entries + mark, inside, 0)
+                    direction = tl.where(moves != 0, direction, 0.0)
                 update(shard, index, inside, direction)
             tl.debug_barrier()
