@@ -82,7 +82,9 @@ def second_backward(run, create_graph):
         if not seen[0].requires_grad:  # frozen, or under reentrant checkpointing
             return 0
         total = _mean_over_rows(outputs.sin(), inputs) * len(outputs)
+        run.counts_rows = False
         (gradient,) = torch.autograd.grad(total, seen[0], create_graph=create_graph, retain_graph=True)
+        run.counts_rows = True
         return 0.1 * gradient.float().square().flatten(1).sum(1).mean()
 
     run.terms.append(term)

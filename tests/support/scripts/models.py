@@ -34,7 +34,9 @@ def gpt2():
     """Its head is tied to its embedding."""
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config = hf.GPT2Config(n_positions=11, n_inner=11, use_cache=False, **LAYERS, **TOKENS, **SPREAD, **dropouts)
-    return hf.GPT2LMHeadModel(config)
+    model = hf.GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # its default, which it would warn of
+    return model
 
 
 def t5():

@@ -50,6 +50,7 @@ class Run:
 
     def __init__(self, script):
         torch.manual_seed(0)
+        self.script = script
         self.kind, self.processes = MODELS[script.model], int(os.environ.get("WORLD_SIZE", 1))
         self.model = self.kind.build()
         self.inner, self.head = map(self.model.get_submodule, (self.kind.inner, self.kind.head))
@@ -75,7 +76,10 @@ class Run:
         """Those of them that the script multiplies by the number of processes, to undo the mean over those."""
         self.resume_from = None
         self.trainer = None
-        self._calls, self._notes, self._rows, self._names = defaultdict(list), {}, Counter(), {}
+        self.names = {}
+        self.counts_rows = True
+        """Whether a backward pass is one that trains."""
+        self._calls, self._notes, self._rows = defaultdict(list), {}, Counter()
 
     @property
     def step(self):
@@ -87,7 +91,7 @@ class Run:
 
     def name(self, weight):
         """The name in the model of one of `WEIGHTS`."""
-        if not self._names:
+        if not self.names:
             names = {id(each): name for name, each in self.model.named_parameters()}
             chosen = {
                 "embedding": next(each for each in self.model.parameters() if each.ndim > 1),
@@ -96,8 +100,8 @@ class Run:
                 "head": self.head.weight,
                 "newest": [*self.newest.parameters(), self.inner.weight][0],
             }
-            self._names = {role: names[id(each)] for role, each in chosen.items()}
-        return self._names[weight]
+            self.names = {role: names[id(each)] for role, each in chosen.items()}
+        return self.names[weight]
 
     def weight(self, weight):
         return self.model.get_parameter(self.name(weight))
@@ -180,7 +184,7 @@ class Run:
                 self._reach("before_forward")
 
         def count_rows(checksums, gradient):
-            used = gradient.flatten(1).any(1).tolist()
+            used = (gradient.flatten(1).any(1) & self.counts_rows).tolist()
             self._rows.update((self.step, row) for row, is_used in zip(checksums, used, strict=True) if is_used)
 
         def after_head(head, args, output):

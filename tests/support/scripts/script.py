@@ -1,6 +1,7 @@
 """A script is a model, the layouts to try it on, and actions with their options."""
 
 import json
+import random
 import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
@@ -51,48 +52,53 @@ class Script(NamedTuple):
             yield from (name, *(f"{name} {option}={value}" for option, value in options.items()))
 
 
-def scripts():
+def _salted_scripts():
     from hypothesis import strategies as st  # here, since the workers need none of it
 
     @st.composite
     def compose(draw):
+        # Hypothesis favours the first of any choices, so each script gets them in an order of its own.
+        order = random.Random(salt := draw(st.integers(0, 2**32)))
+
+        def one_of(choices):
+            return st.sampled_from(order.sample(choices, len(choices)))
+
         names = [name for name, each in ACTIONS.items() for _ in range(each.frequency)]
-        chosen = draw(st.lists(st.sampled_from(names), min_size=5, max_size=10, unique=True))
         actions = {
-            name: {option: draw(st.sampled_from(values)) for option, values in ACTIONS[name].options.items()}
-            for name in chosen
+            name: {option: draw(one_of(values)) for option, values in ACTIONS[name].options.items()}
+            for name in draw(st.lists(one_of(names), min_size=5, max_size=10, unique=True))
         }
         alone = any(ACTIONS[name].one_replica(**options) for name, options in actions.items())
         possible = [each for each in LAYOUTS if each.startswith("1x") or not alone]
-        layouts = draw(st.lists(st.sampled_from(possible), min_size=2, max_size=2, unique=True))
-        return Script(draw(st.sampled_from(list(MODELS))), sorted(layouts), actions)
+        layouts = draw(st.lists(one_of(possible), min_size=2, max_size=2, unique=True))
+        return salt, Script(draw(one_of(list(MODELS))), sorted(layouts), actions)
 
     return compose()
 
 
 def draw_scripts(count, seed):
-    """So many scripts, no two with the same actions. The same seed gives the same ones."""
+    """The same count and seed give the same scripts."""
     import hypothesis
     from hypothesis.internal.conjecture import providers
 
     drawn = {}
 
-    # Hypothesis starts with the plainest examples, and varies each a few times. So draw more, and take the last.
+    # Hypothesis varies each example several times, and a run is too dear for near copies. So one is kept for each salt.
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=8 * count + 50,
+        max_examples=10 * count + 100,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(scripts())
-    def collect(script):
-        drawn.setdefault(frozenset(script.actions), script)
+    @hypothesis.given(_salted_scripts())
+    def collect(salted):
+        drawn.setdefault(*salted)
 
     # It would also mix in constants from whichever of our modules are imported, and keep them in the working folder.
     with tempfile.TemporaryDirectory() as folder, patch.object(providers, "_get_local_constants", providers.Constants):
         hypothesis.configuration.set_hypothesis_home_dir(folder)
         collect()
-    assert len(drawn) >= count
+    assert len(drawn) >= count, f"Hypothesis has given only {len(drawn)} scripts."
     return list(drawn.values())[-count:]

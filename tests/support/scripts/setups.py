@@ -90,10 +90,16 @@ def gradient_checkpointing(run, reentrant):
 
 @action(rank=(1, 3), dora=BOTH)
 def lora(run, rank, dora):
+    """The stock Trainer's checkpoints then hold the adapter alone, so a script that loads one changes nothing else."""
+    reloads = run.script.actions.keys() & {"resume", "best_model"}
+    if reloads and "changing_buffer" in run.script.actions:
+        return
     config = peft.LoraConfig(r=rank, target_modules=[run.kind.inner], use_dora=dora, init_lora_weights=False)
     run.model = peft.get_peft_model(run.model, config)
     run.inner = run.model.base_model.model.get_submodule(run.kind.inner)
     run.newest = run.inner.lora_A
+    if reloads:
+        run.names = dict.fromkeys(WEIGHTS, f"base_model.model.{run.kind.inner}.lora_A.default.weight")
 
 
 @action(weight=WEIGHTS, when=("always", "from step 2", "until step 2", "every other step"), frequency=2)
@@ -291,10 +297,7 @@ def resume(run, step):
 
     This steers clear of where the stock Trainer itself resumes inexactly. It forgets the losses since its last log,
     skips the `on_epoch_end` that follows a checkpoint, and loses its place after a stream's epoch or one cut short.
-    With an adapter, it saves no buffers.
     """
-    if isinstance(run.model, peft.PeftModel) and any(isinstance(each, Drift) for each in run.model.modules()):
-        return
     run.arguments |= {"save_strategy": "steps", "save_steps": step, "logging_strategy": "steps", "logging_steps": 1}
     is_stream, has_lost_place = not hasattr(run.options["train_dataset"], "__len__"), []
 
