@@ -96,8 +96,8 @@ def _end_if_idle(pids, call):
     while not wait([call], IDLE_SECONDS).done:
         seconds = {}
         for pid in pids:
-            with suppress(psutil.Error):
-                main = psutil.Process(pid).threads()[0]
+            with suppress(psutil.Error, ValueError):
+                (main,) = (each for each in psutil.Process(pid).threads() if each.id == pid)
                 seconds[pid] = main.user_time + main.system_time
         if before is not None and all(each - before.get(pid, 0) < 0.015 for pid, each in seconds.items()):
             for pid in seconds:

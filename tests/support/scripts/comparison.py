@@ -7,6 +7,9 @@ how far that tensor has moved, since a step is small beside the weight, and a wr
   We allow 2e-4. One row lost or doubled in a batch of twelve changes a step by about a tenth.
 - Under bf16 each process rounds its own rows' gradient to 8 bits, which is 4e-3, and the next steps round the slightly
   different weights to other neighbours. We allow 5e-2.
+
+A logged or read value is measured against the largest that it is in the run: where one row's error happens to be near
+zero, so are its loss and gradient, but not their rounding errors.
 """
 
 from collections import Counter
@@ -87,7 +90,12 @@ def _notes(expected, own, rank, tolerance):
         yield "what is read", f"rank {rank} differs in {sorted(own.notes.keys() ^ wanted.keys())[:3]}"
         return
     for name, value in wanted.items():
-        if not _is_close(own.notes[name], value, tolerance):
+        largest = max(
+            _size(each.nan_to_num())
+            for other, each in wanted.items()
+            if other.split(" at ")[0] == name.split(" at ")[0]
+        )
+        if not _is_close(own.notes[name], value, tolerance * largest):
             shown = (each.flatten()[:4].tolist() for each in (own.notes[name], value))
             yield "read values", "rank {}, {}: {} in place of {}".format(rank, name, *shown)
 
@@ -99,17 +107,19 @@ def _logs(expected, own, rank, tolerance, ignored):
     for found, wanted in zip(own.logs, expected.logs, strict=True):
         for name in (name for name in wanted if not name.endswith(ignored)):
             is_rounded = any(word in name for word in ("loss", "norm", "size"))
-            if name not in found or not _is_close(found[name], wanted[name], tolerance if is_rounded else 1e-9):
+            largest = torch.tensor([float(each.get(name, 0)) for each in expected.logs]).nan_to_num().abs().max().item()
+            if name not in found or not _is_close(found[name], wanted[name], is_rounded * tolerance * largest):
                 yield f"logged {name}", f"rank {rank}, step {wanted['step']}: {found.get(name)} for {wanted[name]}"
 
 
-def _size(tensor):
+def _size(values):
     """The root of the mean square."""
-    return tensor.double().square().mean().sqrt().item() if tensor.numel() else 0.0
+    values = torch.as_tensor(values, dtype=torch.float64)
+    return values.square().mean().sqrt().item() if values.numel() else 0.0
 
 
-def _is_close(found, wanted, tolerance):
+def _is_close(found, wanted, allowed):
     found, wanted = torch.as_tensor(found, dtype=torch.float64), torch.as_tensor(wanted, dtype=torch.float64)
     if found.shape != wanted.shape or not torch.equal(found.isnan(), wanted.isnan()):
         return False
-    return _size((found - wanted).nan_to_num()) <= tolerance * _size(wanted.nan_to_num()) + 1e-9
+    return _size((found - wanted).nan_to_num()) <= allowed + 1e-9

@@ -143,6 +143,7 @@ class Run:
         self._reach("before_train")
         self.trainer.train(resume_from_checkpoint=resume_from)
         self._reach("after_train")
+        self.trainer.accelerator.wait_for_everyone()  # here the others lend their shards to a process that reads alone
         return Outcome(first, self._state(), self.trainer.state.log_history, self._notes, self._rows, args.bf16)
 
     @property
@@ -219,6 +220,5 @@ def perform(script, stock):
         run = compose(script)
         outcomes = [run.train(stock)]
         if run.resume_from:
-            run.trainer.accelerator.wait_for_everyone()
             outcomes.append(compose(script).train(stock, run.resume_from))
     return outcomes
