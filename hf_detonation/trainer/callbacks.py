@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from .._upstream.patching import wrap_method
+from .._upstream.patching import changed, wrap_method
+from ..distributed.channel import Channel
 from ..fsdp.collective_order import CollectiveOrder
 from ..optimizer import FlexDeMo
 
@@ -27,6 +28,15 @@ def waits_in_every_step(flexdemo: FlexDeMo) -> bool:
 def shared_weights(optimizer: Any) -> AbstractContextManager[None]:
     flexdemo = flexdemo_in(optimizer)
     return nullcontext() if flexdemo is None else flexdemo.shared_weights()
+
+
+def averaging_for_callbacks(trainer: Any, replica: Channel) -> AbstractContextManager[None]:
+    """Under `no_sync` FSDP keeps the gradients to itself, and a callback between two micro-batches would find none."""
+    theirs = (each.on_substep_end for each in trainer.callback_handler.callbacks)
+    looks = any(not getattr(each, "__module__", "").startswith(("transformers.", "hf_detonation.")) for each in theirs)
+    if trainer.accelerator.state.fsdp_plugin.sync_each_batch or not replica.anywhere(looks):
+        return nullcontext()
+    return changed(trainer.accelerator, "no_sync", lambda model: nullcontext())
 
 
 def outlive_full_disk(tracker: TrainerCallback) -> None:

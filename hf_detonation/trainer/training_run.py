@@ -26,7 +26,7 @@ from ..optimizer.script_state import ScriptState
 from ..plugin.data_position import DataPosition
 from .batches import Batches
 from .best_model import BestModel
-from .callbacks import LendShards, flexdemo_in, outlive_full_disk, waits_in_every_step
+from .callbacks import LendShards, averaging_for_callbacks, flexdemo_in, outlive_full_disk, waits_in_every_step
 from .checkpointing import Checkpointing
 from .control_flags import ControlFlags
 from .dealt_batches import DealtBatches
@@ -210,6 +210,7 @@ class TrainingRun(TrainerCallback):
                 stack.enter_context(changed(trainer, "floating_point_ops", operations))
             else:
                 step = partial(self._batches.steps.run, step)
+            stack.enter_context(averaging_for_callbacks(trainer, self._topology.replica))
             stack.enter_context(changed(trainer, "get_batch_samples", partial(self._fetch, trainer.get_batch_samples)))
             stack.enter_context(changed(trainer, "training_step", partial(self._logs.record, step)))
             yield

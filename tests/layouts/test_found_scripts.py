@@ -19,6 +19,14 @@ FOUND = {
             "weight_penalty": {"how": "squares", "weight": "inner"},
         },
     ),
+    "a write to a gradient between micro-batches that would not be averaged": Script(
+        "llama",
+        ["1x2"],
+        {
+            "accumulation": {"steps": 3, "sync_each_batch": False},
+            "write_gradient": {"how": "slice.zero_", "weight": "inner", "moment": "on_substep_end"},
+        },
+    ),
     "the evaluation loss of a subclass with a short last batch": Script(
         "regression",
         ["2x1"],
