@@ -11,6 +11,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _of_clipping
 from .torch_internals import outside_inference_mode
 
 unwatched = torch._C.DisableTorchFunctionSubclass
+is_watched = torch._C._is_torch_function_enabled
 
 
 def set_class(tensor: Tensor, kind: type[Tensor]) -> None:

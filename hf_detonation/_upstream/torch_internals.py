@@ -79,6 +79,11 @@ def in_functional_call() -> bool:
     return any(module == "torch.nn.utils.stateless" for module, _ in _frames())
 
 
+def in_func_derivative() -> bool:
+    """Whether `torch.func` takes a derivative of the present code."""
+    return any(each.key().name in ("Grad", "Jvp") for each in torch._C._functorch.get_interpreter_stack() or ())
+
+
 def leaves_of(values: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(values)
 

@@ -98,6 +98,11 @@ class PreparedModel:
         self._equalise_new()
 
     def _before_pass(self, module: nn.Module) -> None:
+        if torch_internals.in_func_derivative():
+            raise RuntimeError(
+                "torch.func cannot differentiate a sharded model, whose layers are gathered as they run. Use "
+                "torch.autograd.grad or torch.autograd.functional, or choose shard_size=1."
+            )
         self._catch_up(module.training and torch.is_grad_enabled())
 
     @torch.compiler.disable

@@ -81,8 +81,13 @@ class ShardedBlocks:
         parameter.differentiable_gradient = gradient if before is None else before + gradient
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for block in self.by_module.values():
-            block.stop_keeping()
+        """The step of another model's optimizer may come between the two backward passes of this one."""
+        keeping = [block for block in self.by_module.values() if block.kept_for is not None]
+        stepped = (id(each) for group in optimizer.param_groups for each in group["params"])
+        trained = {key for key, each in self._parameters.items() if each.shard.requires_grad} if keeping else ()
+        if not trained or any(key in trained for key in stepped):
+            for block in keeping:
+                block.stop_keeping()
 
     def begin_backward(self) -> None:
         self.order.begin_backward()

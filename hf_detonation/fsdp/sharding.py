@@ -48,6 +48,9 @@ def shard_model(
     # One process needs FSDP only to offload, or to widen frozen weights a layer at a time, which autocast cannot.
     widens = policy.param_dtype == torch.float32 and any(p.dtype in HALF for p in model.parameters())
     whole = mesh.size() == 1 and not widens and not isinstance(offload, CPUOffloadPolicy)
+    if mesh.size() > 1 and isinstance(offload, CPUOffloadPolicy):
+        # Autograd would give the host's weights one thread and the device's another, whose collectives would cross.
+        torch.autograd.set_multithreading_enabled(False)
     # A layer at a time, so that the device never holds the whole model.
     for layer in dict.fromkeys((*layers, model)):
         places = [(old, owners.pop(id(old))) for old in layer.parameters() if id(old) in owners]

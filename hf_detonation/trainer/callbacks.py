@@ -56,6 +56,13 @@ def outlive_full_disk(tracker: TrainerCallback) -> None:
             wrap_method(tracker, event, attempt)
 
 
+def lending_after(order: CollectiveOrder, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a `call` of the script's callbacks or its `compute_metrics`, which may read the model on rank 0 alone."""
+    result = call(*args, **kwargs)
+    order.meet()
+    return result
+
+
 class LendShards(TrainerCallback):
     """Comes after the user's callbacks, of which one may run the model or read it on rank 0 alone."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._upstream import accelerate_internals, torch_internals, trainer_internals
-from .._upstream.patching import changed
+from .._upstream.patching import changed, wrap_method
 from .._upstream.trainer_overrides import TrainerOverrides
 from ..config import DetonationConfig
 from ..distributed.parameters import reshard
@@ -21,7 +21,7 @@ from ..membership import handover, open_run
 from ..plugin import unsupported
 from . import start_checks
 from .accelerator_setup import AcceleratorSetup
-from .callbacks import FinishAndLog, shared_weights
+from .callbacks import FinishAndLog, lending_after, shared_weights
 from .evaluation import Evaluation
 from .hub_uploads import HubUploads
 from .integrations import Integration, integration_for
@@ -58,6 +58,9 @@ class ShardedTrainer(TrainerOverrides):
         # We always do what enable_jit_checkpoint asks. Its own callback would save on the signalled process alone.
         theirs = [each for each in self.callback_handler.callbacks if type(each).__name__ != "JITCheckpointCallback"]
         self.callback_handler.callbacks[:] = ours + theirs
+        lending = partial(lending_after, self._accelerator_setup.plugin._models.order)
+        for event in ("on_prediction_step", "on_evaluate", "on_predict"):  # which also come outside of training
+            wrap_method(self.callback_handler, event, lending)
         if run := open_run.current():
             MainProcess(self, run, self._topology.link).install()
 
@@ -143,8 +146,9 @@ class ShardedTrainer(TrainerOverrides):
         self._training_logs.store_flos()
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
-        self._accelerator_setup.plugin._models.order.meet()
-        loop = partial(super().evaluation_loop, dataloader, description, *args, **kwargs)
+        order = self._accelerator_setup.plugin._models.order
+        order.meet()
+        loop = partial(lending_after, order, super().evaluation_loop, dataloader, description, *args, **kwargs)
         return self._evaluation.run(
             loop, dataloader, description == "Prediction", kwargs.get("metric_key_prefix", "eval")
         )

@@ -22,7 +22,9 @@ def on_embeddings(model, process):
 
 
 def with_a_later_pass(model, process):
-    return on_embeddings(model, process) + model(**batch(1, process + 2)).loss
+    penalty = on_embeddings(model, process)
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()  # as of another model
+    return penalty + model(**batch(1, process + 2)).loss
 
 
 def on_weights(model, process):

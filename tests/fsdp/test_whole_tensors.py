@@ -2,10 +2,12 @@
 
 import copy
 import io
+import tempfile
 from functools import partial
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
@@ -47,6 +49,7 @@ READS = {
     "moments": lambda t: [t.sum().item(), t.mean().item(), t.std().item(), t.abs().max().item(), t.median().item()],
     "along an axis": lambda t: torch.cat([t.sum(0), t.norm(dim=1), t.max(0).values, t.argmax(1), t.cumsum(0)[-1]]),
     "truth": lambda t: [bool(t.isnan().any()), bool((t > 0).all()), torch.equal(t, OTHER), torch.allclose(t, t)],
+    "truth of one shard": lambda t: bool((t == t[4, 1].item()).any()),
     "counts": lambda t: [int((t > 0).sum()), int(t.count_nonzero()), len(t.nonzero()), len(torch.where(t > 0)[0])],
     "entries": lambda t: [t[4, 1].item(), t[-1].tolist(), t.tolist(), [row[0].item() for row in t]],
     "numpy": lambda t: np.asarray(t.detach()) + t.detach().cpu().float().numpy() + t.data[1].numpy(),
@@ -56,6 +59,12 @@ READS = {
     "new": lambda t: t.new_ones(2).sum() + torch.ones_like(t).sum() + OTHER.double().type_as(t).sum(),
     "saved": lambda t: saved_and_loaded([t.detach(), t.data[1:]])[1] + copy.deepcopy(t.detach())[1:],
     "inference mode": in_inference_mode,
+    "constructors": lambda t: [
+        each.sum().item()
+        for each in (torch.tensor(t), torch.Tensor(t.data), t.new_tensor(t), torch.as_tensor(t, dtype=float))
+    ],
+    "torch.func": lambda t: torch.func.grad(lambda own: (own.T @ OTHER).square().sum())(t.detach()),
+    "safetensors": lambda t: safetensors.torch.load(safetensors.torch.save({"t": t.detach().cpu()}))["t"],
 }
 
 
@@ -84,6 +93,13 @@ def drawn(t):
     t.add_(torch.randn_like(t))
 
 
+def through_a_file(model):
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.torch.save_model(model, f"{folder}/model")
+        model[0].weight.data.zero_()
+        safetensors.torch.load_model(model, f"{folder}/model")
+
+
 WRITES = {
     "slice": lambda t: t[:3].zero_(),
     "slice of data": lambda t: t.data.__setitem__(slice(3), OTHER[:3]),
@@ -109,6 +125,7 @@ ON_MODELS = {
     "clipping": lambda model: clip_grad_norm_(model.parameters(), 0.01).item(),
     "clipping one by one": lambda model: clip_grad_norm_(model.parameters(), 0.01, "inf", foreach=False).item(),
     "clipping values": lambda model: clip_grad_value_(model.parameters(), 0.01),
+    "file": through_a_file,
     "vector": lambda model: vector_to_parameters(parameters_to_vector(model.parameters()).flip(0), model.parameters()),
     "state": lambda model: model.state_dict()["0.weight"][1:].zero_().sum().item(),
     "loading": lambda model: bool(model.load_state_dict({key: 2 * each for key, each in model.state_dict().items()})),
@@ -175,6 +192,7 @@ def assert_same(found, expected, name):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6, msg=lambda text: f"{name}: {text}")
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_reads_and_writes_give_what_they_give_on_one_process():
     expected = outcomes(sharded=False)
     for process, found in enumerate(run(outcomes, True, per_node=3)):
@@ -190,6 +208,15 @@ def kept_shards():
     average = torch.zeros_like(weight).lerp_(weight.detach(), 0.5) + before.square()
     with pytest.raises(ValueError, match="read-only"):
         weight.detach().numpy()[0] = 0
+    with pytest.raises(RuntimeError, match="Compute a new tensor"):
+        before.t_()
+    with pytest.raises(RuntimeError, match=r"Use torch\.autograd\.grad"):
+        torch.func.jacrev(model)(OTHER)
+    model(OTHER)
+    torch.manual_seed(rank())
+    weight.grad = torch.zeros_like(weight)
+    weight.grad.add_(torch.randint_like(weight, 2))
+    assert set(weight.grad.flatten().tolist()) == {0, 1}  # the processes' draws are not averaged
     with pytest.raises(TypeError, match="Copy it before"):
         copy.deepcopy(model)
     return isinstance(before, DTensor) and isinstance(average, DTensor), weight.norm().full_tensor().item()
@@ -262,7 +289,8 @@ def train(sharded, build, bf16=False):
         if state.is_world_process_zero:
             read.append([head.abs().mean().item()])
 
-    events = OnEvents(pre_optimizer_step=before_step, log=on_main, step_begin=on_main, optimizer_step=on_main)
+    on_main_at = dict.fromkeys(("log", "step_begin", "optimizer_step", "prediction_step", "evaluate"), on_main)
+    events = OnEvents(pre_optimizer_step=before_step, **on_main_at)
     options = {"max_steps": 4, "logging_steps": 2, "learning_rate": 0.1, "use_cpu": True, "bf16": bf16}
     options |= {"eval_strategy": "steps", "eval_steps": 2, "train_sampling_strategy": "sequential"}
     data = {"train_dataset": rows(16), "eval_dataset": rows(4), "callbacks": [events]}
@@ -274,7 +302,9 @@ def train(sharded, build, bf16=False):
     for call in (trainer.train, trainer.save_model):
         on_main(trainer.state)
         call()
-    return weights(model), read
+    trained = weights(model)
+    trainer.evaluate()
+    return trained, read
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 A function of sharded tensors goes the first of these ways that is open:
 
 1. One that works entry by entry runs on each process's rows, and its result stays sharded.
-2. A sum or a norm of all entries combines those of the shards.
+2. A sum or a norm of all entries combines those of the shards, and noise of a tensor's shape is sharded like it.
 3. Any other runs on gathered tensors. What it writes to them goes back to the shards.
 
 The first two need every process at the same line. One that reads alone goes the third, and borrows its peers' rows.
@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..._upstream import dtensor_internals, gradient_hooks, torch_internals
+from ..._upstream import dtensor_internals, gradient_hooks, safetensors_internals, torch_internals
 from . import differentiating, operations, rows
-from .on_rows import combine, compute_rows, write_rows
+from .on_rows import combine, compute_rows, draw_rows, write_rows
 from .on_wholes import call_whole
 from .sources import SOURCE, Parameter, Source, note_change, source_of
-from .tensors import Sharded, Whole, as_sharded, base_of, begin_write, end_write, up_to_date, whole_of
+from .tensors import Sharded, Whole, as_sharded, base_of, begin_write, call_with, end_write, up_to_date, whole_of
+
+_ALIASES = ("detach", "alias")
 
 
 def watch(parameter: Parameter) -> None:
@@ -39,9 +41,24 @@ def _on_call(kind: type, function: Any, types: Any, args: Any = (), kwargs: Any 
         return _call(function, name, args, kwargs or {})
 
 
+def _on_operator(kind: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`torch.tensor(weight)` and `torch.func` pass `_on_call` by. torch would give them one process's rows."""
+    name, kwargs = operator.__name__.partition(".")[0], kwargs or {}
+    shards = [each for each in torch_internals.tensors_in((args, kwargs)) if isinstance(each, DTensor)]
+    passed_by = dtensor_internals.is_watched() and all(isinstance(each, Sharded) for each in shards)
+    with dtensor_internals.unwatched():
+        if passed_by and name not in _ALIASES and not operations.writes(name, kwargs):
+            with torch.no_grad():
+                return call_with({id(each): whole_of(up_to_date(each)) for each in shards}, operator, args, kwargs)
+        result = DTensor.__torch_dispatch__(operator, types, args, kwargs)
+        return as_sharded(result, source_of(args[0])) if passed_by and name in _ALIASES else result
+
+
+Sharded.__torch_dispatch__ = classmethod(_on_operator)  # type: ignore[method-assign, assignment]
 for _kind in (Sharded, Whole):
     _kind.__torch_function__ = classmethod(_on_call)  # type: ignore[method-assign, assignment]
     dtensor_internals.allow_in_lists(_kind)
+safetensors_internals.accept_shards(lambda shard: id(source_of(shard) or shard))
 
 
 def _call(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -57,7 +74,7 @@ def _call(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
         if name == "register_post_accumulate_grad_hook":
             return function(first, gradient_hooks.Deferred(args[1], source_of(first).order.after_backward))
         if name.startswith("new"):
-            return function(operations.stand_in(first), *args[1:], **kwargs)
+            args = (operations.stand_in(first), *args[1:])
         if name in ("__repr__", "__format__"):
             return function(*args, **kwargs)
     if name.startswith("_amp_foreach"):  # a GradScaler's, which torch knows how to run on shards
@@ -77,7 +94,7 @@ def _call(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
         if operations.is_entrywise(name):
             way = write_rows if operations.writes(name, kwargs) else compute_rows
         else:
-            way = combine
+            way = draw_rows if name in operations.DRAWS else combine
         if (result := way(function, name, args, kwargs, groups)) is not NotImplemented:
             return result
     return call_whole(function, name, args, kwargs, tensors)

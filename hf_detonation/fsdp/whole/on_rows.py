@@ -60,6 +60,16 @@ def compute_rows(function: Any, name: str, args: Any, kwargs: Any, groups: list[
     return results[0] if isinstance(result, Tensor) else type(result)(results)
 
 
+def draw_rows(function: Any, name: str, args: Any, kwargs: Any, groups: list[list[Tensor]]) -> Any:
+    """Each entry is one process's draw. Whole draws would be averaged in a gradient, which would weaken the noise."""
+    like = groups[0][0]
+    if kwargs.get("requires_grad") or torch_internals.in_custom_function() or not _together(name, (like,), {}):
+        return NotImplemented
+    whole = call_with({id(like): operations.stand_in(like)}, function, args, kwargs)
+    drawn = rows.sharded_like(like, rows.cut(like, whole).to(whole.device, copy=True))
+    return as_sharded(drawn, Source.of_result(source_of(like).order, drawn))
+
+
 def combine(function: Any, name: str, args: Any, kwargs: Any, groups: list[list[Tensor]]) -> Any:
     shards: list[Any] = [group[0] for group in groups]
     of_parts = operations.combining(name, args, kwargs)

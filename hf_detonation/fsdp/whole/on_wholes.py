@@ -41,6 +41,11 @@ def call_whole(function: Any, name: str, args: Any, kwargs: Any, tensors: list[T
         result = result.copy()
         result.flags.writeable = False  # a write to it would be lost
     for (each, whole), version in zip(linked, versions, strict=True):
+        if whole.shape != each.shape or not (whole is each or whole.is_contiguous()):
+            raise RuntimeError(
+                f"`{name}` cannot change the shape of a sharded tensor in place. Compute a new tensor instead, or "
+                "change its `full_tensor()`."
+            )
         if dtensor_internals.version(whole) != version or name in _WRITING_UNSEEN:
             _write_back(name, base_of(each))
 

@@ -18,6 +18,7 @@ _NO_VALUES = frozenset(
 _ATTRIBUTES_WITH_VALUES = frozenset((".data", ".data=", ".T", ".mT", ".H", ".mH", ".real", ".imag"))
 # These take only the type, the device or the shape of their second tensor.
 LIKE_ANOTHER = frozenset(("to", "type_as", "view_as", "expand_as", "reshape_as"))
+DRAWS = frozenset(("rand_like", "randn_like", "randint_like"))
 # Entry by entry, although torch does not tag them so.
 _ENTRYWISE = frozenset(
     """to type type_as float double half bfloat16 bool int long cpu cuda contiguous clone copy zero fill zeros_like
@@ -86,11 +87,11 @@ def meeting(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[li
 
 
 def combining(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a sum or a norm of all entries, the function that makes it from the shards' own, which lie on axis 0."""
+    """For a sum, a norm or `any` of all entries, the function that makes it from the shards' own, on axis 0."""
     if kwargs.get("dim") is not None or kwargs.get("keepdim") or kwargs.get("out") is not None:
         return None
-    if name == "sum" and len(args) == 1:
-        return lambda parts: parts.sum(0)
+    if name in ("sum", "any") and len(args) == 1:
+        return lambda parts: getattr(parts, name)(0)
     order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p", 2))
     order = 2 if order in ("fro", None) else order
     if name in _NORMS and len(args) <= 2 and isinstance(order, int | float) and order > 0:
