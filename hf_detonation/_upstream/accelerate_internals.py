@@ -1,5 +1,6 @@
 """Accelerate's private names: its global state, and what an `Accelerator` has prepared."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ def enable_fsdp(device: torch.device, local_rank: int) -> None:
 
 def barrier() -> None:
     """Accelerate's own makes a tensor on the GPU with its local rank's number, which a machine may not have."""
-    accelerate.state.torch.distributed.barrier()  # an open run has put its own there
+    # An open run has put its own there. Ours would lend shards, which the caller has done.
+    inspect.unwrap(accelerate.state.torch.distributed.barrier)()
 
 
 def note_gloo() -> None:

@@ -7,6 +7,7 @@ of its own: NCCL prefers InfiniBand, whether or not that leads anywhere, and the
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from functools import wraps
 from typing import Any
 
 import torch
@@ -32,6 +33,19 @@ def choose_backend(state: Any, cpu: bool = False, **options: Any) -> dict[str, A
 def is_on_gloo() -> bool:
     world: Any = dist.group.WORLD
     return all(world._get_backend(device).name() == "gloo" for device in world._device_types)
+
+
+def before_barrier(prepare: Callable[[], object]) -> None:
+    """Call `prepare` ahead of each `torch.distributed.barrier()` of all processes."""
+    original = dist.barrier
+
+    @wraps(original)
+    def barrier(group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if group is None or group is dist.group.WORLD:
+            prepare()
+        return original(group, *args, **kwargs)
+
+    dist.barrier = barrier
 
 
 def set_timeout(seconds: float) -> None:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 from .. import membership
-from .._upstream import accelerate_internals, bf16_refusal, model_internals, torch_internals
+from .._upstream import accelerate_internals, bf16_refusal, default_group, model_internals, torch_internals
 from .._upstream.classes import wrap_constructor
 from .._upstream.patching import replace_method
 from .._upstream.versions import warn_if_untested
@@ -77,6 +78,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         self._topology, self._mesh = lay_out(world, self.shard_size or launched, self._device, self.timeout_seconds)
         self.shard_size = self._topology.replica.size
         self._models = ShardedModels(self._topology, self._mesh)
+        self._default_group = dist.group.WORLD
         self._own_loop = True  # a Trainer turns this off: it keeps its loaders in step itself
 
     def _read_fsdp_settings(self) -> None:
@@ -190,6 +192,12 @@ def _active_plugin() -> Any:
     return accelerate_internals.accelerator_state().get("fsdp_plugin")
 
 
+def _lend_shards() -> None:
+    """A script may read or run the model on its main process, while the others wait in a barrier of its own."""
+    if isinstance(plugin := _active_plugin(), DetonationPlugin) and plugin._default_group is dist.group.WORLD:
+        plugin._models.order.meet()
+
+
 def _construct_accelerator(original: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
     original(accelerator, *args, **kwargs)
     if isinstance(active := _active_plugin(), DetonationPlugin):
@@ -204,4 +212,5 @@ def _construct_accelerator(original: Callable[..., None], accelerator: Any, /, *
 
 
 wrap_constructor("accelerate.accelerator", "Accelerator", _construct_accelerator)
+default_group.before_barrier(_lend_shards)
 bf16_refusal.explain_first(check_gpu_is_usable)

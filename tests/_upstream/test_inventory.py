@@ -256,6 +256,7 @@ PINS = {
     "Accelerator.pad_across_processes": (f"{TRAINER}.evaluation_loop", "self.accelerator.pad_across_processes("),
     "Module._parameters": (f"{FSDP}._fsdp_param:unsafe_setattr_param", "module._parameters[param_name] = param"),
     "FSDPModule.__deepcopy__": (f"{FSDP}:fully_shard", "_unimplemented_deepcopy"),
+    "distributed.barrier": ("torch.distributed:barrier", "def barrier(group:"),
     "FSDPParam.to_unsharded": (f"{FSDP}._fsdp_param_group:FSDPParamGroup._to_unsharded", "fsdp_param.to_unsharded()"),
     "FSDPParam.free_unsharded_param": (f"{FSDP}._fsdp_param:FSDPParam.to_sharded", "self.free_unsharded_param()"),
     "FSDPState._register_root_post_backward_final_callback": (

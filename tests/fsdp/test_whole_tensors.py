@@ -167,7 +167,7 @@ def outcomes(sharded):
         except Exception as error:
             raise AssertionError(name) from error
         if sharded:
-            accelerator.wait_for_everyone()
+            (torch.distributed.barrier if len(found) % 4 == 1 else accelerator.wait_for_everyone)()
         held = [whole(each) for p in model.parameters() for each in (p, p.grad) if each is not None]
         found[name] = copy.deepcopy(result.detach() if torch.is_tensor(result) else result), held, model(OTHER).detach()
 

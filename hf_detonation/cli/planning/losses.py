@@ -35,11 +35,11 @@ class Candidate(NamedTuple):
 # The simplest first.
 CANDIDATES = [
     Candidate({"method": "dense"}, (1.0, 1.0, 1.0)),
-    Candidate({"method": "adaptive_demo"}, (0.993, 1.002, 1.045), (Loss(0.994, 32), Loss(0.995, 8))),
+    Candidate({"method": "adaptive_demo"}, (0.995, 0.998, 1.027), (Loss(0.994, 32), Loss(0.995, 8))),
     Candidate({"method": "adaptive_demo", "delay": 1}, (1.008, 1.003, 1.039), (Loss(1.026, 8), Loss(1.014, 4))),
     Candidate({"method": "adaptive_demo", "delay": 1, "topk": 80}, on_more=(Loss(1.034, 8), Loss(1.019, 4))),
     Candidate({"method": "adaptive_demo", "topk": 28}, (1.022, None, None)),
-    Candidate({"method": "muon_demo"}, (0.913, 1.031, 1.105), (Loss(0.981, 8),)),
+    Candidate({"method": "muon_demo"}, (0.909, 1.031, 1.105), (Loss(0.981, 8),)),
     Candidate(
         {"method": "muon_demo", "sync_every": 4, "fragments": 4, "delay": 1, "topk": 320},
         on_more=(Loss(1.009, 32), Loss(0.921, 8), Loss(0.905, 4)),
