@@ -17,7 +17,8 @@ from .uncopied import Uncopied, wrap_uncopied
 
 class SharedWeights:
     def __init__(self, optimizer: torch.optim.Optimizer, buffers: Buffers) -> None:
-        self._optimizer, self._buffers = weakref.ref(optimizer), buffers
+        # The model's hooks hold this object, and must not keep a dropped optimizer's state.
+        self._optimizer, self._buffers = weakref.ref(optimizer), weakref.ref(buffers)
         self._model: weakref.ref[nn.Module] | None = None
         self._forwards: list[ExitStack] = []
         self.showing = False
@@ -32,7 +33,7 @@ class SharedWeights:
         edited = guesses.edited_here(optimizer.state) if optimizer else set()
         self._swap(edited)
         try:
-            with self._buffers.showing_shared():
+            with buffers.showing_shared() if (buffers := self._buffers()) else ExitStack():
                 yield
         finally:
             self._swap(edited)
