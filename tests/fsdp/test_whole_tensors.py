@@ -1,8 +1,10 @@
 """A script reads and writes sharded weights and gradients as it does whole ones on one process."""
 
 import copy
+import gc
 import io
 import tempfile
+import weakref
 from functools import partial
 
 import numpy as np
@@ -225,6 +227,21 @@ def kept_shards():
 def test_what_is_computed_entry_by_entry_takes_the_memory_of_a_shard():
     for sharded, norm in run(kept_shards, per_node=2):
         assert sharded and norm == pytest.approx(two_layers()[0].weight.norm().item())
+
+
+def is_freed():
+    accelerator = Accelerator(fsdp_plugin=DetonationPlugin())
+    model = accelerator.prepare(two_layers())
+    model(OTHER).sum().backward()
+    clip_grad_norm_(model.parameters(), 1.0)
+    memory = weakref.ref(model[0].weight.to_local().untyped_storage())
+    (model,) = accelerator.free_memory(model)
+    gc.collect()
+    return memory() is None
+
+
+def test_a_model_that_is_dropped_with_its_gradients_is_freed():
+    assert all(run(is_freed, per_node=2))
 
 
 def write_alone():

@@ -9,6 +9,7 @@ A function of sharded tensors goes the first of these ways that is open:
 The first two need every process at the same line. One that reads alone goes the third, and borrows its peers' rows.
 """
 
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +28,7 @@ _ALIASES = ("detach", "alias")
 
 
 def watch(parameter: Parameter) -> None:
-    as_sharded(parameter.shard, Source(parameter.order, parameter.gathering, parameter))
+    as_sharded(parameter.shard, Source(parameter.order, parameter.gathering, weakref.ref(parameter)))
     with dtensor_internals.unwatched():
         parameter.note_use()
         gradient_hooks.defer_accumulation_hooks(parameter.shard, parameter.order.after_backward)
@@ -111,8 +112,8 @@ def _adopt(tensors: list[Tensor]) -> None:
 def _gradient(shard: Any) -> Tensor | None:
     gradient, own = shard.grad, source_of(shard)
     if type(gradient) is DTensor:
-        parameter = own.parameter if own.parameter and own.parameter.shard is shard else None
-        as_sharded(gradient, Source(own.order, parameter and parameter.gathering_gradient, parameter, True))
+        owner = own.owner if own.parameter and own.parameter.shard is shard else type(None)
+        as_sharded(gradient, Source(own.order, owner=owner, is_gradient=True))
     return gradient
 
 
@@ -158,6 +159,6 @@ def _assign(shard: Any, value: Tensor) -> None:
         else:
             own = rows.average(shard, plain) if source.is_gradient else rows.cut(shard, plain)
         vars(shard)[SOURCE] = replace(source, memory=type(None), attached=type(None))
-        source.former, source.gathering, source.parameter = rows.held(shard).detach().clone(), None, None
+        source.former, source.gathering, source.owner = rows.held(shard).detach().clone(), None, type(None)
         rows.put(shard, own)
     end_write([shard])

@@ -115,7 +115,7 @@ def _together(name: str, args: Any, kwargs: Any) -> bool:
 
     def describe(tensor: Tensor) -> Any:
         source = source_of(tensor)
-        return tensor.item() if source is None else (source.gathering and source.gathering.number, tensor.shape)
+        return tensor.item() if source is None else (getattr(source.lending(), "number", None), tensor.shape)
 
     order = next(filter(None, map(source_of, torch_internals.tensors_in((args, kwargs))))).order
     described = [each for each in torch_internals.leaves_of((args, kwargs)) if not isinstance(each, torch.device | str)]

@@ -26,8 +26,8 @@ class Source:
     order: CollectiveOrder
     gathering: Service | None = None
     """Without it, every process must ask."""
-    parameter: "Parameter | None" = None
-    """The one whose values or whose gradient this is."""
+    owner: Callable[[], "Parameter | None"] = type(None)
+    """A weak reference to `parameter`. The garbage collector cannot see a cycle that goes through `grad`."""
     is_gradient: bool = False
     former: Tensor | None = None
     """The rows that the tensor had when its `data` was assigned. Its aliases keep those."""
@@ -39,6 +39,11 @@ class Source:
     changes: ClassVar[int] = 0
     """Counts whatever may have changed any sharded tensor of this process."""
 
+    @property
+    def parameter(self) -> "Parameter | None":
+        """The one whose values or whose gradient this is."""
+        return self.owner()
+
     @classmethod
     def of_result(cls, order: CollectiveOrder, shard: Tensor) -> "Source":
         """For a tensor that all processes have just computed."""
@@ -49,7 +54,7 @@ class Source:
 
     def whole(self, shard: Tensor) -> Tensor:
         """The present values of `shard`, on its device. A write to them does not reach it."""
-        storage, service = self.memory(), self._gathering()
+        storage, service = self.memory(), self.lending()
         if storage is None or service is None or self.gathered_at != Source.changes:
             self.announce(service, shard)
             whole = rows.gather(shard).to(shard.device)
@@ -81,10 +86,10 @@ class Source:
         else:
             self.order.require_all(f"use a tensor of shape {tuple(shard.shape)} that is computed from weights")
 
-    def _gathering(self) -> Service | None:
+    def lending(self) -> Service | None:
         """The peers lend only a parameter's present gradient."""
-        if self.is_gradient and self.parameter and source_of(self.parameter.shard.grad) is not self:
-            return None
+        if self.is_gradient and self.parameter and source_of(self.parameter.shard.grad) is self:
+            return self.parameter.gathering_gradient
         return self.gathering
 
     def own_graph(self, shard: Tensor) -> Tensor | None:
@@ -119,7 +124,7 @@ class Parameter:
         if gradient is None or rows.is_by_rows(gradient):
             return None
         with dtensor_internals.unwatched():  # it comes from a custom autograd function
-            return Source(self.order, parameter=self).reduce(self.shard, gradient)
+            return Source(self.order, owner=weakref.ref(self)).reduce(self.shard, gradient)
 
     def _help_reduce(self) -> None:
         with dtensor_internals.unwatched(), torch.no_grad():
