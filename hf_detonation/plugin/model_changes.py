@@ -3,7 +3,8 @@ unfreezing 16-bit weights, which makes them fp32.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -51,6 +52,15 @@ def repeat(models: Sequence[nn.Module], saved: checkpoint.Checkpoint) -> None:
     # A model goes on computing in 16 bits if some of its weights were still frozen when the first became fp32.
     for names in (wide[:1], wide[1:]) if any(own["casts"] for _, own in described) else (wide,):
         _widen(models, names)
+
+
+@contextmanager
+def keeping_trained(model: nn.Module) -> Iterator[None]:
+    """Afterwards the parameters that it had are trained or frozen as before."""
+    before = {name: each.requires_grad for name, each in model.named_parameters()}
+    yield
+    for name, each in model.named_parameters():
+        each.requires_grad_(before.get(name, each.requires_grad))
 
 
 def switch_adapters(models: Sequence[nn.Module], saved: checkpoint.Checkpoint) -> None:

@@ -23,6 +23,7 @@ from ..membership.figures import FIGURES
 from ..membership.seat import IDENTITY
 from ..membership.sigterm import EXIT_CODE
 from ..optimizer.script_state import ScriptState
+from ..plugin import model_changes
 from ..plugin.data_position import DataPosition
 from .batches import Batches
 from .best_model import BestModel
@@ -150,8 +151,10 @@ class TrainingRun(TrainerCallback):
     def restore(self) -> None:
         """A callback may add the saved run's groups or adapters in `on_train_begin`, so a state that has more waits."""
         self._restores_late = bool(self._resumption and self._resumption.lacks_parts())
-        if not self._restores_late:
-            self._restore()
+        if self._resumption and not self._restores_late:
+            # That call must also find trained what it did in the saved run, or it may not register its hooks.
+            with model_changes.keeping_trained(self._trainer.model):
+                self._restore()
 
     def _restore(self) -> None:
         if self._resumption:

@@ -27,6 +27,15 @@ FOUND = {
             "write_gradient": {"how": "slice.zero_", "weight": "inner", "moment": "on_substep_end"},
         },
     ),
+    "a hook that `on_train_begin` gives to a weight that was frozen at the save": Script(
+        "patchtst",
+        ["1x2"],
+        {
+            "resume": {"step": 1},
+            "gradient_hook": {"how": "scale", "weight": "embedding", "moment": "on_train_begin"},
+            "freeze": {"weight": "embedding", "when": "until step 2"},
+        },
+    ),
     "the evaluation loss of a subclass with a short last batch": Script(
         "regression",
         ["2x1"],
