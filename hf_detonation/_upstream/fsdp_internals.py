@@ -258,9 +258,13 @@ class Block:
         group, by_type = self.group, defaultdict(list)
         with unwatched():
             for param in filter(_is_trained, self.ever_gathered()):
-                if (whole := param._unsharded_param).grad is None:
+                whole, shard = param._unsharded_param, param.sharded_param
+                if whole.grad is None and shard.grad is None:
+                    FILLED_IN[shard] = True
+                elif whole.grad is not None and shard.grad is not None:  # until then, it may hold our own zeros
+                    FILLED_IN.pop(shard, None)
+                if whole.grad is None:
                     whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
-                    FILLED_IN[param.sharded_param] = True
                 elif whole.grad.is_sparse:
                     whole.grad = whole.grad.to_dense()
                 by_type[whole.dtype].append(param)

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .waiting import THIS_NODE, waiting_for
 
-# The parameters for which this process has handed FSDP zeros in place of a gradient, since the last step.
+# The parameters for which this process has had only zeros to hand FSDP in place of a gradient, since the last step.
 FILLED_IN = WeakIdKeyDictionary()
 
 

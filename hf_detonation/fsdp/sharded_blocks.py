@@ -107,8 +107,11 @@ class ShardedBlocks:
     def _average(self) -> None:
         """Do for the scalars what FSDP does for the rest. Averaging a sum twice does no harm, so accumulation works."""
         trained = [scalar for scalar in self.scalars if scalar.requires_grad]
-        for scalar in (scalar for scalar in trained if scalar.grad is None):
-            scalar.grad, FILLED_IN[scalar] = torch.zeros_like(scalar), True
+        for scalar in trained:
+            if scalar.grad is None:
+                scalar.grad, FILLED_IN[scalar] = torch.zeros_like(scalar), True
+            elif scalar in FILLED_IN and scalar.grad.any():
+                del FILLED_IN[scalar]
         own = [local(scalar.grad) for scalar in trained if scalar.grad is not None]
         means = self._replica.start_sum(torch.cat([each.flatten() for each in own])).wait() / self._replica.size
         for gradient, mean in zip(own, means.split([each.numel() for each in own]), strict=True):

@@ -13,7 +13,7 @@ from ..plugin.data_position import DataPosition, EpochReader, comes_in_shares, i
 from ..plugin.streams.pacing import NO_WHOLE_BATCH
 from ..plugin.streams.shares import share_of
 from .last_batch import LastBatch
-from .micro_batches import has_own_loss
+from .loss_scales import gathers_in_loss
 from .preemption import shelter_worker
 from .sampler_seed import SamplerSeed
 from .unequal_steps import UnequalSteps
@@ -34,8 +34,8 @@ class Batches:
         self._last = LastBatch.divide(trainer, loader, lambda: self.position.stream_seed is not None)
         shelter_workers(loader)
         if self._stream is not None:
-            # Trainer ignores this setting for a stream, but such a loss may need whole batches.
-            self._stream.drop_last |= trainer.args.dataloader_drop_last and has_own_loss(trainer)
+            # Trainer ignores this setting for a stream, but a loss that gathers may need batches of one size.
+            self._stream.drop_last |= trainer.args.dataloader_drop_last and gathers_in_loss(trainer)
             self._stream.begin_training(topology.world, loader, lambda: [trainer.model])
             self._stream.before_pass = partial(self._stream.compare, topology.world)
 

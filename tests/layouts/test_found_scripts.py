@@ -36,6 +36,24 @@ FOUND = {
             "freeze": {"weight": "embedding", "when": "until step 2"},
         },
     ),
+    "a gradient that is set to zero, after a pass that gave the weight none": Script(
+        "regression",
+        ["1x2"],
+        {
+            "assign_gradient": {"how": "zeros_like", "weight": "inner"},
+            "weight_decay": {},
+            "second_backward": {"create_graph": False},
+        },
+    ),
+    "a stream's last rows under `drop_last` and a subclass's loss": Script(
+        "t5",
+        ["1x2"],
+        {
+            "uneven_rows": {"count": 25, "drop_last": True},
+            "term_over_count": {"written_for_ddp": False},
+            "stream": {"files": 3, "first": "take", "second": "map"},
+        },
+    ),
     "the evaluation loss of a subclass with a short last batch": Script(
         "regression",
         ["2x1"],
