@@ -195,7 +195,11 @@ def _active_plugin() -> Any:
 def _lend_shards() -> None:
     """A script may read or run the model on its main process, while the others wait in a barrier of its own."""
     if isinstance(plugin := _active_plugin(), DetonationPlugin) and plugin._default_group is dist.group.WORLD:
-        plugin._models.order.meet()
+        try:
+            plugin._models.order.meet()
+        except RuntimeError as error:
+            if error.__cause__ is None:  # otherwise the node's own group is broken, and the barrier's may not be
+                raise
 
 
 def _construct_accelerator(original: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -27,7 +27,8 @@ from ..optimizer.uncopied import wrap_uncopied
 class ShardedModels:
     def __init__(self, topology: Topology, mesh: DeviceMesh) -> None:
         self._topology, self._mesh = topology, mesh
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        """In the order of their preparing, which is the same on every process."""
         self._savers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._rebound: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[FlexDeMo] = weakref.WeakSet()
@@ -49,7 +50,7 @@ class ShardedModels:
         return False
 
     def add(self, model: nn.Module) -> None:
-        self._models.add(model)
+        self._models[model] = None
         note_frozen(model)
         for module in model.modules():  # `merge_and_unload` returns one of these
             if hasattr(type(module), "save_pretrained") and module not in self._savers:
@@ -95,7 +96,7 @@ class ShardedModels:
                 "train independent models. Use FlexDeMo; with method='dense' it is AdamW."
             )
         if models and isinstance(optimizer, FlexDeMo):  # of several, the largest: the others are heads
-            models.sort(key=lambda model: [-sum(map(Tensor.numel, model.parameters())), *dict(model.named_modules())])
+            models.sort(key=lambda model: -sum(map(Tensor.numel, model.parameters())))
             optimizer._model = models[0]
             optimizer._buffers.follow(models)
             self.optimizers.add(optimizer)
