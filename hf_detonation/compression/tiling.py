@@ -6,7 +6,7 @@ the tensor's first axis, and the replica sends the same blocks for any shard siz
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = Sequence[int]
 # A tensor of three axes whose last two are this long is a stack of matrices, such as experts. A convolution's are not.
@@ -38,6 +38,11 @@ def rows_of(rows: int, shard: int, shards: int) -> range:
     """As FSDP cuts them."""
     each = -(-rows // shards)
     return range(min(rows, shard * each), min(rows, (shard + 1) * each))
+
+
+def held_rows(shard: Any) -> range:
+    """The rows of a `DTensor` that this process holds."""
+    return rows_of(len(shard), shard.device_mesh.get_local_rank(), shard.device_mesh.size())
 
 
 class Ownership(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..compression.tiling import rows_of
+from ..compression.tiling import held_rows
 from ..distributed.channel import Channel, as_bytes
 from ..distributed.parameters import local, reshard
 from .guesses import bit_sums
@@ -233,7 +233,7 @@ def _words(tensor: Tensor) -> Tensor:
 
 
 def _held(tensor: DTensor) -> slice:
-    rows = rows_of(len(tensor), tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
+    rows = held_rows(tensor)
     return slice(rows.start, rows.stop)
 
 

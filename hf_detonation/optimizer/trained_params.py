@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..compression.kernels.contract import Shard
-from ..compression.tiling import Ownership, marked_rows, rows_of
+from ..compression.tiling import Ownership, held_rows, marked_rows
 from ..compression.update_rules import RULES, Rates, Rule
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local, real_shape, reshard
@@ -71,7 +71,7 @@ class TrainedParam:
             return range(self.shape[0] if self.shape else 1)
         if not self.tensor.placements[0].is_shard(0):
             raise ValueError("An open run needs every weight sharded along its first axis, as DetonationPlugin does.")
-        return rows_of(len(self.tensor), self.tensor.device_mesh.get_local_rank(), self.tensor.device_mesh.size())
+        return held_rows(self.tensor)
 
     @cached_property
     def ownerships(self) -> list[Ownership]:

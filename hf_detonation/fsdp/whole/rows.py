@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from ..._upstream import dtensor_internals, torch_internals
-from ...compression.tiling import rows_of
+from ...compression.tiling import held_rows
 
 
 def held(shard: Any) -> Tensor:
@@ -20,8 +20,7 @@ def held(shard: Any) -> Tensor:
 
 def cut(shard: Any, whole: Tensor) -> Tensor:
     """The rows of `whole` that match this process's of `shard`. Not a collective."""
-    mesh = shard.device_mesh
-    rows = rows_of(len(shard), mesh.get_local_rank(), mesh.size())
+    rows = held_rows(shard)
     return whole.expand(shard.shape)[rows.start : rows.stop].to(shard.device)
 
 
