@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hf_detonation.compression import wire
-from hf_detonation.distributed import channel
-from hf_detonation.membership import launcher
+from hf_detonation.distributed import channel, launcher
 
 _DONE = SimpleNamespace(wait=lambda *args: True, is_completed=lambda: True)
 

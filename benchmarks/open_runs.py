@@ -19,9 +19,9 @@ from transformers import PrinterCallback, TrainerCallback, TrainingArguments, de
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.kernels.portable.exact import ExactKernel
-from hf_detonation.membership.calls import Address, Client
-from hf_detonation.membership.coordinator import Coordinator
-from hf_detonation.membership.joining import Applicant
+from hf_detonation.elastic.coordinator.coordinator import Coordinator
+from hf_detonation.elastic.launching.applicant import Applicant
+from hf_detonation.elastic.transport.calls import Address, Client
 
 SECONDS_PER_ROW = (0.03, 0.045, 0.09)
 ROWS, LENGTH, HELD_OUT, WARM_UP = 36, 64, 256, 3

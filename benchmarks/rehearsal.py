@@ -18,12 +18,13 @@ from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
-from hf_detonation import FlexDeMo, membership
+from hf_detonation import FlexDeMo
 from hf_detonation._upstream import dtensor_internals
 from hf_detonation.compression import kernels, stages
 from hf_detonation.compression.kernels.gpu import TritonKernel
 from hf_detonation.compression.kernels.portable import TorchKernel
 from hf_detonation.distributed import agreement
+from hf_detonation.distributed import run as membership
 from hf_detonation.fsdp import sharding
 from hf_detonation.fsdp.prepared_model import PreparedModel
 from hf_detonation.fsdp.wrap_policy import checkpoint_activations

@@ -61,7 +61,7 @@ class _Distributed:
         return getattr(dist, name)
 
     def barrier(self, **unused: Any) -> None:
-        self._world().total(0)
+        self._world().barrier()
 
     def all_gather(self, outputs: list[Tensor], tensor: Tensor) -> None:
         outputs[:] = self._gather(tensor).unbind()
@@ -97,7 +97,7 @@ class _Distributed:
     def pass_from(self, source: int, pass_on: Callable[[Channel, list[int]], None]) -> None:
         """If its node goes meanwhile, the process that then has its rank takes its place."""
         world = self._world()
-        world.surviving(lambda: pass_on(world, sorted(range(world.size), key=lambda rank: rank != source)))
+        world.retry_on_departure(lambda: pass_on(world, sorted(range(world.size), key=lambda rank: rank != source)))
 
     def _gather(self, tensor: Tensor) -> Tensor:
         world, own = self._world(), tensor.detach().contiguous()

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..membership import open_run
+from ..elastic import open_run
 
 
 def construct(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..distributed.topology import Topology
-from ..membership import open_run
+from ..elastic import open_run
 
 
 def report_disks(topology: Topology, folder: Path, failures: Mapping[int, str]) -> bool:
@@ -19,6 +19,6 @@ def report_disks(topology: Topology, folder: Path, failures: Mapping[int, str]) 
             "room on its disk, or mend the permissions.",
             stacklevel=2,
         )
-    if run and run.contacts is not None:
-        run.contacts.reporter.trouble = own and f"could not write {folder.name}: {own}"
+    if run and run.gateway is not None:
+        run.gateway.reporter.trouble = own and f"could not write {folder.name}: {own}"
     return own is None

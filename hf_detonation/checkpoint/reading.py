@@ -17,7 +17,7 @@ from ..config.settings import takes_local_steps
 from ..distributed import agreement, json_values
 from ..distributed.parameters import are_sharded, is_cut, local, real_shape
 from ..distributed.topology import Topology
-from ..optimizer import guesses, masks
+from ..optimizer import look_ahead, masks
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.saved_state import rates_alone
@@ -84,7 +84,7 @@ class Checkpoint:
                             self._read_into(weight, saved, f"own-weights/{names[number]}", run, names[number])
                 optimizer.load_state_dict(state | {"owner": optimizer._owner(), "tiles_shards": False})
                 if not takes_local_steps(optimizer._settings):
-                    guesses.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
+                    look_ahead.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
 
     def lacks_groups(self, run: Run) -> bool:
         """Whether the saved run had more parameter groups."""

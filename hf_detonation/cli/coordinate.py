@@ -4,7 +4,7 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from ..membership.sigterm import exit_at_stop_signals
+from ..distributed.sigterm import exit_at_stop_signals
 from .extras import require_open
 
 DEFAULT_ADDRESS = "127.0.0.1:29510"
@@ -24,8 +24,8 @@ def add_command(commands: Any) -> None:
 
 def run(arguments: Namespace) -> None:
     require_open()
-    from ..membership.calls import Address
-    from ..membership.coordinator import Coordinator
+    from ..elastic.coordinator.coordinator import Coordinator
+    from ..elastic.transport.calls import Address
 
     address = Address.parse(arguments.bind)
     try:

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from ..membership.sigterm import exit_at_stop_signals
+from ..distributed.sigterm import exit_at_stop_signals
 from . import doctor_gpu, this_machine
 from .extras import require_open
 from .launch import count_processes
@@ -92,7 +92,7 @@ def _examine_gpu(arguments: Namespace) -> bool:
 def _examine_node(arguments: Namespace, config: dict[str, Any] | None, examination: list[str]) -> bool:
     """The link to the coordinator, and then this machine's processes by themselves."""
     require_open()
-    from ..membership.calls import Address
+    from ..elastic.transport.calls import Address
     from .doctor_join import examine_link
 
     parser = ArgumentParser(prog="hf-detonation doctor --join ADDRESS", allow_abbrev=False)

@@ -14,13 +14,12 @@ import torch
 import torch.distributed as dist
 
 from ..compression.kernels import choose_kernel
-from ..distributed import agreement
+from ..distributed import agreement, network
 from ..distributed.channel import Channel, gather_bytes
 from ..distributed.gpu_driver import check_gpu_is_usable, environment_asks_for_cpu
+from ..distributed.launcher import check_launch
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, waiting_for
-from ..membership import network
-from ..membership.launcher import check_launch
 from ..plugin import DetonationPlugin
 
 Facts = dict[str, Any]
@@ -180,7 +179,7 @@ def _check_groups(findings: Findings, timeout_seconds: float) -> None:
     else:
         findings.add("note", "There is one replica, so no link to measure.")
     findings.add("ok", f"Back end of the optimizer: {choose_kernel(device, topology.world).name}")
-    topology.world.total(0)
+    topology.world.barrier()
     dist.destroy_process_group()
 
 
@@ -195,7 +194,7 @@ def _bits_per_second(topology: Topology) -> float:
     link: Channel = topology.link
     size = 1 << 16
     while True:
-        topology.world.total(0)
+        topology.world.barrier()
         began = time.perf_counter()
         link.start_gather(torch.zeros(size, dtype=torch.uint8)).wait()
         micros = -topology.world.least(-int(1e6 * (time.perf_counter() - began)))

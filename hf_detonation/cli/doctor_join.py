@@ -2,8 +2,8 @@
 
 import time
 
-from ..membership import network
-from ..membership.calls import MOST_BYTES, Address, Client
+from ..distributed import network
+from ..elastic.transport.calls import MOST_BYTES, Address, Client
 from .launch import link_interface
 
 _ENOUGH_SECONDS = 0.5

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config import settings_file
-from ..membership.run_record import RunRecord
-from ..membership.seat import Seat
-from ..membership.signs import Signs
+from ..elastic.launching.run_record import RunRecord
+from ..elastic.launching.seat import Seat
+from ..elastic.launching.status_files import StatusFiles
 
 _SMALL_BYTES = 1 << 20
 
@@ -61,12 +61,12 @@ class Command:
     def note_seat(self, seat: Seat) -> None:
         self._write(Note(seat.run))
 
-    def note_finished(self, seat: Seat, signs: Signs) -> None:
-        paths = signs.records
+    def note_finished(self, seat: Seat, files: StatusFiles) -> None:
+        paths = files.records
         for path in paths:
             if record := RunRecord.read(path):
                 replace(record, finished=True, command=self.checksum * (len(paths) > 1)).write(path)
-        can_tell = bool(paths) or signs.saves_state.exists()
+        can_tell = bool(paths) or files.saves_state.exists()
         self._write(Note(seat.run, seat.first_rank, seat.founding, True, list(map(str, paths)), can_tell))
 
     @property

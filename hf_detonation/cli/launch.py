@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.validation import check_whole
-from ..membership import network
-from ..membership.run_record import FINISHED_ELSEWHERE, finished_message
-from ..membership.seat import Seat
-from ..membership.signs import Signs
-from ..membership.sigterm import exit_at_stop_signals
+from ..distributed import network
+from ..distributed.sigterm import exit_at_stop_signals
+from ..elastic.launching.run_record import FINISHED_ELSEWHERE, finished_message
+from ..elastic.launching.seat import Seat
+from ..elastic.launching.status_files import StatusFiles
 from .extras import require_open
 from .finished_commands import Command, Note
 from .launch_config import read_launch_config
 from .node_processes import FINISHED, LEFT, Outcome, node_command, run_node
 
 if TYPE_CHECKING:
-    from ..membership.joining import Applicant
+    from ..elastic.launching.applicant import Applicant
 
 # In this time the other nodes fail too, if the cause is the script's.
 _SETTLING_SECONDS = 2.0
@@ -66,7 +66,7 @@ class _Node:
     """Starts the script, and again as long as that may help."""
 
     def __init__(self, arguments: Namespace) -> None:
-        from ..membership.calls import Address, Client
+        from ..elastic.transport.calls import Address, Client
 
         self._arguments, self._name = arguments, arguments.name or name_from(socket.gethostname())
         if not re.fullmatch(_NAME, self._name):
@@ -86,7 +86,7 @@ class _Node:
 
     def take_part(self) -> int:
         """Gives the exit code."""
-        from ..membership.joining import Applicant, RunOver
+        from ..elastic.launching.applicant import Applicant, RunOver
 
         note = Note() if self._is_fresh else self._command.read_note()
         founds = "anew" if self._is_fresh else "with others" if note.finished else "always"
@@ -120,7 +120,7 @@ class _Node:
         """Also gives the run's step, and whether this node had taken some steps."""
         outcome, name, has_model = Outcome(1, LEFT), self._name, founds == "with others"
         with tempfile.TemporaryDirectory() as folder:
-            signs = Signs(folder)
+            files = StatusFiles(folder)
             try:
                 seat = applicant.wait_for_seat(_say, founds, earlier)
                 seat = replace(seat, interface=link_interface(self._client.address.host), has_model=has_model)
@@ -134,18 +134,18 @@ class _Node:
                 outcome = Outcome(1, f"gave up: {error}")
                 raise
             finally:
-                told = self._tell_end(applicant.id, name, outcome.ending, signs.finished.exists())
-            if outcome.code == 0 and not (signs.connected.exists() or outcome.again):
+                told = self._tell_end(applicant.id, name, outcome.ending, files.finished.exists())
+            if outcome.code == 0 and not (files.connected.exists() or outcome.again):
                 _say(
                     "The script has ended without joining the other nodes, so whatever it trained, it trained alone. "
                     "It must use DetonationTrainer, DetonationPlugin or FlexDeMo."
                 )
-            if outcome.ending == FINISHED and (signs.finished.exists() or told.get("finished")):
-                self._command.note_finished(seat, signs)
-            elif signs.member.exists():
+            if outcome.ending == FINISHED and (files.finished.exists() or told.get("finished")):
+                self._command.note_finished(seat, files)
+            elif files.member.exists():
                 self._command.note_seat(seat)
-            self._is_fresh &= not signs.member.exists()  # or a restart would throw this run's work away
-            return outcome, told.get("step", 0), signs.settled.exists()
+            self._is_fresh &= not files.member.exists()  # or a restart would throw this run's work away
+            return outcome, told.get("step", 0), files.settled.exists()
 
     def _check_finished(self, applicant: "Applicant", note: Note) -> Outcome:
         """Only the script knows its data and arguments, and the other nodes need not come back for it to tell."""
@@ -166,7 +166,7 @@ class _Node:
         def is_asked_to_leave() -> bool:
             return not seat.is_trial and self._client.call("alive", node=seat.id)
 
-        return run_node(command, environment | seat.as_environment(), Signs(folder), is_asked_to_leave, _say)
+        return run_node(command, environment | seat.as_environment(), StatusFiles(folder), is_asked_to_leave, _say)
 
     def _tell_end(self, node: str, name: str, ending: str, sure: bool) -> dict[str, Any]:
         failed = {} if ending in (FINISHED, LEFT) else {"name": name, "processes": self._processes}

@@ -25,7 +25,7 @@ def add_command(commands: Any) -> None:
 
 def run(arguments: Namespace) -> None:
     require_open()
-    from ..membership.calls import Address, Client
+    from ..elastic.transport.calls import Address, Client
 
     client, name = Client(Address.parse(arguments.address)), arguments.name or name_from(socket.gethostname())
     node = client.call("leave", name=name)

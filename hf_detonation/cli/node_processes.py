@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..membership import network
-from ..membership.signs import Signs
-from ..membership.sigterm import EXIT_CODE, stop_signals
+from ..distributed import network
+from ..distributed.sigterm import EXIT_CODE, stop_signals
+from ..elastic.launching.status_files import StatusFiles
 
 _BEAT_SECONDS, _POLL_SECONDS = 1.0, 0.05
 FINISHED, LEFT = "finished", "left"
@@ -33,21 +33,21 @@ class Outcome(NamedTuple):
     killed: bool = False
 
     @classmethod
-    def of(cls, code: int, signs: Signs, was_stopped: bool = False) -> "Outcome":
-        if (left := signs.read(signs.left)) is not None:
+    def of(cls, code: int, files: StatusFiles, was_stopped: bool = False) -> "Outcome":
+        if (left := files.read(files.left)) is not None:
             code = int(left)
-            return cls(code, LEFT if code in (0, EXIT_CODE) else _failure(code, signs))
-        if signs.again.exists() or (was_stopped and (code or not signs.records)):
+            return cls(code, LEFT if code in (0, EXIT_CODE) else _failure(code, files))
+        if files.again.exists() or (was_stopped and (code or not files.records)):
             return cls(EXIT_CODE if was_stopped and code else code, LEFT, again=not was_stopped)
         if code == 0:
-            return cls(0, FINISHED if signs.member.exists() and not signs.amid_training.exists() else LEFT)
-        crashed = signs.trained.exists() and not signs.unfit.exists()
-        return cls(code, _failure(code, signs), crashed=crashed, killed=bool(signs.processes))
+            return cls(0, FINISHED if files.member.exists() and not files.amid_training.exists() else LEFT)
+        crashed = files.trained.exists() and not files.unfit.exists()
+        return cls(code, _failure(code, files), crashed=crashed, killed=bool(files.processes))
 
 
-def _failure(code: int, signs: Signs) -> str:
-    cause = " ".join((signs.read(signs.cause) or "").split()).rstrip(".")
-    return ("gave up" if signs.unfit.exists() else f"failed with exit code {code}") + (f": {cause}" if cause else "")
+def _failure(code: int, files: StatusFiles) -> str:
+    cause = " ".join((files.read(files.cause) or "").split()).rstrip(".")
+    return ("gave up" if files.unfit.exists() else f"failed with exit code {code}") + (f": {cause}" if cause else "")
 
 
 def node_command(processes: int, config: Mapping[str, Any] | None, folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -64,7 +64,7 @@ def node_command(processes: int, config: Mapping[str, Any] | None, folder: Path)
 def run_node(
     command: Sequence[str],
     environment: Mapping[str, str],
-    signs: Signs,
+    files: StatusFiles,
     is_asked_to_leave: Callable[[], bool],
     say: Callable[[str], None],
 ) -> Outcome:
@@ -88,16 +88,16 @@ def run_node(
                     stop(signal.SIGTERM)
             time.sleep(_BEAT_SECONDS)
 
-    with signs.holding_leash():
+    with files.holding_leash():
         # In a session of its own, so that the terminal's signals reach this process alone.
         child = subprocess.Popen(command, env=environment, start_new_session=True)
         before, has_told = {number: signal.signal(number, stop) for number in stop_signals()}, False
         threading.Thread(target=keep_calling, daemon=True).start()
-        while child.poll() is None and not signs.again.exists():
+        while child.poll() is None and not files.again.exists():
             time.sleep(_POLL_SECONDS)
-            if received and not was_stopped and not signs.finished.exists():  # or it is about to save its model
+            if received and not was_stopped and not files.finished.exists():  # or it is about to save its model
                 was_stopped = True
-                for pid in signs.processes or [child.pid]:
+                for pid in files.processes or [child.pid]:
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGTERM)
             if signal.SIGINT in received and not has_told:
@@ -108,7 +108,7 @@ def run_node(
         signal.signal(number, handler)
     if received.count(signal.SIGINT) > 1:
         return Outcome(128 + signal.SIGINT, LEFT)
-    return Outcome.of(code, signs, was_stopped or bool(received and code))
+    return Outcome.of(code, files, was_stopped or bool(received and code))
 
 
 def _kill(pid: int) -> None:

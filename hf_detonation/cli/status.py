@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from ..membership.status import as_text, describe_event
+from ..elastic.coordinator.status import as_text, describe_event
 from .coordinate import DEFAULT_ADDRESS
 from .extras import require_open
 
@@ -51,7 +51,7 @@ def add_command(commands: Any) -> None:
 
 def run(arguments: Namespace) -> None:
     require_open()
-    from ..membership.calls import Address, Client, Unreachable
+    from ..elastic.transport.calls import Address, Client, Unreachable
 
     client, show = Client(Address.parse(arguments.address)), json.dumps if arguments.json else describe
     if not arguments.watch:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ..membership import network
+from ..distributed import network
 from .node_processes import node_command
 
 DEVICES = ("cuda", "cpu")

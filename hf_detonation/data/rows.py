@@ -9,12 +9,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import membership
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
+from ..distributed import run as membership
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
 from ..distributed.waiting import EVERYONE
-from ..membership.open_run import as_founded
+from ..elastic.open_run import as_founded
 from .chosen_rows import ChosenRows
 from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample

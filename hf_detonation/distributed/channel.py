@@ -144,6 +144,10 @@ class Channel:
         """Whether `condition` holds on any member."""
         return any(own for (own,) in self.gather_numbers([condition]))
 
+    def barrier(self) -> None:
+        """Returns once every member has called it."""
+        self.gather_numbers([0])
+
     def total(self, number: int) -> int:
         return sum(own for (own,) in self.gather_numbers([number]))
 
@@ -186,7 +190,7 @@ class Channel:
             if not tensor.is_contiguous():
                 tensor.detach().copy_(whole)
         if len(chain) < self.size:  # or the others would wait for a whole model within one timeout
-            self.total(0)
+            self.barrier()
 
     def relay_bytes(self, data: bytes, chain: Sequence[int]) -> bytes:
         """As `relay`, for bytes of any length. Members outside the chain keep their own."""
@@ -206,7 +210,7 @@ class Channel:
         """For every member, a number for each of its `common_parts`."""
         return self.gather_numbers([number_of(part) for part in parts])
 
-    def surviving(self, work: Callable[[], _Done]) -> _Done:
+    def retry_on_departure(self, work: Callable[[], _Done]) -> _Done:
         """Do `work` that needs every member. If one goes meanwhile, the others begin it again without that one."""
         return work()
 

@@ -209,7 +209,7 @@ class Buffers:
         """Gives the main node's values of the buffers that differed, which all have taken."""
         link, replica = _link_of(topology), topology.replica
         table = self._model.table() | self._model.frozen_table(replica)
-        values, self._apart = topology.link.surviving(
+        values, self._apart = topology.link.retry_on_departure(
             lambda: self._model.compare(table, link, replica, but, self._source(link))
         )
         self._take(topology, values)

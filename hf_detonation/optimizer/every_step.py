@@ -12,7 +12,7 @@ from ..compression.kernels.contract import Shard
 from ..compression.update_rules import Rates, Rule
 from ..config.settings import MOST_REPLICAS_WITH_DELAY
 from ..distributed.parameters import local
-from . import guesses
+from . import look_ahead
 from .progress import Pending
 from .schedule import Schedule
 from .trained_params import TrainedParam
@@ -73,7 +73,7 @@ class EveryStep(Schedule):
         self._guessed_at = None
         super().finish()
         for param in self.params:
-            param.state.pop(guesses.SUM, None)
+            param.state.pop(look_ahead.SUM, None)
             if "anchor" in param.state:
                 local(param.tensor).copy_(param.state.pop("anchor"))
         if self._ahead:
@@ -109,11 +109,11 @@ class EveryStep(Schedule):
         """A script may clamp, prune or load weights between steps. The anchors take the entries that it has set."""
         if self._guessed_at is None:
             return
-        edited = guesses.edited([self.params[number] for number in self._ahead], self.replica)
+        edited = look_ahead.edited([self.params[number] for number in self._ahead], self.replica)
         weights = {n: local(self.params[n].tensor).float() for n, flag in zip(self._ahead, edited, strict=True) if flag}
         if not weights:
             return
-        guesses.warn_of_edits()
+        look_ahead.warn_of_edits()
         guessed = {number: torch.empty_like(weight) for number, weight in weights.items()}
         self._guess(guessed, self._guessed_at)
         for number, weight in weights.items():
@@ -122,4 +122,4 @@ class EveryStep(Schedule):
         self._note_guesses(weights)
 
     def _note_guesses(self, numbers: Iterable[int]) -> None:
-        guesses.note({self.params[number].tensor: self.params[number].state for number in numbers})
+        look_ahead.note({self.params[number].tensor: self.params[number].state for number in numbers})

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from .. import membership
 from ..compression.kernels import choose_kernel
 from ..compression.kernels.contract import Kernel
 from ..config import settings_file
@@ -26,12 +25,14 @@ from ..config.settings import (
 )
 from ..config.validation import check_number, plain_numbers
 from ..distributed import agreement, roll_call
+from ..distributed import run as membership
 from ..distributed.parameters import are_sharded, common_device, local, local_gradient, own_replica, reshard
 from ..distributed.roll_call import Place, RollCall
 from ..distributed.topology import Topology
-from ..membership import open_run
-from ..membership.figures import FIGURES
-from . import facts, guesses, saved_state, shared_state
+from ..elastic import open_run
+from ..elastic.figures import FIGURES
+from ..elastic.joining.turnover import Turnover
+from . import facts, look_ahead, saved_state, shared_state
 from .announcement import announce
 from .buffers import Buffers
 from .calls import Call
@@ -50,7 +51,6 @@ from .staging import Staging
 from .state_kinds import is_amid
 from .terms import Terms
 from .trained_params import Group, TrainedParam, build_trained_params
-from .turnover import Turnover
 
 # Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
 _FIXED = frozenset(SETTING_NAMES) - ADAM_SETTINGS.keys()
@@ -367,10 +367,10 @@ class FlexDeMo(torch.optim.Optimizer):
         with agreement.together(topology.world):
             for param in params:
                 param.prepare_state()
-        guesses.keep_edits_since_loading(params, topology.replica)
+        look_ahead.keep_edits_since_loading(params, topology.replica)
         shared = [param.state.get("anchor", local(param.tensor)) for param in params]
         sharded = are_sharded([param.tensor for param in params])
-        topology.link.surviving(partial(agreement.equalise, topology.link, shared, sharded))
+        topology.link.retry_on_departure(partial(agreement.equalise, topology.link, shared, sharded))
         # A launcher's machines are alike. The nodes of an open run each take their fastest back end, and compare them.
         run = open_run.current()
         kernel = choose_kernel(device, topology.replica if run else topology.world)

@@ -23,10 +23,10 @@ from ..compression.kernels.contract import Kernel, Shard, Shards
 from ..compression.splice import Runs, Splice
 from ..compression.tiling import Shape, rows_of
 from ..distributed.channel import Transfer, rows_per_part
-from ..distributed.gateway import Route
-from ..distributed.gateway_channels import Link
-from ..distributed.staged_rounds import is_merged
 from ..distributed.topology import Topology
+from ..elastic.gateway.channels import Link
+from ..elastic.gateway.lanes import Route
+from ..elastic.gateway.staged_rounds import is_merged
 from ..replicators import BucketReplicator
 from ..replicators.index_free import IndexFree
 from ..replicators.top_k import TopK

@@ -17,9 +17,9 @@ from ..compression import inspection, wire
 from ..compression.stages import Merger, Ranges, Seats, runs_in
 from ..compression.stages.ranges import apart, table_of
 from ..distributed.agreement import text_checksum
-from ..distributed.roster import Member
-from ..distributed.staged_rounds import MERGED, Merged, Stages, Turn
 from ..distributed.waiting import NoAnswer
+from ..elastic.gateway.staged_rounds import MERGED, Merged, Stages, Turn
+from ..elastic.protocol.roster import Member
 from .screening import ABSURD, Screening, damage
 
 TOLD_BYTES = wire.TRAILER_BYTES - 4

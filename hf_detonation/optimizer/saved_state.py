@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..distributed.parameters import own_replica
-from ..membership import open_run
+from ..elastic import open_run
 from .run_settings import RunSettings
 from .trained_params import Group
 

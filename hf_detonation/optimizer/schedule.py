@@ -108,7 +108,7 @@ class Schedule(ABC):
 
     def repair_drift(self, numbers: Iterable[int]) -> None:
         params = [self.params[number] for number in numbers]
-        self.repairs += self.link.surviving(partial(drift.repair, self.link, self.replica, params))
+        self.repairs += self.link.retry_on_departure(partial(drift.repair, self.link, self.replica, params))
         self._drifted = False
 
     def await_pending(self) -> None:

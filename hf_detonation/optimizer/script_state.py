@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from ..distributed.channel import Channel
-from ..membership.sigterm import Sigterm
+from ..distributed.sigterm import Sigterm
 
 
 class ScriptState:

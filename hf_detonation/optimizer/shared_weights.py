@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.parameters import local, reshard
-from . import guesses
+from . import look_ahead
 from .buffers import Buffers
 from .uncopied import Uncopied, wrap_uncopied
 
@@ -30,7 +30,7 @@ class SharedWeights:
             return
         optimizer = self._optimizer()
         # Weights that a script has set, such as an average to evaluate, are the ones that it means.
-        edited = guesses.edited_here(optimizer.state) if optimizer else set()
+        edited = look_ahead.edited_here(optimizer.state) if optimizer else set()
         self._swap(edited)
         try:
             with buffers.showing_shared() if (buffers := self._buffers()) else ExitStack():

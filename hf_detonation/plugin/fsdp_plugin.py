@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
-from .. import membership
 from .._upstream import accelerate_internals, bf16_refusal, default_group, model_internals, torch_internals
 from .._upstream.classes import wrap_constructor
 from .._upstream.patching import replace_method
@@ -23,6 +22,7 @@ from ..config import settings_file
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_number, check_whole
 from ..distributed import agreement
+from ..distributed import run as membership
 from ..distributed.gpu_driver import check_gpu_is_usable
 from ..distributed.parameters import reshard
 from ..fsdp.prepared_model import PreparedModel

@@ -9,14 +9,14 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import membership
 from .._upstream import accelerate_internals, default_group
 from ..distributed import agreement
+from ..distributed import run as membership
 from ..distributed.channel import Channel
 from ..distributed.gpu_driver import check_gpu_is_usable
+from ..distributed.launcher import check_launch, forget_addresses, own_group
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, waiting_for
-from ..membership.launcher import check_launch, forget_addresses, own_group
 from .open_world import show_whole_run
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import membership
 from .._upstream.patching import wrap_method
+from ..distributed import run as membership
 from ..distributed.roll_call import OF_MODEL, Place, RollCall
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, explained, timed

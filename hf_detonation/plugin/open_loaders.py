@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from .._upstream import accelerate_dealing
 from ..distributed.channel import Channel
 from ..distributed.waiting import WAITS
-from ..membership import open_run
-from ..membership.figures import FIGURES
+from ..elastic import open_run
+from ..elastic.figures import FIGURES
 from ..optimizer.script_state import ScriptState
 from .data_position import DataPosition, give_shuffler
 from .dealing.dealer import Dealer

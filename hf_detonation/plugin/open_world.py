@@ -10,7 +10,7 @@ from accelerate.utils import recursively_apply
 from .._upstream import accelerate_internals, accelerate_world
 from .._upstream.patching import changed
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
-from ..membership import open_run
+from ..elastic import open_run
 from .open_loaders import LOADERS
 
 _answered: list[str] = []

@@ -15,8 +15,8 @@ from .._upstream.patching import replace_method, wrap_method
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, THIS_NODE, explained, timed
-from ..membership import open_run
-from ..membership.figures import FIGURES
+from ..elastic import open_run
+from ..elastic.figures import FIGURES
 from ..optimizer import FlexDeMo
 from .data_samples import compare_training_rows
 from .loaders import Loaders

@@ -15,9 +15,9 @@ from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed import agreement
 from ..distributed.roll_call import Place
 from ..distributed.topology import Topology
+from ..elastic import open_run
 from ..fsdp.full_state_dict import meet_to_save
 from ..fsdp.model_files import ModelFiles
-from ..membership import open_run
 from ..optimizer import FlexDeMo
 from . import model_changes
 from .loaders import Loaders
@@ -66,7 +66,7 @@ class LoopState:
             hook(prepared.models, [], str(folder))
         run = checkpoint.Run(models, optimizers, {key for each in model_files for key in each.left_out})
         save = partial(checkpoint.save, self._topology, folder, run, values, model_files[0].write, identity)
-        saved_here = report_disks(self._topology, folder, world.surviving(save))
+        saved_here = report_disks(self._topology, folder, world.retry_on_departure(save))
         set_random_state(values["random"], accelerator.device)
         project.iteration += 1
         if project.automatic_checkpoint_naming:

@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset
 from .._upstream import accelerate_internals
 from .._upstream.patching import wrap_method
 from ..distributed.topology import Topology
-from ..membership import open_run
-from ..membership.figures import FIGURES
+from ..elastic import open_run
+from ..elastic.figures import FIGURES
 from ..optimizer import FlexDeMo
 from ..optimizer.announcement import say
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from .._upstream import tracker_runs
 from .._upstream.patching import wrap_method
-from ..membership.handover import HANDOVER, is_main_process
-from ..membership.open_run import OpenRun
+from ..elastic.handover import HANDOVER, is_main_process
+from ..elastic.open_run import OpenRun
 
 
 class Trackers:

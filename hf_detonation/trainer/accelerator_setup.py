@@ -12,7 +12,7 @@ from ..config import DetonationConfig, settings_file
 from ..config.settings import Settings, chosen_method
 from ..config.validation import check_number
 from ..distributed import agreement
-from ..membership.open_run import as_founded
+from ..elastic.open_run import as_founded
 from ..optimizer import FlexDeMo
 from ..plugin import DetonationPlugin, unsupported
 from ..plugin.launch import let_peers_connect

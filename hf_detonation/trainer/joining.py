@@ -9,14 +9,14 @@ from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from .._upstream import trainer_internals
-from ..membership.sigterm import Sigterm
+from ..distributed.sigterm import Sigterm
 from ..optimizer.script_state import ScriptState
 from ..plugin.data_position import DataPosition
 from ..plugin.dealing.meetings import TrainingData
+from .batches.dealt_batches import DealtBatches
+from .batches.split_batches import SplitBatches
 from .control_flags import ControlFlags
-from .dealt_batches import DealtBatches
 from .node_logs import without_nodes
-from .split_batches import SplitBatches
 
 _OWN = {"is_local_process_zero", "is_world_process_zero", "stateful_callbacks", "train_batch_size"}
 _STATE_FIELDS = {each.name for each in fields(TrainerState)} - _OWN

@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from .._upstream.patching import changed
-from ..distributed.roster import Roster
 from ..distributed.topology import Topology
-from ..membership.figures import FIGURES
-from ..membership.status import OF_NODE
+from ..elastic.coordinator.status import OF_NODE
+from ..elastic.figures import FIGURES
+from ..elastic.protocol.roster import Roster
 
 _PREFIX = "nodes/"
 

@@ -16,19 +16,19 @@ from .._upstream.trainer_overrides import TrainerOverrides
 from ..config import DetonationConfig
 from ..distributed.parameters import reshard
 from ..distributed.topology import Topology
+from ..elastic import handover, open_run
 from ..fsdp.full_state_dict import save_full_model
-from ..membership import handover, open_run
 from ..plugin import unsupported
 from . import start_checks
 from .accelerator_setup import AcceleratorSetup
+from .batches.split_batches import SizedLoader
 from .callbacks import FinishAndLog, lending_after, shared_weights
-from .evaluation import Evaluation
-from .hub_uploads import HubUploads
+from .checkpoints.hub_uploads import HubUploads
+from .evaluation.evaluation import Evaluation
 from .integrations import Integration, integration_for
+from .losses.step_counts import StepCounts
 from .main_process import MainProcess
 from .param_groups import build_from_class, build_optimizer, is_outgrown
-from .split_batches import SizedLoader
-from .step_counts import StepCounts
 from .training_logs import TrainingLogs
 from .training_run import TrainingRun
 

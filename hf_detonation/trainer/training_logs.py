@@ -11,7 +11,7 @@ from transformers import Trainer
 from .._upstream import trainer_internals
 from ..distributed.topology import Topology
 from .integrations import Integration
-from .step_counts import StepCounts
+from .losses.step_counts import StepCounts
 
 
 class TrainingLogs:

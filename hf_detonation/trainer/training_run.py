@@ -16,31 +16,31 @@ from .._upstream import trainer_internals
 from .._upstream.patching import changed
 from .._upstream.trainer_overrides import Moved
 from ..checkpoint.random_state import set_random_state
+from ..distributed.sigterm import EXIT_CODE
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, WAITS, explained
-from ..membership import open_run
-from ..membership.figures import FIGURES
-from ..membership.seat import IDENTITY
-from ..membership.sigterm import EXIT_CODE
+from ..elastic import open_run
+from ..elastic.figures import FIGURES
+from ..elastic.launching.seat import IDENTITY
 from ..optimizer.script_state import ScriptState
 from ..plugin import model_changes
 from ..plugin.data_position import DataPosition
-from .batches import Batches
-from .best_model import BestModel
+from .batches.dealt_batches import DealtBatches
+from .batches.global_batch import rows_to_split
+from .batches.launcher_batches import Batches
+from .batches.split_batches import SplitBatches
 from .callbacks import LendShards, averaging_for_callbacks, flexdemo_in, outlive_full_disk, waits_in_every_step
-from .checkpointing import Checkpointing
+from .checkpoints.best_model import BestModel
+from .checkpoints.checkpointing import Checkpointing
+from .checkpoints.open_start import OpenStart
+from .checkpoints.preemption import Preemption
+from .checkpoints.rescue import Rescue, rescuing
+from .checkpoints.restarts import Launch
+from .checkpoints.resuming import Resumption, agree_on_request, choose_under_launcher
 from .control_flags import ControlFlags
-from .dealt_batches import DealtBatches
-from .global_batch import rows_to_split
 from .integrations import Integration
 from .joining import TrainerScript
 from .node_logs import NodeLogs
-from .open_start import OpenStart
-from .preemption import Preemption
-from .rescue import Rescue, rescuing
-from .restarts import Launch
-from .resuming import Resumption, agree_on_request, choose_under_launcher
-from .split_batches import SplitBatches
 from .training_logs import TrainingLogs
 
 _TRACKERS = "transformers.integrations"
@@ -86,7 +86,7 @@ class TrainingRun(TrainerCallback):
         quiet = self._node_logs.unprinted(handler.callbacks) if self._node_logs else nullcontext()
         try:
             with self._preemption.watching(), rescuing(self._rescues), explained(EVERYONE), quiet, ExitStack() as stack:
-                self._topology.world.surviving(partial(self._choose_start, asked))
+                self._topology.world.retry_on_departure(partial(self._choose_start, asked))
                 if self._open_run:
                     stack.enter_context(self._open_run.notes.training_to_the_end())
                     stack.enter_context(changed(handler, "call_event", partial(self._call_event, handler.call_event)))
@@ -265,7 +265,7 @@ class TrainingRun(TrainerCallback):
 
     def save(self) -> None:
         self._checkpointing.note_if_best()
-        self._topology.world.surviving(self._save_unless_aside)
+        self._topology.world.retry_on_departure(self._save_unless_aside)
 
     @property
     def _is_aside(self) -> bool:
@@ -294,7 +294,7 @@ class TrainingRun(TrainerCallback):
         with suppress(OSError):  # the save then fails too, and says so
             if self._is_aside and run.process == 0:  # nodes that leave together may share a disk
                 is_taken = not checkpoint.claim(saving.folder, saving.identity, run.facts[IDENTITY]["began"])
-        if not self._topology.replica.anywhere(is_taken) and self._topology.world.surviving(self._save):
+        if not self._topology.replica.anywhere(is_taken) and self._topology.world.retry_on_departure(self._save):
             run.say(f"Step {self._trainer.state.global_step} is saved in {saving.folder}.")
 
     def exit_if_preempted(self) -> None:

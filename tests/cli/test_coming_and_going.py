@@ -12,7 +12,7 @@ from launches import Launches
 from open_runs import coordinating
 
 from hf_detonation.cli import main
-from hf_detonation.membership.joining import Applicant, RunOver
+from hf_detonation.elastic.launching.applicant import Applicant, RunOver
 
 SCRIPT = """
 import os, sys, time, torch

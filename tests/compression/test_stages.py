@@ -10,8 +10,8 @@ from hf_detonation.compression.kernels.contract import Merge, Shard
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.stages.owners import Seats, owners_of
 from hf_detonation.compression.update_rules import TO_DIRECTION
-from hf_detonation.distributed.roster import Member
 from hf_detonation.distributed.waiting import NoAnswer
+from hf_detonation.elastic.protocol.roster import Member
 from hf_detonation.optimizer.node_staging import NodeStages
 from hf_detonation.optimizer.screening import Screening
 

@@ -16,7 +16,7 @@ from hf_detonation.compression.buckets import plan_spans
 from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.positions import RANDOM
 from hf_detonation.config.settings import VALUE_BITS
-from hf_detonation.distributed.frames import FRAME_BYTES, Assembler, frames_of
+from hf_detonation.elastic.transport.frames import FRAME_BYTES, Assembler, frames_of
 from hf_detonation.optimizer.screening import Screening
 
 SCALE = int(os.environ.get("FUZZ", 1))
@@ -101,7 +101,7 @@ def mutated(chance, value):
 
 def garble(seed, kinds, times):
     """Some of the messages of those kinds that this node sends."""
-    from hf_detonation.distributed.frames import Pipe
+    from hf_detonation.elastic.transport.frames import Pipe
 
     chance, send, left = random.Random(seed), Pipe.send, [None] * times
 

@@ -10,9 +10,9 @@ from processes import assert_all_refuse, attempt, rank, run
 from torch import nn
 
 from hf_detonation import FlexDeMo
+from hf_detonation.distributed import launcher
 from hf_detonation.distributed.channel import Channel
 from hf_detonation.distributed.waiting import OTHER_NODES
-from hf_detonation.membership import launcher
 
 
 def roll_back_amid_an_exchange():

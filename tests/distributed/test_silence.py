@@ -12,8 +12,8 @@ from resuming import OnEvents
 from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationTrainer
+from hf_detonation.distributed import absence
 from hf_detonation.distributed.waiting import WAITS
-from hf_detonation.membership import absence
 
 
 def train(at_step_two):

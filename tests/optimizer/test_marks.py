@@ -17,7 +17,7 @@ from training import assert_identical, assert_trained, batch, language_model, us
 from hf_detonation import DetonationPlugin, FlexDeMo, Replicator
 
 
-class Signs(Replicator):
+class StatusFiles(Replicator):
     """It cannot send a zero."""
 
     def payload_bytes(self, shape):
@@ -39,7 +39,7 @@ METHODS = {
     "demo with muon": {"update": "muon"},
     "random at 1 bit": {"replicator": "random", "rate": 0.5, "value_bits": 1},
     "full at 2 bits": {"replicator": "full", "value_bits": 2},
-    "a replicator of the user's": {"replicator": Signs()},
+    "a replicator of the user's": {"replicator": StatusFiles()},
     "dense": {"method": "dense"},
     "diloco": {"method": "diloco", **LOCAL},
     "streaming_diloco": {"method": "streaming_diloco", **LOCAL},

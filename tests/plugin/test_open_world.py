@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationCallback, DetonationConfig, DetonationPlugin, FlexDeMo
-from hf_detonation.membership.figures import FIGURES
+from hf_detonation.elastic.figures import FIGURES
 from hf_detonation.plugin.data_samples import compare_rows
 
 SGD = {"replicator": "full", "update": "sgd"}

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, DetonationTrainerMixin, FlexDeMo
-from hf_detonation.membership import open_run
+from hf_detonation.elastic import open_run
 
 pytestmark = pytest.mark.usefixtures("reused_workers")
 

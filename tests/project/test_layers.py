@@ -11,7 +11,7 @@ from processes import ROOT, succeed
 import hf_detonation
 
 # A folder imports only from those before it. The core imports no Hugging Face library.
-CORE = ["config", "distributed", "compression", "replicators", "membership", "optimizer", "checkpoint"]
+CORE = ["config", "distributed", "compression", "replicators", "optimizer", "checkpoint", "elastic"]
 FOLDERS = [*CORE, "_upstream", "fsdp", "plugin", "trainer", "data", "cli"]
 HUGGING_FACE = {"accelerate", "transformers", "datasets", "peft", "evaluate", "huggingface_hub", "trl"}
 PACKAGE = ROOT / "hf_detonation"

@@ -27,12 +27,12 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NEW_USER, _NEW_NET, _DIE_WITH_PARENT = 0x10000000, 0x40000000, 1
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _TIMES = {
-    "patience": ("SILENCE_SECONDS", "_CONFIRMING_SECONDS"),
-    "presence": ("_TICK_SECONDS", "_PULSE_SECONDS", "_OVERSLEPT_SECONDS"),
-    "views": ("LEASE_SECONDS", "SILENT_SECONDS", "_FOR_OUTVOTED", "_FOR_SUSPECT", "_FOR_ANY"),
-    "reporter": ("LEASE_SECONDS", "_RETRY_SECONDS"),
-    "coordinator": ("BEAT_SECONDS", "_REGATHERING_SECONDS"),
-    "contacts": ("_CALL_SECONDS",),
+    "protocol.failure_detector": ("SILENCE_SECONDS", "_CONFIRMING_SECONDS"),
+    "protocol.peer_table": ("_TICK_SECONDS", "_PULSE_SECONDS", "_OVERSLEPT_SECONDS"),
+    "protocol.views": ("LEASE_SECONDS", "SILENT_SECONDS", "_FOR_OUTVOTED", "_FOR_SUSPECT", "_FOR_ANY"),
+    "gateway.reporter": ("LEASE_SECONDS", "_RETRY_SECONDS"),
+    "coordinator.coordinator": ("BEAT_SECONDS", "_REGATHERING_SECONDS"),
+    "gateway.gateway": ("_CALL_SECONDS",),
 }
 
 
@@ -47,9 +47,9 @@ def isolate():
 def hasten(factor):
     """Shorten every wait of the protocol alike, and that for a node which stands still in a step much further."""
     for name, constants in _TIMES.items():
-        module = import_module(f"hf_detonation.membership.{name}")
+        module = import_module(f"hf_detonation.elastic.{name}")
         vars(module).update({each: getattr(module, each) * factor for each in constants})
-    import_module("hf_detonation.membership.patience").HOLDING_UP_SECONDS = 11 * factor
+    import_module("hf_detonation.elastic.protocol.failure_detector").HOLDING_UP_SECONDS = 11 * factor
 
 
 def wait_until(condition, what, seconds=100):
@@ -141,7 +141,7 @@ class Cluster:
     """Call `isolate` first. `script(*args)` runs on each process of each node, in that node's own folder."""
 
     def __init__(self, script, *args, places=6, folder=None):
-        from hf_detonation.membership.calls import Address, Client
+        from hf_detonation.elastic.transport.calls import Address, Client
 
         self._script, self._args, self._numbers = script, args, count()
         self._folder = tempfile.TemporaryDirectory(dir=folder)
@@ -186,7 +186,7 @@ class Cluster:
 
     def start_coordinator(self, listening_seconds=1):
         def serve():
-            from hf_detonation.membership.coordinator import Coordinator
+            from hf_detonation.elastic.coordinator.coordinator import Coordinator
 
             Coordinator(self.client.address, print, listening_seconds).serve()
 
@@ -305,9 +305,9 @@ class Cluster:
 
     def _launch(self, node, processes, start_nodes, min_nodes, args, fresh):
         from hf_detonation.cli.node_processes import Outcome
-        from hf_detonation.membership.calls import Client
-        from hf_detonation.membership.joining import Applicant
-        from hf_detonation.membership.signs import Signs
+        from hf_detonation.elastic.launching.applicant import Applicant
+        from hf_detonation.elastic.launching.status_files import StatusFiles
+        from hf_detonation.elastic.transport.calls import Client
 
         with open(f"/proc/{self._holders[node.place].pid}/ns/net") as namespace:
             assert not _LIBC.setns(namespace.fileno(), 0)
@@ -316,7 +316,7 @@ class Cluster:
         os.chdir(node.folder)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        client, signs = Client(self.client.address, 5), Signs(node.folder)
+        client, files = Client(self.client.address, 5), StatusFiles(node.folder)
         for attempt in count():
             applicant = Applicant(client, node.name, processes, start_nodes, min_nodes)
             seat = replace(applicant.wait_for_seat(print), interface="link0", folder=str(node.folder), fresh=fresh)
@@ -325,30 +325,30 @@ class Cluster:
             work = [lambda rank=rank, s=seat, p=port: self._work(s, rank, p, args) for rank in range(processes)]
             pids, codes = [fork(each, node.folder / "log", leader=False) for each in work], []
             called = time.monotonic()
-            while pids and not signs.again.exists():
+            while pids and not files.again.exists():
                 if (ended := os.waitpid(-1, os.WNOHANG))[0]:
                     pids.remove(ended[0])
                     codes.append(os.waitstatus_to_exitcode(ended[1]))
                 time.sleep(0.05)
-                if time.monotonic() > called + 0.5 and not signs.connected.exists():
+                if time.monotonic() > called + 0.5 and not files.connected.exists():
                     called = time.monotonic()
                     with suppress(OSError):
                         client.call("alive", node=seat.id)
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
-            outcome = Outcome.of(next(filter(None, codes), 0) % 256, signs)
+            outcome = Outcome.of(next(filter(None, codes), 0) % 256, files)
             with suppress(OSError):
-                client.call("end", node=seat.id, ending=outcome.ending, sure=signs.finished.exists())
+                client.call("end", node=seat.id, ending=outcome.ending, sure=files.finished.exists())
             if not outcome.again:
                 return outcome.code
-            fresh &= not signs.member.exists()
-            for sign in (signs.again, *node.folder.glob("running-*")):
+            fresh &= not files.member.exists()
+            for sign in (files.again, *node.folder.glob("running-*")):
                 sign.unlink()
 
     def _work(self, seat, rank, port, args):
         import hf_detonation
-        from hf_detonation.membership import open_run
+        from hf_detonation.elastic import open_run
 
         size = seat.sizes[seat.node]
         places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
@@ -377,11 +377,11 @@ def last_step():
 def note(step, weights, **more):
     """In a script, on every process. A node that has lost the run's state has nothing to tell."""
     from hf_detonation.distributed.agreement import checksum
-    from hf_detonation.membership import open_run
+    from hf_detonation.elastic import open_run
 
     run = open_run.current()
-    if run.process == 0 and run.contacts.history.whole and not run.is_over:
-        member = run.contacts.presence.holds and not run.roster.following
+    if run.process == 0 and run.gateway.history.whole and not run.is_over:
+        member = run.gateway.peer_table.holds and not run.roster.following
         nodes = sorted(each.name for each in run.roster.members) if member else []
         own = {"step": step, "weights": checksum(torch.cat([each.flatten() for each in weights])), "nodes": nodes}
         with open("journal", "a") as file:

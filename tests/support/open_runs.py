@@ -17,11 +17,11 @@ KEY = {"HF_DETONATION_KEY": "the key of the tests"}
 @contextmanager
 def coordinating(silent_seconds=600):
     """Gives a client of the coordinator."""
-    from hf_detonation.membership.calls import Address, Client
-    from hf_detonation.membership.coordinator import Coordinator
+    from hf_detonation.elastic.coordinator.coordinator import Coordinator
+    from hf_detonation.elastic.transport.calls import Address, Client
 
     # These nodes have no `launch`, which would call the coordinator while they start.
-    with patch.dict(os.environ, KEY), patch("hf_detonation.membership.views.SILENT_SECONDS", silent_seconds):
+    with patch.dict(os.environ, KEY), patch("hf_detonation.elastic.protocol.views.SILENT_SECONDS", silent_seconds):
         coordinator = Coordinator(Address("127.0.0.1", 0))
         serving = threading.Thread(target=coordinator.serve)
         serving.start()
@@ -33,7 +33,7 @@ def coordinating(silent_seconds=600):
 
 
 def take_seats(client, sizes, names="abcdefgh"):
-    from hf_detonation.membership.joining import Applicant
+    from hf_detonation.elastic.launching.applicant import Applicant
 
     applicants = [Applicant(client, names[node], size, len(sizes)) for node, size in enumerate(sizes)]
     with ThreadPoolExecutor(len(sizes)) as pool:
@@ -61,7 +61,7 @@ def run_open(function, *args, sizes, **options):
 
 
 def seat():
-    from hf_detonation.membership.seat import Seat
+    from hf_detonation.elastic.launching.seat import Seat
 
     return Seat.taken()
 
@@ -73,7 +73,7 @@ def node():
 def _as_launched(function, *args):
     """These workers imported the package before they had a seat, and skip `atexit`."""
     import hf_detonation
-    from hf_detonation.membership import open_run
+    from hf_detonation.elastic import open_run
 
     torch.set_num_threads(torch.get_num_threads())  # after a fork, threads would race to make torch's pool again
     hf_detonation._prepare_for_open_run()

@@ -12,9 +12,9 @@ from resuming import OnEvents
 from training import arguments, assert_trained, language_model, rows, weights
 
 from hf_detonation import DetonationConfig, DetonationTrainer
-from hf_detonation.membership import open_run
-from hf_detonation.membership.joining import Applicant
-from hf_detonation.membership.signs import Signs
+from hf_detonation.elastic import open_run
+from hf_detonation.elastic.launching.applicant import Applicant
+from hf_detonation.elastic.launching.status_files import StatusFiles
 
 # What a node changes, and what it is then told.
 DIFFERENCES = {
@@ -82,4 +82,4 @@ def test_among_founding_nodes_the_odd_one_is_turned_away_and_the_others_wait_aga
         assert client.call("status")["state"] == "waiting for nodes"
     assert_all_refuse([results.pop(-bool(odd))], "checksum of some training rows")
     assert {result.kind for result in results} == {"Died"}
-    assert [Signs(seat.folder).again.exists() for seat in seats] == [node != odd for node in range(3)]
+    assert [StatusFiles(seat.folder).again.exists() for seat in seats] == [node != odd for node in range(3)]

@@ -15,7 +15,7 @@ from resuming import OnEvents
 from training import arguments, assert_identical, language_model, rows, weights
 
 from hf_detonation import DetonationTrainer, checkpoint
-from hf_detonation.trainer import hub_storage
+from hf_detonation.trainer.checkpoints import hub_storage
 
 STEPS = 3
 ALWAYS = {"hub_always_push": True}

@@ -9,7 +9,7 @@ from resuming import train
 from torch.utils.data import default_collate
 from training import assert_identical, rows
 
-from hf_detonation.trainer import sampler_seed
+from hf_detonation.trainer.batches import sampler_seed
 
 ROWS, STEPS_PER_EPOCH = 24, 3
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from hf_detonation.trainer.row_shares import split_rows, useful_speeds
+from hf_detonation.trainer.batches.row_shares import split_rows, useful_speeds
 
 pytestmark = pytest.mark.quick
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...distributed import agreement, json_values
 from ...distributed.channel import Channel
-from ...membership import open_run
+from ...elastic import open_run
 from ..data_digests import is_compared_whole, sample_marks
 from ..data_position import DataPosition
 from ..data_samples import UNEQUAL_NODES

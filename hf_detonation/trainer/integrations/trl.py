@@ -13,7 +13,7 @@ from transformers import Trainer
 from ..._upstream import accelerate_internals, datasets_internals, trl_internals
 from ..._upstream.accelerate_gathers import gathering_in_replica
 from ..._upstream.patching import changed, wrap_method
-from ...membership import open_run
+from ...elastic import open_run
 from ...plugin import DetonationPlugin
 from ..callbacks import shared_weights
 from .contract import Integration

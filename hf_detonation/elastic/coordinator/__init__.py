@@ -1,0 +1,1 @@
+"""The meeting point of an open run."""

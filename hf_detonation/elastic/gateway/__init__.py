@@ -1,0 +1,1 @@
+"""A node's first process, through which all passes that the node exchanges with the others."""

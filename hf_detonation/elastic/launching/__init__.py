@@ -1,0 +1,1 @@
+"""What `hf-detonation launch` and the script that it starts tell each other."""

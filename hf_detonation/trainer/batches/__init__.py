@@ -1,0 +1,1 @@
+"""Which rows each process trains on in a step."""

@@ -1,0 +1,107 @@
+"""Under a launcher, a replica that has lost the others saves its last whole step by itself."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from transformers import Trainer
+
+from ... import checkpoint
+from ...checkpoint.random_state import get_random_state
+from ...distributed import launcher
+from ...distributed.channel import Channel
+from ...distributed.topology import Topology
+from ...distributed.waiting import OTHER_NODES, is_silence
+from ..batches.dealt_batches import DealtBatches
+from ..batches.launcher_batches import Batches
+from ..batches.split_batches import SplitBatches
+from ..callbacks import flexdemo_in
+from .checkpointing import Checkpointing
+
+# A process hears of the failure when its own peer ends, and that one's launcher may take 30 s to kill it.
+_MEETING_SECONDS = 45.0
+
+
+class _Mark(NamedTuple):
+    """What a step changes before it reaches the optimizer, as it was before."""
+
+    step: int
+    optimizer_steps: int
+    tokens: int
+    values: dict[str, Any]
+
+
+class Rescue:
+    """Every process must build this, once the Trainer has its batches."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        topology: Topology,
+        checkpointing: Checkpointing,
+        batches: Batches | DealtBatches | SplitBatches,
+    ) -> None:
+        self._trainer, self._checkpointing, self._batches = trainer, checkpointing, batches
+        self._flexdemo: Any = flexdemo_in(trainer.optimizer)
+        self._timeout_seconds, self._first_step = trainer._accelerator_setup.timeout_seconds, trainer.state.global_step
+        replica = launcher.connect_replica(topology, self._timeout_seconds, "rescue")
+        self._alone = Topology(replica, replica, Channel(None, OTHER_NODES), [list(range(replica.size))])
+        self._began = topology.world.least(time.time_ns())
+        self._mark: _Mark | None = None
+
+    @staticmethod
+    def applies(trainer: Trainer, topology: Topology) -> bool:
+        """The lost replica's momentum is gone, so only an earlier checkpoint gives the bits of an unbroken run."""
+        return topology.link.size > 1 and not topology.link.whole_nodes and not trainer.args.full_determinism
+
+    def mark(self) -> None:
+        """Before a step's batches are fetched."""
+        trainer, state = self._trainer, self._trainer.state
+        values = {
+            "data_order": vars(replace(self._batches.position)),
+            "random": get_random_state(trainer.args.device),
+            "integration": trainer._integration.state_dict(),
+        }
+        self._mark = _Mark(state.global_step, self._flexdemo.steps(), state.num_input_tokens_seen, values)
+
+    def attempt(self) -> str:
+        """Says what became of the work since the last checkpoint."""
+        trainer, replica, step = self._trainer, self._alone.replica, self._trainer.state.global_step
+        if self._mark is None or step in (self._first_step, self._checkpointing.saved_step):
+            return ""
+        failed = f"Step {step} could not be saved, since"
+        if not replica.meet(min(_MEETING_SECONDS, self._timeout_seconds)):
+            return f"{failed} another process of this replica has ended or hangs, and its shard is missing."
+        schedule, mark = self._flexdemo._schedule, self._mark if self._mark.step == step else None
+        torn = schedule.is_torn or (mark is not None and mark.optimizer_steps != self._flexdemo.steps())
+        if replica.anywhere(torn) or replica.anywhere(replica.least(step) != step):
+            return f"{failed} a part of the weights had taken the next update when the link failed."
+        schedule.go_back()
+        dropped = schedule.keep_pending(replica.least(schedule.arrived_pending()))
+        folder, identity = self._checkpointing.folder, self._checkpointing.identity
+        if replica.anywhere(replica.index == 0 and not checkpoint.claim(folder, identity, self._began)):
+            return f"Another replica saves step {step} in {folder}."
+        if mark is not None:
+            trainer.state.num_input_tokens_seen = mark.tokens
+            trainer._training_logs.forget_step()
+        fellowship = f"{self._began} {step} {self._flexdemo._progress.exchange_counts} {dropped}"
+        self._checkpointing.save_alone(self._alone, self._batches, mark.values if mark else {}, fellowship)
+        without = f", without the last {dropped} delayed exchange(s), which never arrived" * bool(dropped)
+        return f"This replica has saved step {step} in {folder}{without}. A restart goes on from there."
+
+
+@contextmanager
+def rescuing(rescues: list[Rescue]) -> Iterator[None]:
+    """The body may add one to the list."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (rescues and is_silence(error)):
+            raise
+        try:
+            outcome = rescues[0].attempt()
+        except (RuntimeError, OSError, ValueError) as second:
+            outcome = f"The last step could not be saved: {second}"
+        raise RuntimeError(f"{error}\n{outcome}".strip()) from error

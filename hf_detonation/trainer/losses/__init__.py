@@ -1,0 +1,1 @@
+"""Makes the processes' losses and counts add up to those of one process."""
