@@ -15,7 +15,7 @@ from hf_detonation import DetonationTrainer
 from hf_detonation.compression import wire
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.distributed.channel import Channel
-from hf_detonation.optimizer import drift
+from hf_detonation.optimizer.exchange import drift
 from hf_detonation.trainer.checkpoints.preemption import Preemption
 
 STEPS, TOKENS = 2 * drift.STEPS_PER_CHECK, 512

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.channel import Channel, as_bytes
 from ..distributed.parameters import local
-from ..optimizer.weighted_sums import weighted_sums
+from ..optimizer.exchange.weighted_sums import weighted_sums
 
 _AS_LOADED = WeakIdKeyDictionary()
 

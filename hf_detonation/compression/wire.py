@@ -1,6 +1,6 @@
 """The bytes of a payload. Sizes follow from shapes alone, so no sizes are exchanged.
 
-A payload is a sequence of records, zeros up to a multiple of 4 bytes, the notes of `optimizer/notes.py` if it is the
+A payload is a sequence of records, zeros up to a multiple of 4 bytes, the notes of `exchange/notes.py` if it is the
 first of its exchange, and a trailer, which also lets a kernel read 8 bytes at any place in a record. The trailer has
 three words:
 1. in fp32, the number of gradients that the replica dropped, or minus zero if it had no rows and abstains;

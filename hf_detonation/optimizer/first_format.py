@@ -11,7 +11,7 @@ from ..compression.tiling import is_stack
 from ..config.settings import Settings
 from ..distributed.parameters import local
 from ..replicators import build_replicator
-from .bands import Bands
+from .exchange.bands import Bands
 from .trained_params import TrainedParam
 
 

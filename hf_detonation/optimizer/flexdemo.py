@@ -37,6 +37,7 @@ from .announcement import announce
 from .buffers import Buffers
 from .calls import Call
 from .every_step import EveryStep
+from .exchange.staging import Staging
 from .first_format import tile_whole_tensors
 from .gradient_checks import agree_on_gradients, check_gradients_differ
 from .local_steps import LocalSteps
@@ -47,7 +48,6 @@ from .schedule import Schedule
 from .script_state import ScriptState
 from .share import Share, Weights
 from .shared_weights import SharedWeights
-from .staging import Staging
 from .state_kinds import is_amid
 from .terms import Terms
 from .trained_params import Group, TrainedParam, build_trained_params

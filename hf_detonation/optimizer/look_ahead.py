@@ -10,8 +10,8 @@ from torch import Tensor
 from ..config.settings import takes_local_steps
 from ..distributed.channel import Channel
 from ..distributed.parameters import local
+from .exchange.weighted_sums import place_factors
 from .trained_params import TrainedParam
-from .weighted_sums import place_factors
 
 States = Mapping[Tensor, dict[str, Any]]
 SUM = "guess_sum"

@@ -20,8 +20,8 @@ from ..config.settings import takes_local_steps
 from ..distributed.channel import Channel
 from ..distributed.parameters import local
 from .bit_tables import Extent, add_entries, crossing, extents, join, to_device, to_flags, to_host
+from .exchange.notes import News, Notes
 from .masks import MANY, Masks, Verdict
-from .notes import News, Notes
 from .trained_params import TrainedParam
 
 WINDOW_STEPS = 16

@@ -23,9 +23,9 @@ from torch import Tensor
 from ..compression.tiling import marked_rows
 from ..distributed.channel import Channel
 from .bit_tables import Extent, crossing, join, survey, to_device, to_host
+from .exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
 from .state_kinds import PROPOSAL, VERDICT_BITS
 from .trained_params import TrainedParam
-from .weighted_sums import MODULUS, gather_sums, weighted_sums
 
 MANY = 1 / 64
 """Sums of bf16 gradients leave up to a few holes in a thousand entries. This share of them is more than that."""

@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from ..compression.tiling import held_rows
 from ..distributed.channel import Channel, as_bytes
 from ..distributed.parameters import local, reshard
+from .exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
 from .look_ahead import bit_sums
-from .weighted_sums import MODULUS, gather_sums, weighted_sums
 
 Values = dict[str, Tensor]
 """By name, whole copies on the host."""

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..compression.wire import Report
-from .exchange import Sending
+from .exchange.exchange import Sending
 from .gradient_checks import DroppedGradients
 
 

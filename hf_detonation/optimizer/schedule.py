@@ -16,14 +16,14 @@ from ..compression.kernels.contract import Kernel, Shard, Shards
 from ..compression.update_rules import TO_DIRECTION
 from ..distributed.parameters import local
 from ..distributed.topology import Topology
-from . import drift
 from .buffers import FRAGMENT, Buffers
-from .exchange import Exchange, Header, Sending
-from .node_exchange import NodeExchange
-from .notes import News
+from .exchange import drift
+from .exchange.exchange import Exchange, Header, Sending
+from .exchange.node_exchange import NodeExchange
+from .exchange.notes import News
+from .exchange.staging import Staging
 from .progress import Pending, Progress
 from .share import Share, Weights
-from .staging import Staging
 from .terms import Terms
 from .trained_params import TrainedParam
 from .updater import Gradients, Updater

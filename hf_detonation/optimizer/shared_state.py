@@ -20,9 +20,9 @@ from torch.distributed.tensor import DTensor
 from ..compression.tiling import rows_of
 from ..distributed.channel import Channel, as_bytes
 from ..distributed.parameters import local
+from .exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
 from .state_kinds import PROPOSAL, is_of_columns, is_on_host, is_table, state_shape
 from .trained_params import TrainedParam
-from .weighted_sums import MODULUS, gather_sums, weighted_sums
 
 _POLL_SECONDS = 0.01
 

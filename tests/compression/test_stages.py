@@ -11,9 +11,9 @@ from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.stages.owners import Seats, owners_of
 from hf_detonation.compression.update_rules import TO_DIRECTION
 from hf_detonation.distributed.waiting import NoAnswer
+from hf_detonation.elastic.gateway.screening import Screening
 from hf_detonation.elastic.protocol.roster import Member
-from hf_detonation.optimizer.node_staging import NodeStages
-from hf_detonation.optimizer.screening import Screening
+from hf_detonation.optimizer.exchange.node_staging import NodeStages
 
 pytestmark = pytest.mark.quick
 SHAPES, NOTES = {0: (300, 200), 1: (130,), 2: (64, 70)}, 21

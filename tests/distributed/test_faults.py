@@ -21,7 +21,7 @@ from hf_detonation.data import parse_arguments
 from hf_detonation.distributed import pairwise
 from hf_detonation.distributed.parameters import local
 from hf_detonation.fsdp import full_state_dict
-from hf_detonation.optimizer import drift
+from hf_detonation.optimizer.exchange import drift
 
 # The settings, and the state that goes wrong; `None` is the weight.
 DRIFTS = {

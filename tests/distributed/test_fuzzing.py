@@ -16,8 +16,8 @@ from hf_detonation.compression.buckets import plan_spans
 from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.positions import RANDOM
 from hf_detonation.config.settings import VALUE_BITS
+from hf_detonation.elastic.gateway.screening import Screening
 from hf_detonation.elastic.transport.frames import FRAME_BYTES, Assembler, frames_of
-from hf_detonation.optimizer.screening import Screening
 
 SCALE = int(os.environ.get("FUZZ", 1))
 ODD_VALUES = [None, True, -1, 0, 1, 2**70, 0.5, float("nan"), "", "text", [], [[]], [-1, 2**40], {}, {"a": None}]

@@ -19,7 +19,7 @@ from hf_detonation import FlexDeMo, Replicator
 from hf_detonation.compression import buckets
 from hf_detonation.config.settings import resolve
 from hf_detonation.distributed.parameters import local
-from hf_detonation.optimizer import drift, node_exchange
+from hf_detonation.optimizer.exchange import drift, node_exchange
 from hf_detonation.optimizer.share import Share
 
 SIZES = [3, 1, 2]

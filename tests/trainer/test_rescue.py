@@ -11,7 +11,7 @@ from resuming import OnEvents, disk, model_with_dropout, new_trainer, train
 from training import assert_identical, assert_trained, weights
 
 from hf_detonation.compression import buckets
-from hf_detonation.optimizer.exchange import Exchange
+from hf_detonation.optimizer.exchange.exchange import Exchange
 
 
 def die(*unused):

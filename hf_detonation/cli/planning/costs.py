@@ -18,8 +18,8 @@ from ...compression import stages, wire
 from ...compression.tiling import Ownership, Shape, marked_rows
 from ...compression.update_rules import RULES
 from ...config.settings import resolve, takes_local_steps
-from ...optimizer.exchange import IN_FLIGHT
-from ...optimizer.notes import notes_bytes
+from ...optimizer.exchange.exchange import IN_FLIGHT
+from ...optimizer.exchange.notes import notes_bytes
 from ...optimizer.schedule import split_evenly
 from ...optimizer.state_kinds import chunk_of, needs_marks, state_shape
 from ...replicators import BucketReplicator, build_replicator
@@ -190,7 +190,7 @@ def _entries(segments: Mapping[int, Shape]) -> int:
 
 
 def _segments(shapes: Sequence[Shape], numbers: range, chunk: int, index: int, shards: int) -> dict[int, Shape]:
-    """What a process compresses, as in `optimizer/bands.py`."""
+    """What a process compresses, as in `exchange/bands.py`."""
     found: dict[int, Shape] = {}
     for number in numbers:
         found[number] = shape = shapes[number]

@@ -10,9 +10,10 @@ from ...distributed import json_values
 from ...distributed.channel import Channel
 from ...distributed.parameters import local
 from ...distributed.sigterm import EXIT_CODE
-from ...optimizer import drift, shared_state
+from ...optimizer import shared_state
 from ...optimizer.calls import Call, set_rates
-from ...optimizer.node_exchange import NodeExchange
+from ...optimizer.exchange import drift
+from ...optimizer.exchange.node_exchange import NodeExchange
 from ...optimizer.schedule import Schedule
 from ...optimizer.script_state import ScriptState
 from ...optimizer.state_kinds import is_private

@@ -7,8 +7,9 @@ from typing import Any
 
 from ...distributed import json_values
 from ...distributed.channel import Channel
-from ...optimizer import drift, shared_state
+from ...optimizer import shared_state
 from ...optimizer.calls import Call, rates_of
+from ...optimizer.exchange import drift
 from ...optimizer.script_state import ScriptState
 from ...optimizer.terms import Terms
 from ..gateway.channels import Link

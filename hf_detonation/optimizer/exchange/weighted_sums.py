@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..distributed.channel import Channel
+from ...distributed.channel import Channel
 
 MODULUS = 1 << 64
 # It is 5 modulo 8, so its powers run through as many values as those of any number can.

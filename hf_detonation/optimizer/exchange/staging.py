@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression import inspection, wire
-from ..compression.buckets import Bucket
-from ..compression.kernels import host_kernel
-from ..compression.kernels.contract import Kernel
-from ..compression.stages import Merger, Ranges, Seats, bytes_of, runs_in
-from ..compression.stages.ranges import apart
-from ..distributed import run as membership
-from ..distributed.agreement import text_checksum
-from ..distributed.channel import Channel, Transfer
-from ..distributed.topology import Topology
-from ..distributed.waiting import waiting_for
-from ..replicators import BucketReplicator
+from ...compression import inspection, wire
+from ...compression.buckets import Bucket
+from ...compression.kernels import host_kernel
+from ...compression.kernels.contract import Kernel
+from ...compression.stages import Merger, Ranges, Seats, bytes_of, runs_in
+from ...compression.stages.ranges import apart
+from ...distributed import run as membership
+from ...distributed.agreement import text_checksum
+from ...distributed.channel import Channel, Transfer
+from ...distributed.topology import Topology
+from ...distributed.waiting import waiting_for
+from ...replicators import BucketReplicator
 
 _PARTING_SECONDS = 10.0
 

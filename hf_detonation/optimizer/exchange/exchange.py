@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression import stages, wire
-from ..compression.buckets import Bucket
-from ..compression.kernels.contract import Kernel, Shards
-from ..compression.kernels.portable import scaled_gradient
-from ..compression.tiling import Shape
-from ..distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
-from ..distributed.parameters import local
-from ..distributed.topology import Topology
-from ..replicators import BucketReplicator
+from ...compression import stages, wire
+from ...compression.buckets import Bucket
+from ...compression.kernels.contract import Kernel, Shards
+from ...compression.kernels.portable import scaled_gradient
+from ...compression.tiling import Shape
+from ...distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
+from ...distributed.parameters import local
+from ...distributed.topology import Topology
+from ...replicators import BucketReplicator
+from ..marks import Marks
+from ..trained_params import TrainedParam
 from .bands import Bands
-from .marks import Marks
 from .notes import News
 from .staging import StagedBucket, Staging
-from .trained_params import TrainedParam
 
 # Buckets travel while later ones are encoded. This many at most, so that temporaries do not grow with the model.
 IN_FLIGHT = 3

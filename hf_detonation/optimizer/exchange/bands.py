@@ -12,12 +12,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..compression.buckets import plan_spans
-from ..compression.kernels.contract import Kernel, Shard, Shards
-from ..compression.tiling import count_blocks
-from ..compression.update_rules import TO_DIRECTION
-from ..distributed.parameters import all_to_all
-from .trained_params import TrainedParam
+from ...compression.buckets import plan_spans
+from ...compression.kernels.contract import Kernel, Shard, Shards
+from ...compression.tiling import count_blocks
+from ...compression.update_rules import TO_DIRECTION
+from ...distributed.parameters import all_to_all
+from ..trained_params import TrainedParam
 
 
 class Bands:

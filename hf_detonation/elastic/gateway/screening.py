@@ -6,7 +6,7 @@ from statistics import median_low
 
 import numpy as np
 
-from ..compression import inspection
+from ...compression import inspection
 
 ABSURD = 1000
 """A payload may be so many times larger than the other nodes', or than any before."""

@@ -17,24 +17,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression import inspection, stages, wire
-from ..compression.buckets import Bucket, Piece, Whole, fill
-from ..compression.kernels.contract import Kernel, Shard, Shards
-from ..compression.splice import Runs, Splice
-from ..compression.tiling import Shape, rows_of
-from ..distributed.channel import Transfer, rows_per_part
-from ..distributed.topology import Topology
-from ..elastic.gateway.channels import Link
-from ..elastic.gateway.lanes import Route
-from ..elastic.gateway.staged_rounds import is_merged
-from ..replicators import BucketReplicator
-from ..replicators.index_free import IndexFree
-from ..replicators.top_k import TopK
+from ...compression import inspection, stages, wire
+from ...compression.buckets import Bucket, Piece, Whole, fill
+from ...compression.kernels.contract import Kernel, Shard, Shards
+from ...compression.splice import Runs, Splice
+from ...compression.tiling import Shape, rows_of
+from ...distributed.channel import Transfer, rows_per_part
+from ...distributed.topology import Topology
+from ...elastic.gateway.channels import Link
+from ...elastic.gateway.lanes import Route
+from ...elastic.gateway.screening import Screening
+from ...elastic.gateway.staged_rounds import is_merged
+from ...replicators import BucketReplicator
+from ...replicators.index_free import IndexFree
+from ...replicators.top_k import TopK
+from ..trained_params import TrainedParam
 from .exchange import Exchange
 from .node_staging import TOLD_BYTES, NodeStages
-from .screening import Screening
 from .staging import Staging
-from .trained_params import TrainedParam
 
 # A message is never cut inside a cell, so this bounds the dense ones.
 _CELL_ENTRIES = 1 << 21

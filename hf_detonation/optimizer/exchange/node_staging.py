@@ -13,14 +13,14 @@ from statistics import median_low
 
 import numpy as np
 
-from ..compression import inspection, wire
-from ..compression.stages import Merger, Ranges, Seats, runs_in
-from ..compression.stages.ranges import apart, table_of
-from ..distributed.agreement import text_checksum
-from ..distributed.waiting import NoAnswer
-from ..elastic.gateway.staged_rounds import MERGED, Merged, Stages, Turn
-from ..elastic.protocol.roster import Member
-from .screening import ABSURD, Screening, damage
+from ...compression import inspection, wire
+from ...compression.stages import Merger, Ranges, Seats, runs_in
+from ...compression.stages.ranges import apart, table_of
+from ...distributed.agreement import text_checksum
+from ...distributed.waiting import NoAnswer
+from ...elastic.gateway.screening import ABSURD, Screening, damage
+from ...elastic.gateway.staged_rounds import MERGED, Merged, Stages, Turn
+from ...elastic.protocol.roster import Member
 
 TOLD_BYTES = wire.TRAILER_BYTES - 4
 """A message ends with the first two words of a trailer."""

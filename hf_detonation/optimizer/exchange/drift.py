@@ -5,9 +5,9 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 
-from ..distributed.agreement import checksum, equalise
-from ..distributed.channel import Channel
-from .trained_params import TrainedParam
+from ...distributed.agreement import checksum, equalise
+from ...distributed.channel import Channel
+from ..trained_params import TrainedParam
 from .weighted_sums import MODULUS, gather_sums, weighted_sums
 
 STEPS_PER_CHECK = 32

@@ -1,0 +1,1 @@
+"""The exchange of payloads between the replicas, its merging in stages, and the fingerprint that rides in it."""
