@@ -63,7 +63,9 @@ def join(nodes, per_node, gpu):
     dist.ProcessGroup.set_timeout = lambda *args: None
     # The one message in which the ranks must differ is that in which each names its replica.
     replicas = [list(range(node * per_node, (node + 1) * per_node)) for node in range(nodes)]
-    launcher.connect_replicas = lambda world, own, *rest: launcher._connect_topology(world, replicas, *rest)
+    launcher.LAUNCHED_RUN.connect_replicas = lambda world, own, *rest: launcher._connect_topology(
+        world, replicas, *rest
+    )
 
     def count(place, nbytes):
         gpu.counts.update({f"{place} calls": 1, f"{place} bytes": nbytes})

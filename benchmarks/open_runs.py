@@ -16,6 +16,7 @@ from ranks import english, llama, on_ranks
 from team import Team
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments, default_data_collator
 
+import hf_detonation
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.kernels.portable.exact import ExactKernel
@@ -39,6 +40,7 @@ def open_run():
         threading.Thread(target=Coordinator(address).serve, daemon=True).start()
     seat = Applicant(Client(address), str(rank), 1, nodes).wait_for_seat(lambda _: None)
     os.environ.update(replace(seat, interface=os.environ["GLOO_SOCKET_IFNAME"]).as_environment())
+    hf_detonation._prepare_for_open_run()
 
 
 class AtEachStep(TrainerCallback):

@@ -24,7 +24,7 @@ from hf_detonation.compression import kernels, stages
 from hf_detonation.compression.kernels.gpu import TritonKernel
 from hf_detonation.compression.kernels.portable import TorchKernel
 from hf_detonation.distributed import agreement
-from hf_detonation.distributed import run as membership
+from hf_detonation.distributed.run import current_run
 from hf_detonation.fsdp import sharding
 from hf_detonation.fsdp.prepared_model import PreparedModel
 from hf_detonation.fsdp.wrap_policy import checkpoint_activations
@@ -63,7 +63,7 @@ class Rehearsal:
         fake_cluster.join(nodes, per_node, gpu)
         _take_the_path_of_cuda(gpu, back_end)
         with gpu, _without_checksums():
-            topology, mesh = lay_out(membership.current().connect_world(60), None, gpu.device, 60)
+            topology, mesh = lay_out(current_run().connect_world(60), None, gpu.device, 60)
             with torch.device("meta"):
                 self.model = model = LlamaForCausalLM(LlamaConfig.from_pretrained(LLAMA_3_8B, use_cache=False))
             for parameter in model.parameters():

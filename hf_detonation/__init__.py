@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._upstream.classes import wrap_constructor
+from .distributed import run as _run
 
 if TYPE_CHECKING:
     from .config import DetonationConfig
@@ -85,9 +86,16 @@ def _construct_loader(original: Callable[..., None], loader: Any, /, *args: Any,
     original(loader, *args, **kwargs)
 
 
+def _find_open_run() -> _run.Run:
+    from .elastic.open_run import joined
+
+    return joined()
+
+
 def _prepare_for_open_run() -> None:
     global _in_open_run
     _in_open_run = True
+    _run.install(_find_open_run)
     wrap_constructor("torch.utils.data.distributed", "DistributedSampler", _construct_sampler)
     wrap_constructor("torch.utils.data.dataloader", "DataLoader", _construct_loader)
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
-from ..distributed import run as membership
 from ..distributed.agreement import agree, together
 from ..distributed.channel import Channel
+from ..distributed.run import current_run
 from ..distributed.waiting import EVERYONE
-from ..elastic.open_run import as_founded
 from .chosen_rows import ChosenRows
 from .first_pass import FirstPass, digest, first_pass
 from .holdout import Choice, Sample
@@ -50,7 +49,7 @@ def load_rows(
         facts[f"the checksum of the {name} rows"] = each.found.checksum
     facts["the number of training files"] = len(train.source.readers) if arguments.streaming else None
     agree(world, facts | {"the order of the classes": digest(train.classes)})
-    readers = as_founded("the processes that read the data", world.size)
+    readers = current_run().as_founded("the processes that read the data", world.size)
     with together(world):
         _check(train, held_out)
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -75,7 +74,7 @@ def has_columns(
 def _world(timeout_seconds: float) -> Channel:
     if not dist.is_initialized():
         return Channel(None, EVERYONE)
-    return membership.current().connect_world(timeout_seconds, "data")
+    return current_run().connect_world(timeout_seconds, "data")
 
 
 def _select(arguments: DataArguments, columns: Columns) -> tuple[ChosenRows, ChosenRows]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -21,9 +21,63 @@ from .channel import Channel
 from .topology import Topology
 from .waiting import EVERYONE, OTHER_NODES, THIS_NODE, waiting_for
 
+_Value = TypeVar("_Value")
 # By the default group, with which they are destroyed.
 _MADE: WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = WeakKeyDictionary()
 _WATCHED: WeakKeyDictionary[Any, Absence] = WeakKeyDictionary()
+
+
+class LaunchedRun:
+    """The `Run` of processes that a launcher has started together, and that stay together to the end."""
+
+    is_arriving = False
+
+    def connect_world(self, timeout_seconds: float, lane: str = "control") -> Channel:
+        if not dist.is_initialized():
+            check_launch()
+            return Channel(None, EVERYONE)
+        world = _connect([list(range(dist.get_world_size()))], EVERYONE, timeout_seconds, lane)
+        forget_addresses(world)
+        return world
+
+    def choose_replica(self, world: Channel, shard_size: int | None) -> list[int]:
+        """Neighbouring ranks form a replica; by default, those of a machine."""
+        per_machine = processes_per_machine(world)
+        shard_size = shard_size or per_machine
+        agreement.agree(world, {"shard_size": shard_size})
+        check_shard_size(shard_size, world.size, per_machine)
+        first = world.index - world.index % shard_size
+        return list(range(first, first + shard_size))
+
+    def connect_replicas(
+        self, world: Channel, own_replica: Sequence[int], timeout_seconds: float, lane: str
+    ) -> Topology:
+        named, hosts = zip(*world.gather_json([list(own_replica), socket.gethostname()]), strict=True)
+        replicas = [list(ranks) for ranks in sorted({tuple(ranks) for ranks in named})]
+        if len({len(ranks) for ranks in replicas}) > 1 or sum(map(len, replicas)) != world.size:
+            raise ValueError(
+                f"The model is sharded over the ranks {either(replicas)}, which are not equal, separate replicas. "
+                "Shard it over the same number of processes on every node."
+            )
+        per_machine = processes_per_machine(world)
+        check_shard_size(len(replicas[0]), world.size, per_machine)
+        _warn_of_idle_nodes(max(world.size // per_machine, len(set(hosts))))
+        if world.size > per_machine and dist.group.WORLD not in _WATCHED:
+            machines = [range(first, first + per_machine) for first in range(0, world.size, per_machine)]
+            _WATCHED[dist.group.WORLD] = Absence(machines, hosts[::per_machine])
+        return _connect_topology(world, replicas, timeout_seconds, lane)
+
+    def connect_lane(self, topology: Topology, timeout_seconds: float, lane: str) -> Topology:
+        return _connect_topology(topology.world, topology.replica_ranks, timeout_seconds, lane)
+
+    def as_founded(self, name: str, own: _Value) -> _Value:
+        return own
+
+    def start_training(self) -> None:
+        """A launcher's world is fixed from the start."""
+
+
+LAUNCHED_RUN = LaunchedRun()
 
 
 def check_launch() -> None:
@@ -45,61 +99,11 @@ def check_launch() -> None:
         )
 
 
-def connect_world(timeout_seconds: float, lane: str = "control") -> Channel:
-    """A channel between all processes. Every process must call this."""
-    if not dist.is_initialized():
-        check_launch()
-        return Channel(None, EVERYONE)
-    world = _connect([list(range(dist.get_world_size()))], EVERYONE, timeout_seconds, lane)
-    forget_addresses(world)
-    return world
-
-
-def choose_replica(world: Channel, shard_size: int | None) -> list[int]:
-    """Neighbouring ranks; by default, those of a machine. Every process must call this."""
-    per_machine = processes_per_machine(world)
-    shard_size = shard_size or per_machine
-    agreement.agree(world, {"shard_size": shard_size})
-    check_shard_size(shard_size, world.size, per_machine)
-    first = world.index - world.index % shard_size
-    return list(range(first, first + shard_size))
-
-
-def connect_replicas(world: Channel, own_replica: Sequence[int], timeout_seconds: float, lane: str) -> Topology:
-    """Build the groups from the ranks that each process names as its replica. Every process must call this.
-
-    Each `lane` has groups and a timeout of its own, and a few numbers never queue behind an exchange.
-    """
-    named, hosts = zip(*world.gather_json([list(own_replica), socket.gethostname()]), strict=True)
-    replicas = [list(ranks) for ranks in sorted({tuple(ranks) for ranks in named})]
-    if len({len(ranks) for ranks in replicas}) > 1 or sum(map(len, replicas)) != world.size:
-        raise ValueError(
-            f"The model is sharded over the ranks {either(replicas)}, which are not equal, separate replicas. "
-            "Shard it over the same number of processes on every node."
-        )
-    per_machine = processes_per_machine(world)
-    check_shard_size(len(replicas[0]), world.size, per_machine)
-    _warn_of_idle_nodes(max(world.size // per_machine, len(set(hosts))))
-    if world.size > per_machine and dist.group.WORLD not in _WATCHED:
-        machines = [range(first, first + per_machine) for first in range(0, world.size, per_machine)]
-        _WATCHED[dist.group.WORLD] = Absence(machines, hosts[::per_machine])
-    return _connect_topology(world, replicas, timeout_seconds, lane)
-
-
-def connect_lane(topology: Topology, timeout_seconds: float, lane: str) -> Topology:
-    """The same replicas and link, in the groups of another lane. Every process must call this."""
-    return _connect_topology(topology.world, topology.replica_ranks, timeout_seconds, lane)
-
-
 def connect_replica(topology: Topology, timeout_seconds: float, lane: str) -> Channel:
     """The same replica, in the group of another lane. Every process must call this."""
     replica = _connect(topology.replica_ranks, THIS_NODE, timeout_seconds, lane)
     forget_addresses(topology.world)
     return replica
-
-
-def start_training() -> None:
-    """A launcher's world is fixed from the start."""
 
 
 def _connect_topology(world: Channel, replicas: list[list[int]], timeout_seconds: float, lane: str) -> Topology:

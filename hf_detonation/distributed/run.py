@@ -1,35 +1,65 @@
-"""Who is in the run: the processes of a launcher, or the nodes that a coordinator has admitted to an open run."""
+"""The contract through which a process learns its place in a run, whichever kind of run that is.
+
+A launcher's run has the processes that it started with (`launcher.LaunchedRun`). An open run has the nodes that its
+coordinator has admitted so far (`elastic.open_run.OpenRun`). Importing this module does not load torch.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from .channel import Channel
     from .topology import Topology
 
+_Value = TypeVar("_Value")
 
-class Membership(Protocol):
-    """Every process must make each call. A `lane` has a timeout of its own, and never queues behind another."""
+
+class Run(Protocol):
+    """A run, as one of its processes sees it. Every process must make each call that connects.
+
+    A `lane` names a set of connections that has a timeout of its own, and never queues behind another.
+    """
+
+    @property
+    def is_arriving(self) -> bool:
+        """Whether this node came after the run began, and has yet to be admitted."""
 
     def connect_world(self, timeout_seconds: float, lane: str = "control") -> Channel:
-        """A channel between all processes."""
+        """Give a channel between all processes."""
 
     def choose_replica(self, world: Channel, shard_size: int | None) -> list[int]:
-        """The ranks of `torch.distributed` over which this process is to shard a model."""
+        """Give the ranks of `torch.distributed` over which this process is to shard a model."""
 
     def connect_replicas(self, world: Channel, own_replica: list[int], timeout_seconds: float, lane: str) -> Topology:
-        """From the ranks of `torch.distributed` that each process names as its replica."""
+        """Connect the replicas and the link, from the ranks that each process names as its replica."""
 
     def connect_lane(self, topology: Topology, timeout_seconds: float, lane: str) -> Topology:
-        """The same replicas and link, in another lane."""
+        """Give the same replicas and link in another lane."""
+
+    def as_founded(self, name: str, own: _Value) -> _Value:
+        """Give a value that the nodes which begin a run work out alike, and that a late node must get from them."""
 
     def start_training(self) -> None:
-        """All is compared, and the first step is about to change the weights."""
+        """Note that all is compared, and that the first step is about to change the weights."""
 
 
-def current() -> Membership:
-    from ..elastic import open_run  # not at the top, so that `hf-detonation status` need not load torch
-    from . import launcher
+def _launched_run() -> Run:
+    from .launcher import LAUNCHED_RUN
 
-    return open_run.current() or launcher
+    return LAUNCHED_RUN
+
+
+_find: Callable[[], Run] = _launched_run
+
+
+def install(find: Callable[[], Run]) -> None:
+    """Have `current_run` ask `find` from now on. Until then, the run is a launcher's."""
+    global _find
+    _find = find
+
+
+def current_run() -> Run:
+    """Give the run that this process is in. A script that runs by itself is a launcher's run of one process."""
+    return _find()

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 FIRST_STEP = "the step at which it began"
 _FAREWELL_SECONDS = 10.0
 _PAYLOADS = "payloads"
-_Value = TypeVar("_Value")
 # In these a script may keep the others waiting for as long as it likes.
 _UNPACED = ("accelerate", "roll call", "dispute")
 
@@ -51,9 +50,9 @@ def current() -> "OpenRun | None":
     return _of(os.getpid()) if Seat.taken() else None
 
 
-def as_founded(name: str, own: _Value) -> _Value:
-    """A value that the nodes which begin a run work out alike, and that a late one must get from them."""
-    return own if (run := current()) is None else run.as_founded(name, own)
+def joined() -> "OpenRun":
+    """Give this process's run, in code that only an open run reaches."""
+    return _of(os.getpid())
 
 
 @cache

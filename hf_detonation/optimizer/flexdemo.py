@@ -25,9 +25,9 @@ from ..config.settings import (
 )
 from ..config.validation import check_number, plain_numbers
 from ..distributed import agreement, roll_call
-from ..distributed import run as membership
 from ..distributed.parameters import are_sharded, common_device, local, local_gradient, own_replica, reshard
 from ..distributed.roll_call import Place, RollCall
+from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
@@ -318,7 +318,7 @@ class FlexDeMo(torch.optim.Optimizer):
             roll.settle()
 
     def _connect(self, parameters: Sequence[Tensor]) -> Topology:
-        members, timeout_seconds = membership.current(), self._settings["timeout_seconds"]
+        members, timeout_seconds = current_run(), self._settings["timeout_seconds"]
         world = members.connect_world(timeout_seconds, "payloads")
         topology = members.connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
         if (self._model is None or self._model not in roll_call.OF_MODEL) and world.size > 1:
@@ -381,7 +381,7 @@ class FlexDeMo(torch.optim.Optimizer):
                 shared_state.frozen_in(self._model, self.param_groups), topology.replica
             )
             run.note_plan(lasting | {"the checksum of the frozen weights": sum(frozen)})
-        membership.current().start_training()
+        current_run().start_training()
         return self._build(topology, params, kernel)
 
     def _build(self, topology: Topology, params: Sequence[TrainedParam], kernel: Kernel) -> Schedule:

@@ -22,9 +22,9 @@ from ..config import settings_file
 from ..config.settings import DEFAULT_TIMEOUT_SECONDS
 from ..config.validation import check_number, check_whole
 from ..distributed import agreement
-from ..distributed import run as membership
 from ..distributed.gpu_driver import check_gpu_is_usable
 from ..distributed.parameters import reshard
+from ..distributed.run import current_run
 from ..fsdp.prepared_model import PreparedModel
 from ..fsdp.sharding import shard_model
 from ..fsdp.whole.replaced import moving_views
@@ -72,7 +72,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         accelerate_internals.forget_accelerator()
         self._device = join_processes(self.timeout_seconds)
         # Before the refusals below; see `let_peers_connect`.
-        world = membership.current().connect_world(self.timeout_seconds)
+        world = current_run().connect_world(self.timeout_seconds)
         self._read_fsdp_settings()
         launched = _launched_shard_size()
         self._topology, self._mesh = lay_out(world, self.shard_size or launched, self._device, self.timeout_seconds)

@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._upstream import accelerate_internals, default_group
 from ..distributed import agreement
-from ..distributed import run as membership
 from ..distributed.channel import Channel
 from ..distributed.gpu_driver import check_gpu_is_usable
 from ..distributed.launcher import check_launch, forget_addresses, own_group
+from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, waiting_for
 from .open_world import show_whole_run
@@ -42,7 +42,7 @@ def let_peers_connect(timeout_seconds: float) -> None:
     if dist.is_initialized():
         _check_inherited_group()
         keep_world_on_gloo(timeout_seconds)
-        membership.current().connect_world(timeout_seconds)
+        current_run().connect_world(timeout_seconds)
 
 
 def _check_inherited_group() -> None:
@@ -105,7 +105,7 @@ def lay_out(
     world: Channel, shard_size: int | None, device: torch.device, timeout_seconds: float
 ) -> tuple[Topology, DeviceMesh]:
     """Group the processes into replicas. The mesh is this replica alone, so FSDP never touches the link."""
-    members = membership.current()
+    members = current_run()
     own_replica = members.choose_replica(world, shard_size)
     agreement.agree(world, agreement.versions("transformers", "accelerate"))
     topology = members.connect_replicas(world, own_replica, timeout_seconds, "control")

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from .._upstream.patching import wrap_method
-from ..distributed import run as membership
 from ..distributed.roll_call import OF_MODEL, Place, RollCall
+from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, explained, timed
 
@@ -31,7 +31,7 @@ class Lockstep:
     def follow(self, model: nn.Module) -> None:
         """Every process must call this."""
         if self._roll is None and self._own_loop and self._topology.world.size > 1:
-            lane = membership.current().connect_lane(self._topology, self._timeout_seconds, "roll call")
+            lane = current_run().connect_lane(self._topology, self._timeout_seconds, "roll call")
             self._roll = RollCall(lane, before_call=self._before_call)
             wrap_method(self._accelerator, "backward", self._backward)
             wrap_method(self._accelerator, "clip_grad_norm_", self._clip)

@@ -16,6 +16,7 @@ from .._upstream import trainer_internals
 from .._upstream.patching import changed
 from .._upstream.trainer_overrides import Moved
 from ..checkpoint.random_state import set_random_state
+from ..distributed.run import current_run
 from ..distributed.sigterm import EXIT_CODE
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, WAITS, explained
@@ -138,7 +139,7 @@ class TrainingRun(TrainerCallback):
             epochs, max_steps = resumption.plan(
                 batches.sized, batches.rows_per_batch, epochs, steps_per_epoch, max_steps
             )
-        epochs, max_steps = open_run.as_founded("the epochs and the steps", (epochs, max_steps))
+        epochs, max_steps = current_run().as_founded("the epochs and the steps", (epochs, max_steps))
         return batches.plan(epochs, max_steps) if isinstance(batches, DealtBatches) else (epochs, max_steps)
 
     def first_position(self) -> tuple[int, int]:

@@ -3,11 +3,11 @@
 import torch.distributed as dist
 from processes import assert_all_refuse, attempt, rank, run
 
-from hf_detonation.distributed.launcher import connect_replicas, connect_world
+from hf_detonation.distributed.run import current_run
 
 
 def members(own_replica):
-    topology = connect_replicas(connect_world(60), own_replica, 60, "test")
+    topology = current_run().connect_replicas(current_run().connect_world(60), own_replica, 60, "test")
     return [[own for (own,) in channel.gather_numbers([rank()])] for channel in (topology.replica, topology.link)]
 
 

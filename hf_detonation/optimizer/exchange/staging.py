@@ -22,9 +22,9 @@ from ...compression.kernels import host_kernel
 from ...compression.kernels.contract import Kernel
 from ...compression.stages import Merger, Ranges, Seats, bytes_of, runs_in
 from ...compression.stages.ranges import apart
-from ...distributed import run as membership
 from ...distributed.agreement import text_checksum
 from ...distributed.channel import Channel, Transfer
+from ...distributed.run import current_run
 from ...distributed.topology import Topology
 from ...distributed.waiting import waiting_for
 from ...replicators import BucketReplicator
@@ -56,7 +56,7 @@ class Staging:
         topology: Topology,
     ) -> "Staging":
         def second_link() -> Channel:
-            return membership.current().connect_lane(topology, settings["timeout_seconds"], "results").link
+            return current_run().connect_lane(topology, settings["timeout_seconds"], "results").link
 
         # A gateway merges for all the processes of its node.
         threads = topology.replica.size if topology.link.whole_nodes else 1

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel, Trainer
 
 from ..._upstream import trainer_internals
 from ...distributed import agreement
+from ...distributed.run import current_run
 from ...distributed.topology import Topology
-from ...elastic.open_run import as_founded
 from ...optimizer.announcement import say
 from ...plugin.data_digests import digest
 from .micro_batches import has_own_loss
@@ -30,10 +30,12 @@ def rows_to_split(
         reason = "the script gives each process of a node its own rows"
     agreement.agree(world, {"global_batch_size": asked, "why the rows cannot be split": reason})
     own = trainer_internals.batch_size(trainer)
-    usual = as_founded("the rows of the founders' batches", world.total(own) * trainer.args.gradient_accumulation_steps)
+    usual = current_run().as_founded(
+        "the rows of the founders' batches", world.total(own) * trainer.args.gradient_accumulation_steps
+    )
     if reason is None and (is_open or asked not in (None, usual)):
         agreement.agree(topology.replica, {"per_device_train_batch_size": own})
-        return as_founded("the rows of a step", asked or saved or usual)
+        return current_run().as_founded("the rows of a step", asked or saved or usual)
     agreement.agree(world, {"per_device_train_batch_size": str(own)})
     if asked not in (None, usual):
         warnings.warn(

@@ -18,9 +18,9 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..._upstream import trainer_internals
+from ...distributed.run import current_run
 from ...distributed.topology import Topology
 from ...distributed.waiting import WAITS
-from ...elastic.open_run import as_founded
 from ...plugin.data_position import DataPosition, shuffler_of
 from ..callbacks import flexdemo_in, waits_in_every_step
 from ..checkpoints.preemption import shelter_worker
@@ -98,7 +98,7 @@ class SplitBatches:
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
         sizes, aheads = zip(*topology.world.gather_numbers([self._most, ahead]), strict=True)
         capacities = [sum(sizes[rank] for rank in ranks) for ranks in topology.replica_ranks]
-        most_ahead = as_founded("the steps that a data loader reads ahead", max(aheads))
+        most_ahead = current_run().as_founded("the steps that a data loader reads ahead", max(aheads))
         self._options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         if ahead > most_ahead:  # the split is known no earlier
             fewer = {"num_workers": min(loader.num_workers, most_ahead), "prefetch_factor": 1}
