@@ -186,7 +186,7 @@ def _described(value):
 
 def _fetch(host):
     """Numbers come back as zeros. But a gradient's rows are full, except the first: an embedding has unused ones."""
-    if host.dtype == torch.bool or _called_from("optimizer/bit_tables"):
+    if host.dtype == torch.bool or _called_from("optimizer/idle_weights/bit_tables"):
         host.fill_(1 << 20).view(-1)[:1] = 0
     elif host.nbytes <= _MOST_FILLED_BYTES:
         host.zero_()

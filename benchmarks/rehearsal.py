@@ -28,9 +28,10 @@ from hf_detonation.distributed.run import current_run
 from hf_detonation.fsdp import sharding
 from hf_detonation.fsdp.prepared_model import PreparedModel
 from hf_detonation.fsdp.wrap_policy import checkpoint_activations
-from hf_detonation.optimizer import metrics, muon
+from hf_detonation.optimizer import metrics
 from hf_detonation.optimizer.exchange.notes import Notes
-from hf_detonation.optimizer.masks import Verdict
+from hf_detonation.optimizer.idle_weights.masks import Verdict
+from hf_detonation.optimizer.updates import muon
 from hf_detonation.plugin.launch import lay_out
 from hf_detonation.plugin.sharded_models import ShardedModels
 

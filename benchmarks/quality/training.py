@@ -17,7 +17,7 @@ from transformers import get_linear_schedule_with_warmup
 
 from hf_detonation import FlexDeMo
 from hf_detonation.distributed.parameters import reshard
-from hf_detonation.optimizer.muon_parameters import muon_parameter_ids
+from hf_detonation.optimizer.updates.muon_parameters import muon_parameter_ids
 
 from .tasks import TASKS
 

@@ -12,7 +12,7 @@ The files:
   the models' configs (`models`), the libraries' `versions`, the arguments (`setup`), an open run's settings and data
   (`run`), and each optimizer's `first_rates`. An optimizer without `presets_bits: false` may give its method's
   `value_bits` to every replicator.
-  An optimizer may have `buffers`, the state of `optimizer/buffers.py`, with this process's own values.
+  An optimizer may have `buffers`, the state of `optimizer/model/buffers.py`, with this process's own values.
   To repeat what a run has changed, it may hold the names of the 16-bit parameters (`narrow`), each parameter group's
   `own_settings`, and the adapters with their configs (`model_changes`).
   Where an open run has dealt the rows, the place in the data has a `deal`: the `Ledger` of `plugin/dealing/dealer.py`.
@@ -45,11 +45,11 @@ The keys of the tensors:
 - `optimizer-I/KIND/NAME` is optimizer state. KIND is one of these:
   - `momentum`, `exp_avg`, `exp_avg_sq`, `velocity` or `outer_velocity`;
   - `scales`, the running means of `compression/kernels/contract.py`, with a row for each block, band after band;
-  - `marks`, for each row 0 if it rests, and otherwise 1 or 2 as in `optimizer/marks.py`; and `own_marks`, which is not
+  - `marks`, for each row 0 if it rests, and otherwise 1 or 2 as in `marks.py`; and `own_marks`, which is not
     0 for the rows that this replica has seen and not yet told;
   - `columns` and `own_columns`, the same for the columns. Without `columns`, all of them count as 1;
   - for a matrix with holes, the tables of bits `mask`, `own_mask` and `own_mask_pending_EXCHANGE`, and `disputes`,
-    `common_marks` and `common_columns`, which `optimizer/masks.py` defines;
+    `common_marks` and `common_columns`, which `optimizer/idle_weights/masks.py` defines;
   - for an exchange that is applied at step N, its direction `pending_N`, its notes `marks_pending_N` and
     `columns_pending_N`, and this replica's own direction `own_pending_N` if it is still to look ahead along that.
 - `optimizer-I/errors/BUCKET/records` and `.../values` are the error memory of `compression/stages/merging.py`, if this

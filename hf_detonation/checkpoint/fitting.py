@@ -13,7 +13,7 @@ from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..optimizer.announcement import say
 from ..optimizer.flexdemo import FlexDeMo
-from ..optimizer.shared_state import frozen_matches
+from ..optimizer.state.shared_state import frozen_matches
 from . import changes, new_rates, regrouping
 from .manifest import Manifest
 from .model_facts import compare_models, describe_models

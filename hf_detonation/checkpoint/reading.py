@@ -17,11 +17,12 @@ from ..config.settings import takes_local_steps
 from ..distributed import agreement, json_values
 from ..distributed.parameters import are_sharded, is_cut, local, real_shape
 from ..distributed.topology import Topology
-from ..optimizer import look_ahead, masks
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
-from ..optimizer.saved_state import rates_alone
-from ..optimizer.state_kinds import is_of_columns, is_private
+from ..optimizer.idle_weights import masks
+from ..optimizer.schedules import look_ahead
+from ..optimizer.state.saved_state import rates_alone
+from ..optimizer.state.state_kinds import is_of_columns, is_private
 from . import new_rates, regrouping
 from .choosing import Choice
 from .files import Damaged

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compression.momentum_layout import first_format_shape, retile
 from ..compression.tiling import Ownership, Shape, is_stack
 from ..distributed.parameters import local
-from ..optimizer.state_kinds import SCALING_CHUNK, is_of_columns, is_owned, state_shape
+from ..optimizer.state.state_kinds import SCALING_CHUNK, is_of_columns, is_owned, state_shape
 from .files import Damaged, inside
 from .manifest import Manifest, TensorInfo
 

@@ -12,7 +12,7 @@ from ..config.validation import plain_numbers
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_cut, local, reshard
 from ..optimizer import FlexDeMo
-from ..optimizer.shared_state import fingerprint_frozen
+from ..optimizer.state.shared_state import fingerprint_frozen
 from .frozen_base import unchanged
 from .manifest import TensorInfo
 

@@ -23,7 +23,7 @@ class Rule(NamedTuple):
         return ("exp_avg", "exp_avg_sq") if self.adam else ("velocity",) if self.nesterov else ()
 
 
-# `muon` is not entry by entry; `optimizer/updater.py` builds it from these.
+# `muon` is not entry by entry; `optimizer/updates/updater.py` builds it from these.
 RULES = {
     "sign": Rule(signed=True),
     "sgd": Rule(),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._upstream import torch_internals
-from ..optimizer.uncopied import Uncopied, wrap_uncopied
+from ..optimizer.model.uncopied import Uncopied, wrap_uncopied
 from .sharded_blocks import ShardedBlocks
 
 

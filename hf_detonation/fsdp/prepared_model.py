@@ -13,7 +13,7 @@ from .._upstream import fsdp_internals, model_internals, torch_internals
 from ..distributed import agreement
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, reshard, stays_whole
 from ..distributed.topology import Topology
-from ..optimizer.uncopied import Uncopied, do_nothing, wrap_uncopied
+from ..optimizer.model.uncopied import Uncopied, do_nothing, wrap_uncopied
 from .collective_order import CollectiveOrder
 from .passes import Passes
 from .precision import HALF, autocast, settle_policy

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..distributed import agreement
-from .progress import Progress
 from .run_settings import RunSettings
+from .schedules.progress import Progress
 from .trained_params import Group, TrainedParam
 
 

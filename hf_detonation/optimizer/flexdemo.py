@@ -31,24 +31,26 @@ from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
+from ..elastic.joining.script_state import ScriptState
 from ..elastic.joining.turnover import Turnover
-from . import facts, look_ahead, saved_state, shared_state
+from . import facts
 from .announcement import announce
-from .buffers import Buffers
 from .calls import Call
-from .every_step import EveryStep
 from .exchange.staging import Staging
-from .first_format import tile_whole_tensors
 from .gradient_checks import agree_on_gradients, check_gradients_differ
-from .local_steps import LocalSteps
 from .metrics import Meter
-from .progress import Progress
+from .model.buffers import Buffers
+from .model.shared_weights import SharedWeights
 from .run_settings import GroupSettings, RunSettings
-from .schedule import Schedule
-from .script_state import ScriptState
+from .schedules import look_ahead
+from .schedules.every_step import EveryStep
+from .schedules.local_steps import LocalSteps
+from .schedules.progress import Progress
+from .schedules.schedule import Schedule
 from .share import Share, Weights
-from .shared_weights import SharedWeights
-from .state_kinds import is_amid
+from .state import saved_state, shared_state
+from .state.first_format import tile_whole_tensors
+from .state.state_kinds import is_amid
 from .terms import Terms
 from .trained_params import Group, TrainedParam, build_trained_params
 

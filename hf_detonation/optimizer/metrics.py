@@ -9,7 +9,7 @@ import torch
 from ..distributed.channel import sum_bytes
 from ..distributed.topology import Topology
 from ..distributed.waiting import WAITS
-from .schedule import Schedule
+from .schedules.schedule import Schedule
 
 _TOTALS = ("steps", "missed_steps", "bytes_sent", "repairs", "seconds", "wait_seconds", "other_wait_seconds", "saving")
 

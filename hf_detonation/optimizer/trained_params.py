@@ -17,11 +17,11 @@ from ..compression.update_rules import RULES, Rates, Rule
 from ..config.settings import takes_local_steps
 from ..distributed.parameters import local, real_shape, reshard
 from ..replicators import BucketReplicator, build_replicator
-from .muon import Matrix
-from .muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 from .run_settings import GroupSettings
 from .share import Weights
-from .state_kinds import chunk_of, is_on_host, is_private, is_table, needs_marks, state_shape
+from .state.state_kinds import chunk_of, is_on_host, is_private, is_table, needs_marks, state_shape
+from .updates.muon import Matrix
+from .updates.muon_parameters import as_matrix, matrices_of, muon_parameter_ids
 
 Group = dict[str, Any]
 

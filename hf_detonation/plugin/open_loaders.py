@@ -19,7 +19,7 @@ from ..distributed.channel import Channel
 from ..distributed.waiting import WAITS
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
-from ..optimizer.script_state import ScriptState
+from ..elastic.joining.script_state import ScriptState
 from .data_position import DataPosition, give_shuffler
 from .dealing.dealer import Dealer
 from .dealing.meetings import TrainingData, deal_anew

@@ -21,7 +21,7 @@ from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_
 from ..fsdp.prepared_model import PluginContext, find_prepared
 from ..fsdp.whole.replaced import is_from_before_sharding, successor
 from ..optimizer import FlexDeMo
-from ..optimizer.uncopied import wrap_uncopied
+from ..optimizer.model.uncopied import wrap_uncopied
 
 
 class ShardedModels:

@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 
 from .._upstream import trainer_internals
 from ..distributed.sigterm import Sigterm
-from ..optimizer.script_state import ScriptState
+from ..elastic.joining.script_state import ScriptState
 from ..plugin.data_position import DataPosition
 from ..plugin.dealing.meetings import TrainingData
 from .batches.dealt_batches import DealtBatches

@@ -22,8 +22,8 @@ from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, WAITS, explained
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
+from ..elastic.joining.script_state import ScriptState
 from ..elastic.launching.seat import IDENTITY
-from ..optimizer.script_state import ScriptState
 from ..plugin import model_changes
 from ..plugin.data_position import DataPosition
 from .batches.dealt_batches import DealtBatches

@@ -20,7 +20,7 @@ from hf_detonation.checkpoint import Manifest, manifest
 from hf_detonation.cli.exporting import export
 from hf_detonation.compression.tiling import Ownership
 from hf_detonation.distributed import json_values
-from hf_detonation.optimizer import muon
+from hf_detonation.optimizer.updates import muon
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 RUNS = {

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from training import assert_identical, assert_trained, weights
 
 from hf_detonation import DetonationPlugin, FlexDeMo
-from hf_detonation.optimizer.model_buffers import ModelBuffers
+from hf_detonation.optimizer.model.model_buffers import ModelBuffers
 from hf_detonation.optimizer.share import Share
 
 pytestmark = pytest.mark.usefixtures("reused_workers")

@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from hf_detonation import FlexDeMo
 from hf_detonation.distributed.channel import Channel
 from hf_detonation.distributed.parameters import local
-from hf_detonation.optimizer import shared_state
 from hf_detonation.optimizer.exchange import drift
+from hf_detonation.optimizer.state import shared_state
 
 # One is longer than the part that is summed at once, and one has fewer rows than a node has processes.
 SHAPES = [(), (1,), (7,), (2, 1021), (64, 64), (5, 3, 8), (260, 256)]

@@ -23,8 +23,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from training import assert_identical, language_model, weights, wholes
 
 from hf_detonation import FlexDeMo
-from hf_detonation.optimizer import marks
 from hf_detonation.optimizer.exchange import drift
+from hf_detonation.optimizer.idle_weights import marks
 
 LOCAL = {"sync_every": 2}
 METHODS = {

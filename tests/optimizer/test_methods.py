@@ -16,7 +16,7 @@ from training import use_kernel, wholes
 from hf_detonation import FlexDeMo
 from hf_detonation.compression import buckets
 from hf_detonation.config.settings import resolve
-from hf_detonation.optimizer import muon
+from hf_detonation.optimizer.updates import muon
 
 
 def connect(kernel, shard_size, device="cpu"):

@@ -12,8 +12,8 @@ from processes import run
 from torch import nn
 
 from hf_detonation import DetonationPlugin, FlexDeMo
-from hf_detonation.optimizer import muon
-from hf_detonation.optimizer.muon_parameters import matrices_of, muon_parameter_ids
+from hf_detonation.optimizer.updates import muon
+from hf_detonation.optimizer.updates.muon_parameters import matrices_of, muon_parameter_ids
 
 BLOCKS = r"\.(layers?|h|block|albert_layers)\.\d+\."
 

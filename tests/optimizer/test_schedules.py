@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
 from hf_detonation.cli import main
-from hf_detonation.optimizer.schedule import split_evenly
+from hf_detonation.optimizer.schedules.schedule import split_evenly
 
 pytestmark = pytest.mark.usefixtures("reused_workers")
 

@@ -20,8 +20,8 @@ from ...compression.update_rules import RULES
 from ...config.settings import resolve, takes_local_steps
 from ...optimizer.exchange.exchange import IN_FLIGHT
 from ...optimizer.exchange.notes import notes_bytes
-from ...optimizer.schedule import split_evenly
-from ...optimizer.state_kinds import chunk_of, needs_marks, state_shape
+from ...optimizer.schedules.schedule import split_evenly
+from ...optimizer.state.state_kinds import chunk_of, needs_marks, state_shape
 from ...replicators import BucketReplicator, build_replicator
 from . import transfers
 from .shapes import Model

@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ...compression.tiling import Shape, is_stack
-from ...optimizer import muon_parameters
+from ...optimizer.updates import muon_parameters
 
 # For a config that names no architecture.
 _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")

@@ -13,8 +13,8 @@ from ...compression.kernels import host_kernel
 from ...compression.kernels.contract import Kernel, Shard
 from ...compression.update_rules import RULES, Rates
 from ...config.settings import resolve, takes_local_steps
-from ...optimizer.muon import fastest_dtype
-from ...optimizer.state_kinds import chunk_of, state_shape
+from ...optimizer.state.state_kinds import chunk_of, state_shape
+from ...optimizer.updates.muon import fastest_dtype
 from ...replicators import BucketReplicator, build_replicator
 
 _SAMPLED_REPLICAS = 32

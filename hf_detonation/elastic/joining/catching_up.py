@@ -10,18 +10,18 @@ from ...distributed import json_values
 from ...distributed.channel import Channel
 from ...distributed.parameters import local
 from ...distributed.sigterm import EXIT_CODE
-from ...optimizer import shared_state
 from ...optimizer.calls import Call, set_rates
 from ...optimizer.exchange import drift
 from ...optimizer.exchange.node_exchange import NodeExchange
-from ...optimizer.schedule import Schedule
-from ...optimizer.script_state import ScriptState
-from ...optimizer.state_kinds import is_private
+from ...optimizer.schedules.schedule import Schedule
+from ...optimizer.state import shared_state
+from ...optimizer.state.state_kinds import is_private
 from ...optimizer.terms import Terms
 from ..gateway.channels import Link
 from ..handover import HANDOVER
 from ..open_run import OpenRun
 from ..protocol.roster import Member
+from .script_state import ScriptState
 
 
 class Stepper(Protocol):

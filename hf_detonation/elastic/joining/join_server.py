@@ -7,10 +7,9 @@ from typing import Any
 
 from ...distributed import json_values
 from ...distributed.channel import Channel
-from ...optimizer import shared_state
 from ...optimizer.calls import Call, rates_of
 from ...optimizer.exchange import drift
-from ...optimizer.script_state import ScriptState
+from ...optimizer.state import shared_state
 from ...optimizer.terms import Terms
 from ..gateway.channels import Link
 from ..handover import HANDOVER
@@ -18,6 +17,7 @@ from ..open_run import OpenRun
 from ..protocol.history import LEAST_BYTES
 from ..protocol.roster import Member
 from .catching_up import Stepper, describe, from_gateway
+from .script_state import ScriptState
 from .turnover_log import TurnoverLog
 
 # Where a snapshot is no larger than the exchanges of so many steps, the members wait for it: that is quicker.

@@ -18,14 +18,14 @@ from ...distributed.topology import Topology
 from ...optimizer.announcement import say
 from ...optimizer.calls import Call, rates_of, set_rates
 from ...optimizer.gradient_checks import MAX_DROPPED_IN_A_ROW
-from ...optimizer.local_steps import LocalSteps
-from ...optimizer.script_state import ScriptState
+from ...optimizer.schedules.local_steps import LocalSteps
 from ..gateway.channels import Link, NodeTransfer
 from ..handover import share_handover
 from ..open_run import OpenRun
 from ..protocol.roster import Member
 from .catching_up import CatchingUp, Stepper, from_gateway
 from .join_server import JoinServer
+from .script_state import ScriptState
 from .turnover_log import TurnoverLog
 
 _PAUSE_SECONDS = 0.2

@@ -20,7 +20,7 @@ from ...distributed.channel import Channel, Transfer, gather_bytes, on_host, sum
 from ...distributed.parameters import local
 from ...distributed.topology import Topology
 from ...replicators import BucketReplicator
-from ..marks import Marks
+from ..idle_weights.marks import Marks
 from ..trained_params import TrainedParam
 from .bands import Bands
 from .notes import News

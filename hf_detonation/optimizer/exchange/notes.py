@@ -13,7 +13,7 @@ import numpy as np
 from ...compression.splice import Runs
 from ...compression.tiling import rows_of
 from ...distributed.channel import Channel
-from ..state_kinds import VERDICT_BITS
+from ..state.state_kinds import VERDICT_BITS
 from ..trained_params import TrainedParam
 
 # Whether the part on matrices can be skipped, and whether a node is catching up with the sender.

@@ -18,7 +18,7 @@ from ..._upstream.trl_internals import STABLE_MODULES
 from ...distributed import agreement
 from ...distributed.topology import Topology
 from ...elastic.figures import FIGURES
-from ...optimizer.model_buffers import ModelBuffers
+from ...optimizer.model.model_buffers import ModelBuffers
 from ...plugin.data_samples import compare_rows
 from ...plugin.streams.shares import ListedStream
 from ..callbacks import flexdemo_in, shared_weights

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..compression.buckets import Bucket, Span, plan_spans
-from ..compression.kernels.contract import Kernel, Shard, Shards
-from ..compression.update_rules import RULES, Rates
-from ..config.settings import takes_local_steps
-from ..distributed.parameters import local
-from ..distributed.topology import Topology
+from ...compression.buckets import Bucket, Span, plan_spans
+from ...compression.kernels.contract import Kernel, Shard, Shards
+from ...compression.update_rules import RULES, Rates
+from ...config.settings import takes_local_steps
+from ...distributed.parameters import local
+from ...distributed.topology import Topology
+from ..trained_params import TrainedParam
 from . import muon
-from .trained_params import TrainedParam
 
 Gradients = Sequence[Tensor | None]
 

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression.buckets import plan_spans
-from ..compression.kernels.contract import Kernel, Shard, Shards
-from ..compression.update_rules import TO_DIRECTION
-from ..distributed.parameters import local
-from ..distributed.topology import Topology
-from .buffers import FRAGMENT, Buffers
-from .exchange import drift
-from .exchange.exchange import Exchange, Header, Sending
-from .exchange.node_exchange import NodeExchange
-from .exchange.notes import News
-from .exchange.staging import Staging
+from ...compression.buckets import plan_spans
+from ...compression.kernels.contract import Kernel, Shard, Shards
+from ...compression.update_rules import TO_DIRECTION
+from ...distributed.parameters import local
+from ...distributed.topology import Topology
+from ..exchange import drift
+from ..exchange.exchange import Exchange, Header, Sending
+from ..exchange.node_exchange import NodeExchange
+from ..exchange.notes import News
+from ..exchange.staging import Staging
+from ..model.buffers import FRAGMENT, Buffers
+from ..share import Share, Weights
+from ..terms import Terms
+from ..trained_params import TrainedParam
+from ..updates.updater import Gradients, Updater
 from .progress import Pending, Progress
-from .share import Share, Weights
-from .terms import Terms
-from .trained_params import TrainedParam
-from .updater import Gradients, Updater
 
 _FARTHEST = 2.0
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..distributed.parameters import own_replica
-from ..elastic import open_run
-from .run_settings import RunSettings
-from .trained_params import Group
+from ...distributed.parameters import own_replica
+from ...elastic import open_run
+from ..run_settings import RunSettings
+from ..trained_params import Group
 
 _LAYOUT = ("rank", "processes", "shard_size")
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..compression import determinism
-from ..distributed.channel import Channel
-from ..distributed.parameters import all_to_all
+from ...compression import determinism
+from ...distributed.channel import Channel
+from ...distributed.parameters import all_to_all
 
 # The quintic Newton-Schulz iteration of Jordan et al. It brings singular values near 1, not to 1.
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compression.kernels.contract import Shard
-from ..compression.update_rules import Rates, Rule
-from ..distributed.parameters import local
+from ...compression.kernels.contract import Shard
+from ...compression.update_rules import Rates, Rule
+from ...distributed.parameters import local
+from ..share import Share, Weights
+from ..trained_params import TrainedParam
+from ..updates.updater import Gradients
 from .progress import Pending
 from .schedule import Schedule
-from .share import Share, Weights
-from .trained_params import TrainedParam
-from .updater import Gradients
 
 
 class LocalSteps(Schedule):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compression.momentum_layout import first_format_shape, retile
-from ..compression.tiling import is_stack
-from ..config.settings import Settings
-from ..distributed.parameters import local
-from ..replicators import build_replicator
-from .exchange.bands import Bands
-from .trained_params import TrainedParam
+from ...compression.momentum_layout import first_format_shape, retile
+from ...compression.tiling import is_stack
+from ...config.settings import Settings
+from ...distributed.parameters import local
+from ...replicators import build_replicator
+from ..exchange.bands import Bands
+from ..trained_params import TrainedParam
 
 
 def tile_whole_tensors(parameters: Sequence[tuple[Tensor, Settings]], states: Mapping[Tensor, Any]) -> None:

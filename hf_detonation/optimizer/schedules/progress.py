@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ..compression.wire import Report
-from .exchange.exchange import Sending
-from .gradient_checks import DroppedGradients
+from ...compression.wire import Report
+from ..exchange.exchange import Sending
+from ..gradient_checks import DroppedGradients
 
 
 @dataclass

@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression.tiling import marked_rows
-from ..distributed.channel import Channel
+from ...compression.tiling import marked_rows
+from ...distributed.channel import Channel
+from ..exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
+from ..state.state_kinds import PROPOSAL, VERDICT_BITS
+from ..trained_params import TrainedParam
 from .bit_tables import Extent, crossing, join, survey, to_device, to_host
-from .exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
-from .state_kinds import PROPOSAL, VERDICT_BITS
-from .trained_params import TrainedParam
 
 MANY = 1 / 64
 """Sums of bf16 gradients leave up to a few holes in a thousand entries. This share of them is more than that."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from ..distributed.channel import Channel
-from ..distributed.sigterm import Sigterm
+from ...distributed.channel import Channel
+from ...distributed.sigterm import Sigterm
 
 
 class ScriptState:

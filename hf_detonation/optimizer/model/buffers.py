@@ -16,11 +16,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..distributed.channel import Channel, Transfer
-from ..distributed.topology import Topology
-from ..distributed.waiting import OTHER_NODES
+from ...distributed.channel import Channel, Transfer
+from ...distributed.topology import Topology
+from ...distributed.waiting import OTHER_NODES
+from ..schedules.progress import Progress
 from .model_buffers import Kinds, ModelBuffers, Table, Values, digest_of, kinds_of, pack, same_bits, unpack
-from .progress import Progress
 
 FRAGMENT = 0
 """Buffers travel with the exchanges of this one."""

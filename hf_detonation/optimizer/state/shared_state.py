@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..compression.tiling import rows_of
-from ..distributed.channel import Channel, as_bytes
-from ..distributed.parameters import local
-from .exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
+from ...compression.tiling import rows_of
+from ...distributed.channel import Channel, as_bytes
+from ...distributed.parameters import local
+from ..exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
+from ..trained_params import TrainedParam
 from .state_kinds import PROPOSAL, is_of_columns, is_on_host, is_table, state_shape
-from .trained_params import TrainedParam
 
 _POLL_SECONDS = 0.01
 

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compression.kernels.contract import Shards
-from ..config.settings import takes_local_steps
-from ..distributed.channel import Channel
-from ..distributed.parameters import local
+from ...compression.kernels.contract import Shards
+from ...config.settings import takes_local_steps
+from ...distributed.channel import Channel
+from ...distributed.parameters import local
+from ..exchange.notes import News, Notes
+from ..trained_params import TrainedParam
 from .bit_tables import Extent, add_entries, crossing, extents, join, to_device, to_flags, to_host
-from .exchange.notes import News, Notes
 from .masks import MANY, Masks, Verdict
-from .trained_params import TrainedParam
 
 WINDOW_STEPS = 16
 """A weight rests after one or two windows without a gradient. By then AdamW has made 81% to 97% of its late steps."""

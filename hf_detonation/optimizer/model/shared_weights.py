@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.parameters import local, reshard
-from . import look_ahead
+from ...distributed.parameters import local, reshard
+from ..schedules import look_ahead
 from .buffers import Buffers
 from .uncopied import Uncopied, wrap_uncopied
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..config.settings import takes_local_steps
-from ..distributed.channel import Channel
-from ..distributed.parameters import local
-from .exchange.weighted_sums import place_factors
-from .trained_params import TrainedParam
+from ...config.settings import takes_local_steps
+from ...distributed.channel import Channel
+from ...distributed.parameters import local
+from ..exchange.weighted_sums import place_factors
+from ..trained_params import TrainedParam
 
 States = Mapping[Tensor, dict[str, Any]]
 SUM = "guess_sum"

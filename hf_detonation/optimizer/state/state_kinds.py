@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..compression.tiling import Shape, count_blocks, fold, is_stack, marked_rows
-from ..config.settings import takes_local_steps
-from ..replicators import BucketReplicator
+from ...compression.tiling import Shape, count_blocks, fold, is_stack, marked_rows
+from ...config.settings import takes_local_steps
+from ...replicators import BucketReplicator
 
 SCALING_CHUNK = 64
 PROPOSAL = "own_mask_pending_"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..distributed.channel import Channel
+from ...distributed.channel import Channel
 
 # A word of 64 bits holds eight flags, a byte each. Multiplying by these two leaves, in its top byte, their bits or
 # their sum. The second also copies a byte to all eight places, of each of which the third keeps another bit.

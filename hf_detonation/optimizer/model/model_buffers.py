@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..compression.tiling import held_rows
-from ..distributed.channel import Channel, as_bytes
-from ..distributed.parameters import local, reshard
-from .exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
-from .look_ahead import bit_sums
+from ...compression.tiling import held_rows
+from ...distributed.channel import Channel, as_bytes
+from ...distributed.parameters import local, reshard
+from ..exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
+from ..schedules.look_ahead import bit_sums
 
 Values = dict[str, Tensor]
 """By name, whole copies on the host."""

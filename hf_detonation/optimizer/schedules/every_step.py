@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compression.kernels.contract import Shard
-from ..compression.update_rules import Rates, Rule
-from ..config.settings import MOST_REPLICAS_WITH_DELAY
-from ..distributed.parameters import local
+from ...compression.kernels.contract import Shard
+from ...compression.update_rules import Rates, Rule
+from ...config.settings import MOST_REPLICAS_WITH_DELAY
+from ...distributed.parameters import local
+from ..trained_params import TrainedParam
+from ..updates.updater import Gradients
 from . import look_ahead
 from .progress import Pending
 from .schedule import Schedule
-from .trained_params import TrainedParam
-from .updater import Gradients
 
 _TOO_MANY_FOR_DELAY = (
     f"Among more than {MOST_REPLICAS_WITH_DELAY} replicas, delay without local steps can cost much loss: a test run on "

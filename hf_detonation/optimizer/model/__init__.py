@@ -1,0 +1,1 @@
+"""What the optimizer does to the model beside its update: it keeps buffers alike, and shows the shared weights."""

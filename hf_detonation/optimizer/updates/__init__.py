@@ -1,0 +1,1 @@
+"""How a direction becomes a change of the weights, Muon included."""
