@@ -31,6 +31,16 @@ class LaunchedRun:
     """The `Run` of processes that a launcher has started together, and that stay together to the end."""
 
     is_arriving = False
+    checkpoint_identity = None
+
+    def process_name(self, world: Channel) -> str:
+        return f"rank {world.index}"
+
+    def started_together(self, topology: Topology) -> Channel:
+        return topology.world
+
+    def expects_other_nodes(self, topology: Topology) -> bool:
+        return topology.link.size > 1
 
     def connect_world(self, timeout_seconds: float, lane: str = "control") -> Channel:
         if not dist.is_initialized():
@@ -72,6 +82,9 @@ class LaunchedRun:
 
     def as_founded(self, name: str, own: _Value) -> _Value:
         return own
+
+    def note_loaded(self, identity: str | None) -> None:
+        """No node will join that would have to know."""
 
     def start_training(self) -> None:
         """A launcher's world is fixed from the start."""

@@ -26,6 +26,19 @@ class Run(Protocol):
     def is_arriving(self) -> bool:
         """Whether this node came after the run began, and has yet to be admitted."""
 
+    @property
+    def checkpoint_identity(self) -> str | None:
+        """What the run's checkpoints know it by, or `None` where whoever saves the first one chooses that."""
+
+    def process_name(self, world: Channel) -> str:
+        """Give a name for this process that stays the same while others come and go."""
+
+    def started_together(self, topology: Topology) -> Channel:
+        """Give the processes that start and fail with this one, and whose first writes the model for them."""
+
+    def expects_other_nodes(self, topology: Topology) -> bool:
+        """Tell whether the run has several replicas, or may come to have them."""
+
     def connect_world(self, timeout_seconds: float, lane: str = "control") -> Channel:
         """Give a channel between all processes."""
 
@@ -40,6 +53,9 @@ class Run(Protocol):
 
     def as_founded(self, name: str, own: _Value) -> _Value:
         """Give a value that the nodes which begin a run work out alike, and that a late node must get from them."""
+
+    def note_loaded(self, identity: str | None) -> None:
+        """Note that the script has loaded a state which the run of this `identity` has saved."""
 
     def start_training(self) -> None:
         """Note that all is compared, and that the first step is about to change the weights."""

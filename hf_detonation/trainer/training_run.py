@@ -22,6 +22,7 @@ from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, WAITS, explained
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
+from ..elastic.founding import FIRST_STEP
 from ..elastic.joining.script_state import ScriptState
 from ..elastic.launching.seat import IDENTITY
 from ..plugin import model_changes
@@ -181,7 +182,7 @@ class TrainingRun(TrainerCallback):
             sigterm, save = self._preemption.sigterm, self._save_before_stopping
             flexdemo._script = self._script = TrainerScript(self._trainer, self._batches, self._flags, sigterm, save)
             if not self._open_run.seat.late:
-                self._open_run.admit({open_run.FIRST_STEP: self._trainer.state.global_step})
+                self._open_run.founding.admit({FIRST_STEP: self._trainer.state.global_step})
             elif self._open_run.is_arriving and isinstance(self._batches, SplitBatches):
                 self._batches.try_speed()
             if not self._open_run.is_arriving:

@@ -74,16 +74,16 @@ class CatchingUp:
             if self._replica.anywhere(is_leaving()):
                 if self._untouched and self._is_whole():
                     self._script.save()
-                self._run.leave("This node leaves before it has joined.", EXIT_CODE)
+                self._run.exits.leave("This node leaves before it has joined.", EXIT_CODE)
             if "error" in event:
                 self._run.notes.unfit(event["error"])
                 raise ValueError(event["error"])
             if "over" in event:
                 if event["over"] != "finished" and self._untouched and self._is_whole():
                     self._script.save()  # nobody else may have these steps
-                self._run.end_without_run(event["over"])
+                self._run.exits.end_without_run(event["over"])
             if "outranked" in event:
-                self._run.outrank(self._optimizer._meter.steps)
+                self._run.exits.outrank(self._optimizer._meter.steps)
             if "snapshot" in event:
                 self._load(Path(event["snapshot"]), event["state"], event["commits"])
                 self._script.draw_near(json_values.unpack_text(event["state"]["place"]))

@@ -113,7 +113,9 @@ class Turnover:
         self._optimizer._schedule.progress.abandon()
         self.script.sigterm.release()
         step = self._optimizer._meter.steps
-        self._run.withdraw(f"This node's loop has ended after step {step} while the others go on, so it has left.")
+        self._run.exits.withdraw(
+            f"This node's loop has ended after step {step} while the others go on, so it has left."
+        )
 
     @torch.no_grad()
     def pass_boundary(self) -> None:
@@ -245,7 +247,7 @@ class Turnover:
             self._roster.step_aside()  # so that it saves by itself, and holds up nobody
             self.script.save()
             self._optimizer._schedule.progress.abandon()
-            self._run.leave(f"This node has handed over after step {step}, and leaves.", EXIT_CODE)
+            self._run.exits.leave(f"This node has handed over after step {step}, and leaves.", EXIT_CODE)
         self._roster.drop([each.id for each in leaving])
 
     def _end_of_finish(self) -> None:

@@ -70,7 +70,7 @@ class OpenStart:
         elif current and self.is_automatic and self._launch.is_first:
             self._refuse_plain_models(current)
         if run.seat.is_trial:
-            run.start_again("This script has something to train.")
+            run.exits.start_again("This script has something to train.")
         identity = resumption.identity if resumption else self._inherited(current)
         if self._launch.is_first:
             self._fail_if_finished_elsewhere(identity)
@@ -132,8 +132,8 @@ class OpenStart:
         if record.command and not self._topology.world.anywhere(record.command == seat.command):
             return  # a later call of `train` may be new
         if not (own and own.finished and own.identity == record.identity):
-            self._run.fail(FINISHED_ELSEWHERE)
-        self._run.leave(finished_message(f"The run in {self._root}"), 0)
+            self._run.exits.fail(FINISHED_ELSEWHERE)
+        self._run.exits.leave(finished_message(f"The run in {self._root}"), 0)
 
     def _differences(self, record: RunRecord) -> list[str]:
         others = () if record.node == self._run.roster.own.name else OF_ONE_NODE
@@ -149,7 +149,7 @@ class OpenStart:
         )
         was_at_the_end = bool(self._earlier and self._earlier.last_step)
         if self._topology.world.anywhere(same) and not self._topology.world.anywhere(was_at_the_end):
-            self._run.fail(FINISHED_ELSEWHERE)
+            self._run.exits.fail(FINISHED_ELSEWHERE)
 
     def _refuse_plain_models(self, current: RunRecord) -> None:
         models = (path.parent for path in self._root.glob(f"*/{checkpoint.RUN_FILE}"))
@@ -236,6 +236,6 @@ class OpenStart:
                 return identity
         if choice is None or setup != self._checksum or self._launch.of_open_run in choice.manifest.launches:
             return identity
-        if (step := checkpoint.number_of(choice.folder.name)) > run.steps_so_far():
-            run.outrank(step)
+        if (step := checkpoint.number_of(choice.folder.name)) > run.founding.steps_so_far():
+            run.exits.outrank(step)
         return identity
