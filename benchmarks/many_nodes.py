@@ -27,7 +27,7 @@ CPU, SHAPE, MBIT = torch.device("cpu"), (2048, 2048), 4
 EXCHANGES = {
     "default": {},
     "no stages": {"merge_in_stages": False},
-    "random": {"replicator": "random", "rate": 1 / 128},
+    "random": {"method": "demo", "replicator": "random", "rate": 1 / 128},
 }
 
 

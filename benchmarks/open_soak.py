@@ -37,7 +37,7 @@ RUNS = [
     (with_optimizer, {"method": "dense"}),
     (with_optimizer, {"method": "muon_demo", "sync_every": 3}),
     (with_trainer, {"method": "sparseloco", "sync_every": 3}),
-    (with_optimizer, {"replicator": "random", "update": "sign_adamw", "delay": 1}),
+    (with_optimizer, {"method": "demo", "replicator": "random", "update": "sign_adamw", "delay": 1}),
     (with_optimizer, {"merge_in_stages": True}),
     (with_trainer, {"merge_in_stages": True, "delay": 1}),
     (with_optimizer, {"method": "muon_demo", "sync_every": 4, "fragments": 2, "delay": 1, "merge_in_stages": True}),

@@ -45,7 +45,7 @@ METHODS = {
     "diloco": {"method": "diloco", "sync_every": 2},
     "streaming_diloco": {"method": "streaming_diloco", "sync_every": 4, "fragments": 4, "delay": 1},
     "sparseloco": {"method": "sparseloco", "sync_every": 2},
-    "random": {"replicator": "random"},
+    "random": {"method": "demo", "replicator": "random"},
 }
 KINDS = ("weights", "gradients", "optimizer state", "gathered layers", "unreduced gradients", "activations", "scratch")
 

@@ -29,7 +29,7 @@ METHODS = [
     "--method demo",
     "--method demo --update muon --value_bits 2 --delay 1",
     "--method dense",
-    "--replicator random --update sign_adamw --delay 2",
+    "--method demo --replicator random --update sign_adamw --delay 2",
     "--method streaming_diloco --sync_every 4",
     "--method sparseloco --sync_every 5",
 ]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 ADAMW, MUON, DEFAULT, BEST = "Dense AdamW", "Dense Muon", "The default", "muon_demo"
-PUBLISHED = {"topk": 32, "value_bits": 32, "momentum_decay": 0.999}
+PUBLISHED = {"method": "demo", "topk": 32, "value_bits": 32, "momentum_decay": 0.999}
 METHODS = {
     ADAMW: {"peer": "adamw"},
     DEFAULT: {},
@@ -20,7 +20,7 @@ METHODS = {
     "sparseloco with Muon, without stages": {"method": "sparseloco", "update": "muon", "merge_in_stages": False},
     "Published DeMo, topk 8": PUBLISHED | {"topk": 8},
     "DeMo, 1/32": PUBLISHED | {"topk": 128},
-    "Random, 1/32": {"replicator": "random"},
+    "Random, 1/32": {"method": "demo", "replicator": "random"},
 }
 MAIN, OTHERS = list(METHODS)[:6], list(METHODS)[6:11]
 MAIN_TASKS = ("pretraining", "finetuning", "lora", "vit")

@@ -39,7 +39,7 @@ def _regroup(run: Run, optimizer: FlexDeMo, saved: list[list[str]], values: Mapp
     for index, (names, place) in enumerate(zip(saved, chosen, strict=True)):
         if place is None:
             given = (values.get(key) or [{}] * len(saved) for key in ("own_settings", "first_rates"))
-            group, settings = optimizer._new_group({k: v for each in given for k, v in each[index].items()}, begun=True)
+            group, settings = optimizer._new_group({k: v for each in given for k, v in each[index].items()})
         else:
             group, settings = optimizer.param_groups[place], optimizer._run.groups[place]
         groups.append((group | {"params": [run.tensors[name] for name in names]}, settings))

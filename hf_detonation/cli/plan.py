@@ -5,7 +5,7 @@ from argparse import SUPPRESS, Namespace
 from contextlib import suppress
 from typing import Any
 
-from ..config.settings import SETTING_NAMES, resolve
+from ..config.settings import SETTING_NAMES, check_settings
 from ..config.validation import check_number, check_whole
 from .planning.gpus import count_in, gpu_named
 from .planning.losses import TASKS
@@ -68,7 +68,7 @@ def run(arguments: Namespace) -> None:
     if arguments.gpu is not None and arguments.device == "cpu":
         raise ValueError("--gpu does not go with --device cpu; leave one of them out.")
     own = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
-    resolve(own)
+    check_settings(own)
     gpu = None if arguments.gpu is None else gpu_named(arguments.gpu)
     from .planning.advice import Advice
 

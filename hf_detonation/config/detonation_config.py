@@ -7,7 +7,7 @@ from typing import Any
 
 from . import settings_file
 from .settings import (
-    IMPLIED,
+    DEFAULT_METHOD,
     MERGES,
     METHODS,
     REPLICATOR_SETTINGS,
@@ -15,9 +15,7 @@ from .settings import (
     TRAINER_SETTINGS,
     UPDATE_SETTINGS,
     Settings,
-    chosen_method,
-    default_method,
-    resolve,
+    check_settings,
 )
 from .validation import check_whole, plain_numbers
 
@@ -36,7 +34,7 @@ class DetonationConfig:
     `method`. One that does not apply is an error.
     """
 
-    method: str = _setting(f"A preset of the other settings: {', '.join(METHODS)}. Default: adaptive_demo.")
+    method: str | None = _setting(f"A preset of the other settings: {', '.join(METHODS)}. Default: {DEFAULT_METHOD}.")
     # Of three types, HfArgumentParser takes the second.
     replicator: object | str | None = _setting(f"What crosses the link: {', '.join(REPLICATOR_SETTINGS)}.")
     update: str | None = _setting(f"How a direction changes the weights: {', '.join(UPDATE_SETTINGS)}.")
@@ -70,28 +68,17 @@ class DetonationConfig:
     def __post_init__(self, seed: int | None) -> None:
         vars(self)["seed"] = seed
         given = {name: plain_numbers(getattr(self, name)) for name in (*SETTING_NAMES, *TRAINER_SETTINGS)}
-        vars(self).update({"method": None} | settings_file.fill_in(given | {"method": chosen_method(self.method)}))
+        vars(self).update(settings_file.fill_in(given))
         with settings_file.blamed():
-            if self.method is None:
-                self.method = IMPLIED[method_of(self)]
-            resolve(optimizer_settings(self) | {"method": self.method})
+            check_settings(optimizer_settings(self), [settings for _, settings in overrides_of(self)])
             for name in ("shard_size", "global_batch_size"):
                 if getattr(self, name) is not None:
                     vars(self)[name] = check_whole(name, getattr(self, name), 1)
-            for _, settings in overrides_of(self):
-                resolve(settings, optimizer_settings(self) | {"method": self.method})
 
     def __getattribute__(self, name: str) -> Any:
         """`HfArgumentParser` asks the class for its fields. `asdict` and `replace` ask the object, and get the seed."""
         value = super().__getattribute__(name)
         return value | {"seed": _SEED_FIELD} if name == "__dataclass_fields__" else value
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"method": chosen_method(self.method)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.method = self.method or IMPLIED[method_of(self)]
 
     def __eq__(self, other: object) -> bool:
         return _values(self) == _values(other) if type(other) is type(self) else NotImplemented
@@ -106,14 +93,7 @@ def _values(config: Any) -> dict[str, Any]:
 
 def optimizer_settings(config: DetonationConfig) -> Settings:
     """The settings that were given, as keyword arguments of `FlexDeMo`."""
-    given = {name: getattr(config, name) for name in SETTING_NAMES} | {"method": chosen_method(config.method)}
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def method_of(config: DetonationConfig) -> str:
-    """Also after a field was assigned."""
-    given = optimizer_settings(config)
-    return given.get("method") or default_method(given, *(settings for _, settings in overrides_of(config)))
+    return {name: value for name in SETTING_NAMES if (value := getattr(config, name)) is not None}
 
 
 def overrides_of(config: DetonationConfig) -> list[tuple[re.Pattern[str], Settings]]:

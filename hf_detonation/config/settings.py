@@ -1,6 +1,6 @@
 """Which settings apply to which choice, their defaults, and the methods that preset them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -8,6 +8,7 @@ from .validation import check_betas, check_flag, check_number, check_whole, eith
 
 Settings = dict[str, Any]
 
+DEFAULT_METHOD = "adaptive_demo"
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 MAX_CHUNK = 256
 VALUE_BITS = (32, 16, 8, 4, 2, 1)
@@ -30,14 +31,9 @@ METHODS: dict[str, Settings] = {
     "sparseloco": {"replicator": "topk", "sync_every": 15, "topk": 128, "value_bits": 2, "momentum_decay": 0.95},
     "muon_demo": _MUON_DEMO | _AGREEMENT | {"look_ahead": True},
 }
-# Copies of the names, which stand for a method that nobody chose. They are known by identity, so they stay plain
-# strings for logs and YAML, and keep that meaning through `dataclasses.replace` and `asdict`.
-IMPLIED = {name: "".join(list(name)) for name in METHODS}
 # Muon's steps are dense and all of one size, so the paper's few entries carry too little of them.
 _SPARSELOCO_WITH_MUON: Settings = {"sync_every": 20, "topk": 2048, "value_bits": 1, "momentum_decay": 0.7}
 
-# A script that names one of these and no method was written for `demo`.
-_OF_DEMO = ("replicator", "update", "momentum_decay", "subtract", "sync_every")
 # The first release had no such settings, so its checkpoints do not name them.
 LATER_SETTINGS = ("grad_scaling", "look_ahead", "merge_rule", "muon_momentum")
 
@@ -82,7 +78,7 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     _check_names(settings, in_group=inherited is not None)
     given = {name: plain_numbers(value) for name, value in settings.items() if value is not None}
     chosen = {name: plain_numbers(value) for name, value in (inherited or {}).items() if value is not None} | given
-    method = chosen.get("method", default_method(chosen))
+    method = chosen.get("method", DEFAULT_METHOD)
     preset = _row("method", method, METHODS)
     if method == "sparseloco" and (settings if inherited is None else inherited).get("update") == "muon":
         preset = preset | _SPARSELOCO_WITH_MUON
@@ -113,8 +109,6 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
             defaults["look_ahead"] = False
     if _leaves_presets_bits(preset, replicator) and "value_bits" not in chosen:
         wanted.pop("value_bits", None)
-        if replicator == "full":  # beside this method it has always been allowed
-            given.pop("momentum_decay", None)
     if replicator == "full":
         if given.get("subtract") == 1:
             del given["subtract"]
@@ -128,13 +122,24 @@ def resolve(settings: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
     return _checked(resolved)
 
 
-def default_method(*given: Mapping[str, Any]) -> str:
-    """For a script that gives these settings, to the optimizer and to its groups, and no method."""
-    return "demo" if any(own.get(name) is not None for own in given for name in _OF_DEMO) else "adaptive_demo"
+def check_settings(given: Mapping[str, Any], of_groups: Sequence[Mapping[str, Any]] = ()) -> None:
+    """Check a run's settings and its groups' own. If no method is named, an error names those that fit them all."""
 
+    def refusal(method: Any) -> ValueError | None:
+        run = {**given, "method": method}
+        try:
+            resolve(run)
+            for own in of_groups:
+                resolve(own, run)
+        except ValueError as error:
+            return error
+        return None
 
-def chosen_method(method: str | None) -> str | None:
-    return None if any(method is implied for implied in IMPLIED.values()) else method
+    if (error := refusal(given.get("method"))) is None:
+        return
+    if given.get("method") is None and (fitting := [repr(method) for method in METHODS if not refusal(method)]):
+        raise ValueError(f"{error} Or add method={either(fitting)} to the run's settings.")
+    raise error
 
 
 def as_in_first_release(replicator: Any) -> Settings:
@@ -145,9 +150,7 @@ def as_in_first_release(replicator: Any) -> Settings:
 
 def looks_like_setting(key: Any) -> bool:
     """A parameter group may hold keys of the user's own. A misspelt setting must not pass for one."""
-    later = (*LATER_SETTINGS, "merge_in_stages")  # a key like one of these may be older than it
-    first_names = [name for name in (*SETTING_NAMES, "shard_size") if name not in later]
-    return key in later or bool(get_close_matches(str(key).lower(), first_names, cutoff=0.85))
+    return bool(get_close_matches(str(key).lower(), (*SETTING_NAMES, "shard_size"), cutoff=0.85))
 
 
 def takes_local_steps(resolved: Mapping[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from argparse import ArgumentError, ArgumentParser
 from collections.abc import Sequence
 from dataclasses import fields
@@ -11,7 +12,7 @@ from typing import Any
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
-from ..config.settings import METHODS, REPLICATOR_SETTINGS, SETTING_NAMES, default_method
+from ..config.settings import DEFAULT_METHOD, METHODS, REPLICATOR_SETTINGS, SETTING_NAMES
 from ..config.validation import suggest
 from ..config.yaml_files import read_mapping
 from ..plugin.launch import meet_on_cpu, on_cpu
@@ -89,8 +90,14 @@ def _without_displaced(values: dict[str, Any], method: str | None, flags: list[s
         finder.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name)
     given = vars(finder.parse_known_args(flags)[0])
     void = {key for name, keys in _RIVALS.items() if given[name] and values.get(keys[0]) for key in keys}
-    if given["method"] not in ((None, method) if method else (None, "demo", default_method(values))):
-        void |= {*SETTING_NAMES, "overrides"} - {"seed", "timeout_seconds"}
+    if given["method"] not in (None, method or DEFAULT_METHOD):
+        void |= (of_method := {*SETTING_NAMES, "overrides"} - {"seed", "timeout_seconds"})
+        if not method and (dropped := sorted(of_method & values.keys())):
+            warnings.warn(
+                f"The method {given['method']} drops {', '.join(dropped)} from a --config file, whose settings are for "
+                f"the default method. To keep them, write `method: {given['method']}` in that file.",
+                stacklevel=3,
+            )
     if given["replicator"] in REPLICATOR_SETTINGS:
         others = {name for settings in REPLICATOR_SETTINGS.values() for name in settings} - {"seed"}
         void |= others - REPLICATOR_SETTINGS[given["replicator"]].keys()

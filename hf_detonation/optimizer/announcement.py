@@ -9,7 +9,7 @@ from ..config.settings import describe, resolve
 from ..distributed.topology import Topology
 
 
-def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: float, implies_demo: bool) -> None:
+def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: float) -> None:
     """`bytes_per_step` is what a replica sends; of a lone one, what it would send to a second."""
     preset = describe(resolve({"method": settings["method"]}))
     changes = ", ".join(f"{name}={value}" for name, value in describe(settings).items() if preset.get(name) != value)
@@ -19,12 +19,6 @@ def announce(settings: Mapping[str, Any], topology: Topology, bytes_per_step: fl
     if topology.link.size == 1:
         traffic = f"0 bytes per step, or {size:,} with a second replica"
     say(f"method {method}, {layout}, {traffic}.", topology)
-    if implies_demo:
-        say(
-            "the method is demo, since settings such as replicator or update are given without one. It may need a "
-            "higher learning rate than AdamW; to keep your rate, add method='adaptive_demo'.",
-            topology,
-        )
 
 
 def describe_layout(shard_sizes: Sequence[int]) -> str:

@@ -19,7 +19,6 @@ from ..config.settings import (
     ADAM_SETTINGS,
     SETTING_NAMES,
     Settings,
-    chosen_method,
     looks_like_setting,
     takes_local_steps,
 )
@@ -83,9 +82,7 @@ class FlexDeMo(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, params: nn.Module | ParamsT, lr: float, weight_decay: float = 0.0, **settings: Any) -> None:
-        given = plain_numbers(
-            settings_file.fill_in_optimizer(settings | {"method": chosen_method(settings.get("method"))})
-        )
+        given = plain_numbers(settings_file.fill_in_optimizer(settings))
         self._model: nn.Module | None = None
         self._topology: Topology | None = None
         self._schedule: Schedule | None = None
@@ -118,7 +115,7 @@ class FlexDeMo(torch.optim.Optimizer):
         weakref.finalize(self, _warn_if_unfinished, self._progress)
 
     def add_param_group(self, param_group: Group) -> None:
-        group, settings = self._new_group(param_group, begun=any(self.state.values()))
+        group, settings = self._new_group(param_group)
         if not isinstance(group["params"], Tensor | set):
             group["params"] = list(group["params"])
         listed = group["params"] if isinstance(group["params"], list) else [group["params"]]
@@ -128,9 +125,9 @@ class FlexDeMo(torch.optim.Optimizer):
         super().add_param_group(group)
         self._run.groups.append(settings)
 
-    def _new_group(self, given: Group, begun: bool) -> tuple[Group, GroupSettings]:
+    def _new_group(self, given: Group) -> tuple[Group, GroupSettings]:
         own = _settings_in(given)
-        resolved = self._run.resolve_group(own, begun)
+        resolved = self._run.resolve_group(own)
         group = {name: value for name, value in given.items() if name not in SETTING_NAMES}
         group |= {name: resolved[name] for name in ADAM_SETTINGS if name in resolved}
         for name in ("lr", "weight_decay"):
@@ -354,7 +351,7 @@ class FlexDeMo(torch.optim.Optimizer):
             self._turnover = Turnover(self, run, topology, self._settings["timeout_seconds"])
         self._meter.predict(topology, self._schedule)
         if starting:
-            announce(self._settings, topology, self._meter.predicted_bytes_per_step, self._run.implies_demo)
+            announce(self._settings, topology, self._meter.predicted_bytes_per_step)
         self._show_shared_weights_by_itself()
         return topology, self._schedule
 

@@ -13,14 +13,14 @@ from ..config.settings import (
     SETTING_NAMES,
     Settings,
     as_in_first_release,
-    default_method,
+    check_settings,
     describe,
     resolve,
 )
 
 # The Trainer fills these in, or they are not saved, so they do not show that a script chose anything.
 _FROM_TRAINER = ("timeout_seconds", "merge_in_stages", *ADAM_SETTINGS)
-# Their defaults have changed since the first release.
+# A script that leaves these out takes the saved values, since their defaults were others in earlier releases.
 _CHANGED = ("method", *LATER_SETTINGS)
 
 
@@ -40,34 +40,21 @@ class GroupSettings:
 
 class RunSettings:
     def __init__(self, given: Settings, of_groups: list[Settings]) -> None:
-        """`of_groups` are the own settings of the first groups, which have a say in the default method."""
-        self.given = {name: value for name, value in given.items() if value is not None}
-        self._inherited = {"method": default_method(self.given, *of_groups)} | self.given
+        """`of_groups` are the own settings of the first groups, which an error's advice must fit too."""
         with settings_file.blamed():
-            self.resolved = resolve(given | {"method": self._inherited["method"]})
+            check_settings(given, of_groups)
+        self.given = self._inherited = {name: value for name, value in given.items() if value is not None}
+        self.resolved = resolve(given)
         self.groups: list[GroupSettings] = []
         self.has_presets_bits = False
 
-    def resolve_group(self, own: Settings, begun: bool) -> Settings:
-        """A later group may show that the script is one for `demo`. Once training has `begun`, it alone gets that."""
-        if "method" in self.given or self.resolved["method"] != default_method():
+    def resolve_group(self, own: Settings) -> Settings:
+        """Check a new group's own settings, and return all that apply to it."""
+        try:
             return resolve(own, self._inherited)
-        inherited = self._inherited | {"method": default_method(own)}
-        resolved = resolve(own, inherited)
-        if not begun and inherited != self._inherited:
-            self._inherited, self.resolved = inherited, resolve({}, inherited)
-            self.groups = [replace(group, resolved=resolve({}, inherited | group.own)) for group in self.groups]
-        return resolved
-
-    @property
-    def implies_demo(self) -> bool:
-        """Whether the script's settings chose that method, without naming it."""
-        named = (self.given, *(group.own for group in self.groups))
-        return "method" not in self.given and self.resolved["method"] == default_method(*named) == "demo"
-
-    def default_to_demo(self, begun: bool) -> None:
-        """For a script that names that method beside this optimizer."""
-        self.resolve_group({"replicator": "demo"}, begun)
+        except ValueError:
+            check_settings(self.given, [*(group.own for group in self.groups), own])  # for its advice
+            raise
 
     def describe(self) -> Settings:
         groups = enumerate(self.groups)

@@ -9,7 +9,7 @@ from transformers import Trainer
 
 from .._upstream import accelerate_internals, default_group, trainer_internals
 from ..config import DetonationConfig, settings_file
-from ..config.settings import Settings, chosen_method
+from ..config.settings import Settings
 from ..config.validation import check_number
 from ..distributed import agreement
 from ..distributed.run import current_run
@@ -80,16 +80,9 @@ class AcceleratorSetup:
             )
         if self._was_given and _for_optimizer(self.config) != _for_optimizer(DetonationConfig()):
             raise ValueError("Both an optimizer and settings for one in `detonation` were given; keep one of them.")
-        self.pass_method_on(trainer.optimizer)
-
-    def pass_method_on(self, optimizer: Any) -> None:
-        """To a FlexDeMo of the script's own that names none."""
-        if isinstance(optimizer, FlexDeMo) and self._was_given and chosen_method(self.config.method) == "demo":
-            optimizer._run.default_to_demo(begun=any(optimizer.state.values()))
 
 
 def _for_optimizer(config: DetonationConfig) -> DetonationConfig:
-    """`demo` was the first release's default, so it may be named beside an optimizer."""
-    method: Any = None if config.method == "demo" else config.method
+    """Returns `config` without the settings that may stand beside an optimizer of the script's own."""
     with settings_file.left_unread():
-        return replace(config, method=method, shard_size=None, timeout_seconds=None, global_batch_size=None)
+        return replace(config, shard_size=None, timeout_seconds=None, global_batch_size=None)

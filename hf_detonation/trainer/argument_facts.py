@@ -10,6 +10,7 @@ from transformers.trainer_utils import has_length
 from .._upstream import torch_internals
 from ..checkpoint.changes import Facts, facts_of
 from ..checkpoint.model_facts import describe_models
+from ..config.settings import DEFAULT_METHOD
 from ..distributed.channel import Channel
 from ..plugin.data_digests import data_facts
 
@@ -47,13 +48,14 @@ def describe_arguments(trainer: Trainer) -> Facts:
 def describe_run(trainer: Trainer, replica: Channel) -> Facts:
     """What must stay the same for an open run to go on by itself. A collective of the node."""
     settings = vars(trainer._accelerator_setup.config) | trainer._optimizer_settings
+    method = {"the method": settings.pop("method") or DEFAULT_METHOD}
     settings = {f"the setting {name}": value for name, value in settings.items() if name not in _HARMLESS_SETTINGS}
     model = torch_internals.uncompiled(trainer.model)
     source = {_MODEL_NAME: Path(getattr(getattr(model, "config", None), "name_or_path", "")).name}
     # The first forward pass fills that in.
     config = {name: value for name, value in describe_models([model]).items() if not name.endswith("problem_type")}
     data = replica.gather_json(data_facts(trainer.train_dataset))[0]  # a script may give each process other rows
-    return describe_arguments(trainer) | facts_of(settings) | config | source | data
+    return describe_arguments(trainer) | facts_of(method | settings) | config | source | data
 
 
 def describe_as_text(trainer: Trainer) -> Facts:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..config import settings_file
-from ..config.detonation_config import DetonationConfig, method_of, optimizer_settings, overrides_of
+from ..config.detonation_config import DetonationConfig, optimizer_settings, overrides_of
 from ..config.settings import Settings, resolve
 from ..config.validation import plain_numbers
 from ..optimizer import FlexDeMo
@@ -22,7 +22,7 @@ def build_optimizer(
     from_args = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "seed": args.seed}
 
     def with_args(own: Settings) -> Settings:
-        applying = resolve(own, given | {"method": method_of(config)})
+        applying = resolve(own, given)
         return {name: value for name, value in from_args.items() if name in applying and name not in given} | own
 
     overrides = overrides_of(config)

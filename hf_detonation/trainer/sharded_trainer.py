@@ -97,7 +97,6 @@ class ShardedTrainer(TrainerOverrides):
             self.optimizer_cls_and_kwargs = given
         if given is not None:
             self.optimizer = self._built_optimizer = build_from_class(given[0], given[1], self.args, groups)
-            self._accelerator_setup.pass_method_on(self.optimizer)
             return self.optimizer
         setup = self._accelerator_setup
         self.optimizer = build_optimizer(self.model, self.args, setup.config, setup.timeout_seconds, groups)

@@ -129,7 +129,7 @@ def train_with_numbers_of_each_kind():
     results = []
     for number, kind in enumerate([lambda value: value, torch.tensor, lambda value: np.array(value, "f4")[()]]):
         given = {name: kind(value) for name, value in (NUMBERS | {"betas": (0.5, 0.75)}).items()}
-        given |= {"topk": kind(8) if number < 2 else np.int64(8), "update": "adamw"}
+        given |= {"topk": kind(8) if number < 2 else np.int64(8), "method": "demo", "update": "adamw"}
         loop(f"loop {number}", False, steps=16, **given)
         own = [loop(f"loop {number}", True, steps=16, **given)]
         rates = {"learning_rate": given.pop("lr"), "weight_decay": given.pop("weight_decay")}

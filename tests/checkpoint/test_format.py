@@ -24,6 +24,7 @@ from hf_detonation.optimizer.updates import muon
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 RUNS = {
+    # When this was saved, these settings chose method="demo".
     "every-step": {"chunk": 8, "topk": 4, "value_bits": 32, "momentum_decay": 0.999, "update": "adamw", "delay": 1},
     "local-steps": {
         "chunk": 8,

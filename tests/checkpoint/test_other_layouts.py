@@ -9,7 +9,7 @@ from training import assert_identical, assert_trained
 
 METHODS = {
     "adaptive_demo": {"delay": 2},
-    "demo": {"update": "adamw", "delay": 1},
+    "demo": {"method": "demo", "update": "adamw", "delay": 1},
     "local steps": {"method": "diloco", "sync_every": 3},
     "local steps, looking ahead": {"method": "muon_demo", "update": "adamw", "sync_every": 4, "delay": 2},
 }

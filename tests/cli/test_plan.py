@@ -19,7 +19,11 @@ from hf_detonation.cli.planning.shapes import describe_model
 from hf_detonation.cli.planning.timing import Work
 from hf_detonation.config.settings import resolve
 
-SETTINGS = [*(each.settings for each in CANDIDATES), {"replicator": "random"}, {"merge_in_stages": True}]
+SETTINGS = [
+    *(each.settings for each in CANDIDATES),
+    {"method": "demo", "replicator": "random"},
+    {"merge_in_stages": True},
+]
 SHORT_ROUNDS = [each | {"sync_every": 6} if resolve(each)["sync_every"] > 1 else each for each in SETTINGS]
 LLAMA_8B = str(ROOT / "recipes/causal_lm/llama3_8b.json")
 

@@ -147,7 +147,7 @@ from hf_detonation.distributed.agreement import checksum
 weight = torch.nn.Parameter(torch.zeros(200, 150))
 weight.grad = torch.from_numpy(numpy.random.default_rng(0).random((200, 150), dtype="float32") - 0.5)
 FlexDeMo([weight], lr=0.1).step()
-FlexDeMo([weight], lr=0.1, update="adamw").step()
+FlexDeMo([weight], lr=0.1, method="demo", update="adamw").step()
 print(sum(len(step.stats.cache_misses) for step in vars(load_steps()).values()), checksum(weight))
 """
 

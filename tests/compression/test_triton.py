@@ -73,7 +73,10 @@ def train(device):
     for kind in (gpu.TritonKernel, TorchKernel):
         use_kernel_class(kind)
         weights = [torch.nn.Parameter(torch.zeros(shape, device=device)) for shape in ((24, 64), (0, 3))]
-        flexdemo, generator = FlexDeMo(weights, lr=0.1, topk=128, value_bits=1, update="sgd"), torch.Generator()
+        flexdemo, generator = (
+            FlexDeMo(weights, lr=0.1, topk=128, value_bits=1, method="demo", update="sgd"),
+            torch.Generator(),
+        )
         for step in range(2):
             weights[0].grad = torch.randn(24, 64, generator=generator.manual_seed(2 * step + rank())).to(device)
             if (step, rank()) == (1, 1):
@@ -204,7 +207,7 @@ def step_a_large_model():
         weights = [torch.nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients]
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient
-        FlexDeMo(weights, lr=1.0, update="sgd", topk=128, **settings).step()
+        FlexDeMo(weights, lr=1.0, method="demo", update="sgd", topk=128, **settings).step()
         return torch.cat([weight.detach().flatten() for weight in weights])
 
     def differing(**settings):

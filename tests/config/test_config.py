@@ -1,13 +1,10 @@
-import pickle
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_detonation import DetonationConfig, FlexDeMo
 from hf_detonation.compression.update_rules import RULES
-from hf_detonation.config.detonation_config import method_of, optimizer_settings
+from hf_detonation.config.detonation_config import optimizer_settings
 from hf_detonation.config.settings import REPLICATOR_SETTINGS, UPDATE_SETTINGS, resolve
 from hf_detonation.replicators import REPLICATORS, Replicator
 
@@ -44,33 +41,6 @@ def test_the_defaults_are_the_measured_ones():
 )
 def test_local_methods_have_their_documented_presets(method, preset):
     assert ({"update": "adamw"} | preset).items() <= resolve({"method": method}).items()
-
-
-OF_DEMO = [{"replicator": "topk"}, {"update": "sign"}, {"momentum_decay": 0.9}, {"subtract": 0.5}, {"sync_every": 2}]
-
-
-@pytest.mark.parametrize("given", [{}, {"topk": 8}, {"delay": 1, "value_bits": 4}, *OF_DEMO], ids=str)
-def test_a_script_that_was_written_for_demo_keeps_it(given):
-    method, weight = "demo" if given in OF_DEMO else "adaptive_demo", torch.nn.Parameter(torch.zeros(2))
-    assert DetonationConfig(**given).method == replace(DetonationConfig(), **given).method == method
-    assert FlexDeMo([weight], lr=0.1, **given)._settings == resolve({"method": method} | given)
-    assert replace(DetonationConfig(method="adaptive_demo"), **given).method == "adaptive_demo"
-    if not {"sync_every", "delay"} & given.keys():
-        assert DetonationConfig(overrides={"head": given}).method == method
-        assert FlexDeMo(iter([{"params": [weight], **given}]), lr=0.1)._settings["method"] == method
-        later = FlexDeMo([torch.nn.Parameter(torch.zeros(2))], lr=0.1)
-        later.add_param_group({"params": [weight], **given})
-        assert [group.resolved for group in later._run.groups] == [
-            resolve({"method": method} | own) for own in ({}, given)
-        ]
-
-
-def test_a_method_that_nobody_chose_stays_open_through_pickles_and_assignments():
-    config = pickle.loads(pickle.dumps(DetonationConfig()))
-    assert config.method == "adaptive_demo" and optimizer_settings(config) == {}
-    config.replicator = "random"
-    assert method_of(config) == "demo"
-    assert optimizer_settings(pickle.loads(pickle.dumps(DetonationConfig(method="demo")))) == {"method": "demo"}
 
 
 def test_the_scaling_gives_way_to_adamws_own():
@@ -145,12 +115,13 @@ def test_every_choice_has_its_code():
         ({"replicator": "none", "value_bits": 8}, "does not apply to replicator='none'"),
         ({"value_bits": 3}, "choose 32, 16, 8, 4, 2 or 1"),
         ({"method": "dense", "momentum_decay": 0.9}, "only rounding errors"),
+        ({"replicator": "full", "momentum_decay": 0.9}, "only rounding errors"),
         ({"outer_lr": 0.7}, "without local steps.*sync_every above 1"),
         ({"fragments": 2}, "without local steps"),
         ({"method": "diloco", "sync_every": 4, "fragments": 5}, "fragments=5 .* each needs its own step"),
         ({"method": "diloco", "sync_every": 4, "delay": 4}, "delay=4 .* must end before the next"),
         ({"method": "diloco", "outer_momentum": 1}, "below 1"),
-        ({"update": "muon", "betas": (0.9, 0.99)}, "does not apply to update='muon'"),
+        ({"method": "demo", "update": "muon", "betas": (0.9, 0.99)}, "does not apply to update='muon'"),
         ({"sync_every": 0}, "sync_every=0"),
         ({"delay": -1}, "delay=-1"),
     ],
@@ -176,6 +147,14 @@ def test_a_wrong_optimizer_argument_is_refused_with_the_fix(arguments, message):
         FlexDeMo(torch.nn.Linear(2, 2), **({"lr": 0.1} | arguments))
 
 
+@pytest.mark.parametrize(("key", "meant"), [("top_k", "topk"), ("lookahead", "look_ahead")])
+def test_a_groups_misspelt_setting_is_refused_and_its_own_keys_stay(key, meant):
+    group = {"params": [torch.nn.Parameter(torch.zeros(2))], "momentum": 0.9, "lr_scale": 2, "use_muon": False}
+    assert FlexDeMo([group], lr=0.1).param_groups[0]["lr_scale"] == 2
+    with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
+        FlexDeMo([group | {key: 1}], lr=0.1)
+
+
 def test_flags_parse_beside_training_arguments():
     flags = [
         "--update",
@@ -192,7 +171,7 @@ def test_flags_parse_beside_training_arguments():
     ]
     config, _ = HfArgumentParser((DetonationConfig, TrainingArguments)).parse_args_into_dataclasses(flags)
     assert optimizer_settings(config) == {"update": "adamw", "betas": [0.8, 0.9], "topk": 16}
-    assert (config.method, config.shard_size) == ("demo", 2)
+    assert (config.method, config.shard_size) == (None, 2)
     (config,) = HfArgumentParser(DetonationConfig).parse_args_into_dataclasses(
         ["--delay", "1", "--look_ahead", "false"]
     )

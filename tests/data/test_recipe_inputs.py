@@ -129,7 +129,11 @@ def test_timeout_seconds_beats_the_timeout_that_the_recipes_load_data_with(tmp_p
     [
         (["--method=dense"], {"method": "dense"}),
         (["--method", "sparseloco", "--topk", "4"], {"method": "sparseloco", "topk": 4}),
-        (["--method", "demo"], {"topk": 8, "subtract": 0.5, "overrides": '{"norm": {"topk": 2}}'}),
+        (["--method", "demo"], {"method": "demo"}),
+        (
+            ["--method", "adaptive_demo"],
+            {"method": "adaptive_demo", "topk": 8, "subtract": 0.5, "overrides": '{"norm": {"topk": 2}}'},
+        ),
         (["--replicator", "random", "--overrides", "{}"], {"replicator": "random", "subtract": 0.5, "overrides": "{}"}),
     ],
 )
@@ -138,6 +142,12 @@ def test_a_flag_drops_the_yaml_settings_of_the_choice_that_it_replaces(tmp_path,
     config, args = parse(tmp_path, lines, *flags, "--num_train_epochs", "2")
     assert config == DetonationConfig(shard_size=1, **expected)
     assert (args.seed, args.max_steps) == (5, -1)
+
+
+def test_a_method_says_what_it_drops_from_a_file_that_names_none(tmp_path):
+    with pytest.warns(UserWarning, match="drops momentum_decay from .* write `method: demo` in that file"):
+        assert parse(tmp_path, "momentum_decay: 0.9", "--method", "demo")[0].momentum_decay is None
+    assert parse(tmp_path, "method: demo\nmomentum_decay: 0.9", "--method", "demo")[0].momentum_decay == 0.9
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from hf_detonation.optimizer.exchange import drift
 # The settings, and the state that goes wrong; `None` is the weight.
 DRIFTS = {
     "gathered": ({}, None),
-    "summed": ({"replicator": "random"}, None),
+    "summed": ({"method": "demo", "replicator": "random"}, None),
     "delayed": ({"method": "demo", "delay": 2}, None),
     "looking ahead": ({"delay": 2}, "anchor"),
     "a shared moment": ({"method": "dense"}, "exp_avg_sq"),
@@ -140,7 +140,7 @@ def test_a_damaged_payload_stops_all_before_it_moves_a_weight():
 
 def step_after_reading(reads):
     model = model_with_dropout()
-    optimizer = FlexDeMo(model, lr=1e-2, weight_decay=0.1, update="adamw")
+    optimizer = FlexDeMo(model, lr=1e-2, weight_decay=0.1, method="demo", update="adamw")
     if reads:
         optimizer.state_dict(), optimizer.metrics(), get_optimizer_state_dict(model, optimizer)
     model(**batch(2)).loss.backward()

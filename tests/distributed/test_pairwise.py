@@ -18,7 +18,9 @@ from hf_detonation.distributed.waiting import OTHER_NODES
 def roll_back_amid_an_exchange():
     dist.init_process_group("gloo")
     weight = nn.Parameter(torch.ones(512, 512))
-    optimizer = FlexDeMo([weight], lr=0.01, replicator="full", value_bits=16, delay=1, timeout_seconds=20)
+    optimizer = FlexDeMo(
+        [weight], lr=0.01, method="demo", replicator="full", value_bits=16, delay=1, timeout_seconds=20
+    )
 
     def train(lag):
         for step in range(2):

@@ -88,7 +88,9 @@ def test_a_plain_optimizer_outlives_its_founders(name):
     assert_identical([each["weights"] for each in results])
 
 
-@pytest.mark.parametrize("settings", [{"delay": 1}, {"replicator": "striding", "rate": 0.25}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"delay": 1}, {"method": "demo", "replicator": "striding", "rate": 0.25}], ids=str
+)
 def test_a_prepared_loop_outlives_its_founders_on_other_numbers_of_processes(settings):
     results, journals = play(replace_all, with_plugin, settings, [2, 1, 3, 1])
     assert_one_model(results)

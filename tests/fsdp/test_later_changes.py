@@ -48,7 +48,10 @@ def add_in_a_loop():
     accelerator = Accelerator(fsdp_plugin=DetonationPlugin(timeout_seconds=60))
     model = peft.get_peft_model(small_model(), lora("q_proj"))
     return loop(
-        model, lambda params: FlexDeMo(params, lr=0.1, replicator="full", update="sgd"), [rank()], accelerator.prepare
+        model,
+        lambda params: FlexDeMo(params, lr=0.1, method="demo", replicator="full", update="sgd"),
+        [rank()],
+        accelerator.prepare,
     )
 
 

@@ -34,7 +34,9 @@ def inputs_of(process):
 def train_with_one_image():
     accelerator = Accelerator(fsdp_plugin=DetonationPlugin(timeout_seconds=60))
     model = seeing_model()
-    model, optimizer = accelerator.prepare(model, FlexDeMo(model, lr=0.1, replicator="full", update="sgd"))
+    model, optimizer = accelerator.prepare(
+        model, FlexDeMo(model, lr=0.1, method="demo", replicator="full", update="sgd")
+    )
     for _ in range(2):
         accelerator.backward(model(**inputs_of(rank())).loss)
         optimizer.step(), optimizer.zero_grad()

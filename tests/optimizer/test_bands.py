@@ -25,7 +25,7 @@ SHAPES = [(384, 70), (200, 130), (8, 300), (300, 8), (5, 70, 20), (70, 3, 5, 5),
 CASES = {
     "adaptive_demo": {},
     "looking ahead": {"delay": 2, "chunk": 16, "topk": 9},
-    "demo with adamw": {"update": "adamw"},
+    "demo with adamw": {"method": "demo", "update": "adamw"},
     "sparseloco": {"method": "sparseloco", "sync_every": 2, "delay": 1},
 }
 

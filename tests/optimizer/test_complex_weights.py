@@ -59,7 +59,7 @@ METHODS = [
     {"delay": 1},
     {"method": "muon_demo"},
     {"method": "diloco", "sync_every": 2, "delay": 1},
-    {"replicator": "random", "rate": 0.5},
+    {"method": "demo", "replicator": "random", "rate": 0.5},
 ]
 
 

@@ -61,7 +61,7 @@ def record_case(settings, kernel, mesh, device):
         model.register_parameter(f"p{index}", torch.nn.Parameter(torch.randn(shape).to(device)))
     if mesh.size() > 1:
         fully_shard(model, mesh=mesh)
-    optimizer = FlexDeMo(model, **RATES, **settings, value_bits=32)
+    optimizer = FlexDeMo(model, **RATES, method="demo", **settings, value_bits=32)
     torch.manual_seed(1 + rank() // mesh.size())
 
     def snapshot():

@@ -31,7 +31,7 @@ METHODS = {
     "adaptive_demo": {},
     "delayed, in stages": {"delay": 1, "merge_in_stages": True},
     "demo": {"method": "demo"},
-    "full at 1 bit": {"replicator": "full", "value_bits": 1},
+    "full at 1 bit": {"method": "demo", "replicator": "full", "value_bits": 1},
     "full with muon": {"method": "dense", "update": "muon"},
     "muon_demo": {"method": "muon_demo", "delay": 1, **LOCAL},
     "diloco": {"method": "diloco", **LOCAL},

@@ -113,8 +113,11 @@ def record_runs(cases, shard_size):
 
 @pytest.mark.parametrize("others", [{"update": "adamw"}, {"update": "muon", "value_bits": 4}])
 def test_rate_1_is_full(others):
-    cases = [{"replicator": name, "rate": 1, "subtract": 1, **others} for name in ("random", "striding", "slicing")]
-    *sampled, full = run(record_runs, [*cases, {"replicator": "full", **others}], 1, nodes=3)[0]
+    cases = [
+        {"method": "demo", "replicator": name, "rate": 1, "subtract": 1, **others}
+        for name in ("random", "striding", "slicing")
+    ]
+    *sampled, full = run(record_runs, [*cases, {"method": "demo", "replicator": "full", **others}], 1, nodes=3)[0]
     for history in sampled:
         np.testing.assert_equal(history, full)
     assert not np.array_equal(full[-1][0], initial(0))
@@ -142,7 +145,10 @@ def test_diloco_without_an_outer_optimizer_is_parameter_averaging():
 
 @pytest.mark.quick
 def test_sharded_muon_equals_unsharded_muon():
-    cases = [{"replicator": "full", "update": "muon"}, {"method": "diloco", "sync_every": 3, "update": "muon"}]
+    cases = [
+        {"method": "demo", "replicator": "full", "update": "muon"},
+        {"method": "diloco", "sync_every": 3, "update": "muon"},
+    ]
     sharded, unsharded = (run(record_runs, cases, size, nodes=2, per_node=size)[0] for size in (3, 1))
     np.testing.assert_equal(sharded, unsharded)
     assert not np.array_equal(sharded[0][-1][0], initial(0))

@@ -104,9 +104,9 @@ def test_a_nodes_processes_share_the_work():
 
 def test_muon_says_when_it_cannot_tell_or_finds_nothing():
     with pytest.warns(UserWarning, match="cannot tell embeddings and heads"):
-        FlexDeMo(nn.Linear(3, 3).parameters(), lr=0.1, update="muon").step()
+        FlexDeMo(nn.Linear(3, 3).parameters(), lr=0.1, method="demo", update="muon").step()
     with pytest.raises(ValueError, match="no trainable hidden matrix"):
-        FlexDeMo(nn.Linear(3, 3), lr=0.1, update="muon").step()
+        FlexDeMo(nn.Linear(3, 3), lr=0.1, method="demo", update="muon").step()
 
 
 def choose_types_on_gpus():

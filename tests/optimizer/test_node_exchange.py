@@ -38,7 +38,10 @@ class Majority(Replicator):
         return sum(payload.view(torch.int8).float() for payload in payloads).sign().view(shape)
 
 
-ALL_CASES = CASES | {"a replicator of one's own": {"replicator": Majority()}, "dense": {"method": "dense"}}
+ALL_CASES = CASES | {
+    "a replicator of one's own": {"method": "demo", "replicator": Majority()},
+    "dense": {"method": "dense"},
+}
 # What these send does not depend on where a tensor is cut.
 SAME_FOR_ANY_CUT = [
     name

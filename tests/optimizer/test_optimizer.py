@@ -36,7 +36,7 @@ def train_from_own_seed(settings):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("settings", [{}, {"update": "adamw"}, {"method": "dense"}])
+@pytest.mark.parametrize("settings", [{}, {"method": "demo", "update": "adamw"}, {"method": "dense"}])
 def test_plain_replicas_train_one_model_from_different_seeds(settings):
     everyone, before, after = zip(*run(train_from_own_seed, settings, nodes=3), strict=True)
     assert_trained(weights(language_model()), everyone)
@@ -89,7 +89,10 @@ def test_a_long_run_of_bad_gradients_stops_every_rank():
 def train_with_loss_scaling(scaled):
     dist.init_process_group("gloo")
     model = language_model()
-    optimizer, scaler = FlexDeMo(model, lr=0.1, update="sgd"), torch.amp.GradScaler("cpu", enabled=scaled)
+    optimizer, scaler = (
+        FlexDeMo(model, lr=0.1, method="demo", update="sgd"),
+        torch.amp.GradScaler("cpu", enabled=scaled),
+    )
     for step in range(4) if scaled else (0, 2, 3):
         optimizer.zero_grad()
         scaler.scale(model(**batch(2, start=20 * step + 2 * rank())).loss).backward()
@@ -173,7 +176,9 @@ def test_zero_gradients_move_nothing_but_by_weight_decay():
     for update in ("sign", "sgd", "adamw"):
         still, decayed = nn.Parameter(torch.ones(70, 70)), nn.Parameter(torch.ones(70))
         still.grad, decayed.grad = torch.zeros(70, 70), torch.zeros(70)
-        FlexDeMo([{"params": [still]}, {"params": [decayed], "weight_decay": 0.5}], lr=0.5, update=update).step()
+        FlexDeMo(
+            [{"params": [still]}, {"params": [decayed], "weight_decay": 0.5}], lr=0.5, method="demo", update=update
+        ).step()
         assert (still == 1).all() and (decayed == 0.75).all()
 
 
@@ -187,7 +192,7 @@ def test_strided_weights_and_sparse_gradients_train_like_plain_ones():
         if awkward:
             model.to(memory_format=torch.channels_last)
         (convolution.weight.square().sum() + convolution.bias.sum() + embedding(torch.tensor([2])).sum()).backward()
-        FlexDeMo(model, lr=0.1, update="adamw").step()
+        FlexDeMo(model, lr=0.1, method="demo", update="adamw").step()
         results.append(weights(model))
     assert_trained(before, results)
 
@@ -221,16 +226,16 @@ def test_a_step_invalidates_graphs_that_saved_the_old_weights():
 def continue_from_state():
     dist.init_process_group("gloo")
     model = language_model()
-    optimizer = FlexDeMo(model, lr=3e-3, update="adamw")
+    optimizer = FlexDeMo(model, lr=3e-3, method="demo", update="adamw")
     train(model, optimizer, 2)
     twin, state = copy.deepcopy(model), copy.deepcopy(optimizer.state_dict())
-    twin_optimizer = FlexDeMo(twin, lr=1.0, update="adamw")
+    twin_optimizer = FlexDeMo(twin, lr=1.0, method="demo", update="adamw")
     states = [None, None]
     dist.all_gather_object(states, state)
     with pytest.raises(ValueError, match="Momentum is private to a process"):
         twin_optimizer.load_state_dict(states[1 - rank()])
     with pytest.raises(ValueError, match="same layout and settings"):
-        FlexDeMo(twin, lr=1.0, update="adamw", chunk=32).load_state_dict(state)
+        FlexDeMo(twin, lr=1.0, method="demo", update="adamw", chunk=32).load_state_dict(state)
     twin_optimizer.load_state_dict(state)
     train(model, optimizer, 2, start=2)
     train(twin, twin_optimizer, 2, start=2)

@@ -19,14 +19,14 @@ pytestmark = pytest.mark.usefixtures("reused_workers")
 
 LOCAL = {"sync_every": 5}
 METHODS = {
-    **{name: {"replicator": name, "rate": 1 / 4} for name in ("random", "striding", "slicing")},
-    "topk": {"replicator": "topk", "topk": 512},
+    **{name: {"method": "demo", "replicator": name, "rate": 1 / 4} for name in ("random", "striding", "slicing")},
+    "topk": {"method": "demo", "replicator": "topk", "topk": 512},
     "adaptive_demo, delayed": {"delay": 1},
     "demo, delayed": {"method": "demo", "delay": 1},
     "muon_demo": {"method": "muon_demo", **LOCAL},
-    "demo with muon": {"update": "muon"},
-    "demo with sign_adamw": {"update": "sign_adamw"},
-    "demo with local steps": {"topk": 512, **LOCAL},
+    "demo with muon": {"method": "demo", "update": "muon"},
+    "demo with sign_adamw": {"method": "demo", "update": "sign_adamw"},
+    "demo with local steps": {"method": "demo", "topk": 512, **LOCAL},
     **{name: {"method": name, **LOCAL} for name in ("diloco", "streaming_diloco", "sparseloco")},
     **{
         f"{name} with muon": {"method": name, "update": "muon", **LOCAL}
@@ -146,7 +146,13 @@ def test_a_plain_loop_evaluates_and_saves_shared_weights_by_itself():
 
 
 @pytest.mark.parametrize(
-    ("settings", "needed"), [({}, False), ({"sync_every": 2}, False), ({"sync_every": 3}, True), ({"delay": 1}, True)]
+    ("settings", "needed"),
+    [
+        ({}, False),
+        ({"method": "demo", "sync_every": 2}, False),
+        ({"method": "demo", "sync_every": 3}, True),
+        ({"delay": 1}, True),
+    ],
 )
 @pytest.mark.parametrize("finishes", [False, True])
 def test_a_loop_that_needed_finish_and_left_it_out_is_warned(settings, needed, finishes):
@@ -165,7 +171,7 @@ def test_a_loop_that_needed_finish_and_left_it_out_is_warned(settings, needed, f
 
 def test_unfreezing_amid_a_round_loses_no_step():
     first, second = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4), requires_grad=False)
-    flexdemo = FlexDeMo([first, second], lr=1.0, replicator="full", update="sgd", sync_every=4)
+    flexdemo = FlexDeMo([first, second], lr=1.0, method="demo", replicator="full", update="sgd", sync_every=4)
     for step in range(5):
         second.requires_grad = step >= 2
         first.grad = second.grad = torch.ones(4)
@@ -203,7 +209,8 @@ def test_fragments_are_even_runs_and_never_empty():
 
 
 def train_with_overrides(overrides):
-    trainer = new_trainer({"topk": 8, "overrides": overrides}, max_steps=3, weight_decay=0.1, adam_beta2=0.95, seed=7)
+    settings = {"method": "demo", "topk": 8, "overrides": overrides}
+    trainer = new_trainer(settings, max_steps=3, weight_decay=0.1, adam_beta2=0.95, seed=7)
     trainer.train()
     names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
     params = trainer.optimizer.optimizer._schedule.params

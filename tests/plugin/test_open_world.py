@@ -19,7 +19,7 @@ from hf_detonation import DetonationCallback, DetonationConfig, DetonationPlugin
 from hf_detonation.elastic.figures import FIGURES
 from hf_detonation.plugin.data_samples import compare_rows
 
-SGD = {"replicator": "full", "update": "sgd"}
+SGD = {"method": "demo", "replicator": "full", "update": "sgd"}
 
 
 def model():

@@ -120,7 +120,9 @@ class Branches(nn.Module):
 def train_branches(poisoned_rank):
     accelerator = Accelerator(fsdp_plugin=DetonationPlugin())
     model = Branches()
-    model, optimizer = accelerator.prepare(model, FlexDeMo(model, lr=0.1, replicator="full", update="sgd"))
+    model, optimizer = accelerator.prepare(
+        model, FlexDeMo(model, lr=0.1, method="demo", replicator="full", update="sgd")
+    )
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
     for _ in range(3):
         accelerator.backward(model(rank()))

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("reused_workers")
 
 BATCH = 6
 """The rows of all processes together."""
-SGD = {"replicator": "full", "update": "sgd"}
+SGD = {"method": "demo", "replicator": "full", "update": "sgd"}
 
 
 def world():

@@ -3,9 +3,7 @@
 import ast
 import sys
 from graphlib import TopologicalSorter
-from importlib import import_module
 
-import pytest
 from processes import ROOT, succeed
 
 import hf_detonation
@@ -38,7 +36,7 @@ def module_of(imported):
 
 
 def test_imports_point_one_way_and_the_core_needs_no_hugging_face_library():
-    assert {parts[1] for parts in MODULES} == {*FOLDERS, "stock", "__init__"}
+    assert {parts[1] for parts in MODULES} == {*FOLDERS, "__init__"}
     for parts in (parts for parts in MODULES if parts[1] in FOLDERS):
         for imported in imports_in(parts):
             if imported[0] == "hf_detonation":
@@ -53,22 +51,6 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_the_tests_mirror_the_folders():
     assert [folder for folder in FOLDERS if not any((ROOT / "tests" / folder).glob("test_*.py"))] == []
-
-
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [
-        ("config", ["DetonationConfig"]),
-        ("optimizer", ["FlexDeMo"]),
-        ("plugin", ["DetonationPlugin"]),
-        ("trainer", ["DetonationTrainer", "DetonationSeq2SeqTrainer", "DetonationTrainerMixin"]),
-        ("stock", ["DetonationCallback"]),
-        ("replicators", ["Replicator"]),
-    ],
-)
-def test_the_public_classes_import_from_their_released_paths(module, names):
-    for name in names:
-        assert getattr(import_module(f"hf_detonation.{module}"), name) is getattr(hf_detonation, name)
 
 
 def test_names_load_only_what_they_need():

@@ -52,7 +52,7 @@ def in_the_clone(monkeypatch):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_one_flag_gives_the_dense_baseline(config):
-    assert arguments_of(config, "--train_file", "mine")[-2].method == ("demo" if "paper" in config else "adaptive_demo")
+    assert arguments_of(config, "--train_file", "mine")[-2].method == ("demo" if "paper" in config else None)
     assert arguments_of(config, "--train_file", "mine", "--method", "dense")[-2] == DetonationConfig(method="dense")
 
 

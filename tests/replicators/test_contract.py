@@ -39,13 +39,13 @@ def names(config):
 def settings_of(name):
     if ":" in name:
         found = pkgutil.resolve_name(name)
-        return {"replicator": found() if isinstance(found, type) else found}
+        return {"method": "demo", "replicator": found() if isinstance(found, type) else found}
     if name == "the docs' example":
         namespace = {}
         exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/custom-replicators.md").read_text(), re.S)[1], namespace)
-        return {"replicator": namespace["LargestRows"]()}
+        return {"method": "demo", "replicator": namespace["LargestRows"]()}
     replicator, _, bits = name.partition(" at ")
-    return {"replicator": replicator} | ({"value_bits": int(bits)} if bits else {})
+    return {"method": "demo", "replicator": replicator} | ({"value_bits": int(bits)} if bits else {})
 
 
 @pytest.fixture(params=["cpu", "torch"])
@@ -98,7 +98,9 @@ def test_zero_gradients_give_no_nan_and_no_movement(name, kernel, others):
 
 
 def positions_sent(exchanges, shapes, **settings):
-    flexdemo = FlexDeMo([nn.Parameter(torch.zeros(shape)) for shape in shapes], lr=1.0, update="sgd", **settings)
+    flexdemo = FlexDeMo(
+        [nn.Parameter(torch.zeros(shape)) for shape in shapes], lr=1.0, method="demo", update="sgd", **settings
+    )
     steps = [sent_in_a_step(flexdemo, [torch.ones(shape) for shape in shapes]) for _ in range(exchanges)]
     return [torch.stack([(step[index] != 0).flatten() for step in steps]) for index in range(len(shapes))]
 
@@ -191,7 +193,9 @@ def test_counted_bytes_equal_predicted_bytes(name, trained):
 
 @pytest.mark.parametrize("replicator", INDEX_FREE)
 def test_index_free_traffic_does_not_grow_with_the_nodes(replicator):
-    flexdemo = FlexDeMo([nn.Parameter(torch.zeros(1024, 1024))], lr=1.0, replicator=replicator, rate=1 / 32)
+    flexdemo = FlexDeMo(
+        [nn.Parameter(torch.zeros(1024, 1024))], lr=1.0, method="demo", replicator=replicator, rate=1 / 32
+    )
     flexdemo.step()
     values = 4 * 1024 * 1024 // 32
     for replicas in (2, 8, 256):  # an all-reduce sends the values less than twice, however many take part
@@ -212,4 +216,4 @@ def test_a_replicator_that_breaks_the_contract_is_told_how(size, value, message)
             return torch.full(shape, value)
 
     with pytest.raises(ValueError, match=f"Broken.*{message}"):
-        FlexDeMo(nn.Linear(3, 3, bias=False), lr=0.1, replicator=Broken()).step()
+        FlexDeMo(nn.Linear(3, 3, bias=False), lr=0.1, method="demo", replicator=Broken()).step()

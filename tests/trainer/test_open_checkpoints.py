@@ -16,7 +16,7 @@ from hf_detonation import DetonationConfig, DetonationTrainer
 from hf_detonation.checkpoint import Manifest
 from hf_detonation.cli import main
 
-SGD = {"replicator": "full", "update": "sgd"}
+SGD = {"method": "demo", "replicator": "full", "update": "sgd"}
 SETTINGS = {
     "sgd": SGD,
     "delayed": {"delay": 1},

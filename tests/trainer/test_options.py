@@ -123,7 +123,9 @@ def train_compiled_loop(how):
     accelerator = Accelerator(fsdp_plugin=DetonationPlugin(), dynamo_backend="inductor" if how == "asked" else "no")
     model = language_model(num_hidden_layers=1)
     wrapped = torch.compile(model, backend="aot_eager") if how == "before" else model
-    wrapped, optimizer = accelerator.prepare(wrapped, FlexDeMo(wrapped, lr=0.1, replicator="full", update="sgd"))
+    wrapped, optimizer = accelerator.prepare(
+        wrapped, FlexDeMo(wrapped, lr=0.1, method="demo", replicator="full", update="sgd")
+    )
     for step in range(2):
         accelerator.backward(wrapped(**batch(2, 8 * step + 2 * rank())).loss)
         optimizer.step(), optimizer.zero_grad()

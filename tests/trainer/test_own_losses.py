@@ -105,7 +105,7 @@ def train(case, ours):
     options |= {"gradient_accumulation_steps": accumulation, "train_sampling_strategy": "sequential"}
     size = GLOBAL_BATCH // accumulation // (3 if ours else 1)
     args = arguments(per_device_train_batch_size=size, **options, **{} if ours else {"optim": "sgd"})
-    config = {"detonation": DetonationConfig(replicator="full", update="sgd")} if ours else {}
+    config = {"detonation": DetonationConfig(method="demo", replicator="full", update="sgd")} if ours else {}
     kind = type("Ours", (DetonationTrainerMixin, kind), {}) if ours else kind
     trainer = kind(build(), args, train_dataset=ragged(), compute_loss_func=function, **config)
     COUNTS.clear()

@@ -14,7 +14,7 @@ from training import arguments, assert_trained, language_model, rows, weights
 from hf_detonation import DetonationConfig, DetonationTrainer, DetonationTrainerMixin
 
 ROWS, GLOBAL_BATCH = 38, 12  # an epoch's last step has 2 rows, for 4 processes
-SGD = {"replicator": "full", "update": "sgd"}
+SGD = {"method": "demo", "replicator": "full", "update": "sgd"}
 
 
 class OwnLoss(transformers.Trainer):

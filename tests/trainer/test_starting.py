@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from processes import assert_all_refuse, attempt, rank, run, succeed
 from training import arguments, assert_trained, language_model, rows, weights
 from transformers import Trainer
@@ -94,31 +93,11 @@ def test_an_optimizer_class_is_noticed_in_a_fresh_interpreter_for_either_order_o
     assert printed.count("DetonationPlugin FlexDeMo") == 2
 
 
-def methods_beside_a_config():
-    found = []
-    for config in (DetonationConfig(method="demo"), DetonationConfig()):
-        for as_class in (False, True):
-            model = language_model(num_hidden_layers=1)
-            given = (
-                {"optimizer_cls_and_kwargs": (FlexDeMo, {})}
-                if as_class
-                else {"optimizers": (FlexDeMo(model, 1e-3), None)}
-            )
-            trainer = DetonationTrainer(
-                model, arguments(max_steps=1), train_dataset=rows(4), detonation=config, **given
-            )
-            trainer.train()
-            found.append(trainer.optimizer.optimizer.state_dict()["owner"]["update"])
-    return found
+def give_a_method_beside_an_optimizer():
+    model, config = language_model(num_hidden_layers=1), DetonationConfig(method="demo")
+    given = {"optimizer_cls_and_kwargs": (FlexDeMo, {})}, {"optimizers": (FlexDeMo(model, 1e-3), None)}
+    return [attempt(DetonationTrainer, model, arguments(), detonation=config, **each) for each in given]
 
 
-def test_demo_in_a_config_reaches_an_optimizer_that_names_no_method():
-    assert run(methods_beside_a_config) == [["sign", "sign", "sgd", "sgd"]]
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("method", [None, "demo", "adaptive_demo"])
-def test_a_run_says_when_a_groups_setting_has_chosen_demo(capsys, method):
-    weight = torch.nn.Parameter(torch.ones(3))
-    FlexDeMo([{"params": [weight], "replicator": "full"}], lr=0.1, method=method).step()
-    assert ("add method='adaptive_demo'" in capsys.readouterr().out) == (method is None)
+def test_a_method_in_a_config_is_refused_beside_an_optimizer():
+    assert_all_refuse(run(give_a_method_beside_an_optimizer)[0], "Both an optimizer and settings", "keep one")

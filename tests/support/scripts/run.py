@@ -129,7 +129,7 @@ class Run:
         self._watch()
         # The stock Trainer gets plain SGD, which is what `full` with `sgd` promises.
         own = {"optim": "sgd"} if stock else {}
-        method = {} if stock else {"detonation": DetonationConfig(replicator="full", update="sgd")}
+        method = {} if stock else {"detonation": DetonationConfig(method="dense", update="sgd")}
         callback = TrainerCallback()
         for event in self._calls.keys() & EVENTS:
             setattr(callback, event, partial(self._reach, event))

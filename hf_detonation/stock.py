@@ -1,5 +1,0 @@
-"""Another path to `DetonationCallback`, which released programs may import it by."""
-
-from .trainer import DetonationCallback
-
-__all__ = ["DetonationCallback"]
