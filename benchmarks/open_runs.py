@@ -145,7 +145,7 @@ def exact_back_end():
     seconds = []
     for kind in (CpuKernel, lambda: ExactKernel(torch.device("cpu"), CpuKernel())):
         model, times = llama(512, 4), []
-        with patch("hf_detonation.optimizer.flexdemo.choose_kernel", lambda *_, kind=kind: kind()):
+        with patch("hf_detonation.optimizer.engine.choose_kernel", lambda *_, kind=kind: kind()):
             optimizer = FlexDeMo(model, lr=1e-3)
             for _ in range(8):
                 for parameter in model.parameters():

@@ -45,17 +45,17 @@ def peer(parameters):
 
 def ours(parameters, back_end, settings=AS_THE_PEER):
     optimizer = FlexDeMo(parameters, lr=1e-3, **settings)
-    forced = patch("hf_detonation.optimizer.flexdemo.choose_kernel", lambda device, world: TorchKernel(device))
+    forced = patch("hf_detonation.optimizer.engine.choose_kernel", lambda device, world: TorchKernel(device))
     with forced if back_end == "torch" else contextlib.nullcontext():
         optimizer.step()
-    assert optimizer._schedule.kernel.name == back_end
+    assert optimizer.controls.schedule.kernel.name == back_end
     return optimizer
 
 
 def without_exchange(parameters, **settings):
     """Our step with each payload merged where it lies, once per replica: no copy to the host, checksum or gloo."""
     optimizer, replicas = ours(parameters, **settings), dist.get_world_size()
-    schedule, kernel = optimizer._schedule, optimizer._schedule.kernel
+    schedule, kernel = optimizer.controls.schedule, optimizer.controls.schedule.kernel
 
     @torch.no_grad()
     def step():

@@ -4,21 +4,20 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..distributed.run import current_run
 from ..distributed.topology import Topology
-from ..elastic import open_run
 
 
 def report_disks(topology: Topology, folder: Path, failures: Mapping[int, str]) -> bool:
     """`failures` has the cause for each replica that has not saved. Tells whether this one has."""
-    run, own = open_run.current(), failures.get(topology.link.index)
+    run, own = current_run(), failures.get(topology.link.index)
     for replica, cause in failures.items():
-        node = run.roster.cohort[replica].name if run else f"{replica} (from rank {topology.replica_ranks[replica][0]})"
+        node = run.node_name(topology, replica)
         others = "The others have saved it, and all train on" if len(failures) < topology.link.size else "It trains on"
         warnings.warn(
             f"Node {node} could not write {folder.name}: {cause}. {others}. Its earlier checkpoints are intact; make "
             "room on its disk, or mend the permissions.",
             stacklevel=2,
         )
-    if run and run.gateway is not None:
-        run.gateway.reporter.trouble = own and f"could not write {folder.name}: {own}"
+    run.report_trouble(own and f"could not write {folder.name}: {own}")
     return own is None

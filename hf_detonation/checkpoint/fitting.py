@@ -13,7 +13,7 @@ from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..optimizer.announcement import say
 from ..optimizer.flexdemo import FlexDeMo
-from ..optimizer.state.shared_state import frozen_matches
+from ..optimizer.state.frozen import frozen_matches
 from . import changes, new_rates, regrouping
 from .manifest import Manifest
 from .model_facts import compare_models, describe_models
@@ -84,7 +84,7 @@ class Fitting:
         anew = []
         everyone = zip(run.optimizers, self._manifest.optimizers, self._values["optimizers"], strict=False)
         for index, (optimizer, saved, values) in enumerate(everyone):
-            settings, said = optimizer._run, ""
+            settings, said = optimizer.persistence.settings, ""
             before = settings.describe()
             if settings.changes_method(saved["settings"]):
                 anew.append(index)
@@ -112,7 +112,7 @@ class Fitting:
         changed: dict[str, None] = {}
         for optimizer, values in zip(run.optimizers, self._values["optimizers"], strict=True):
             saved = values.get("first_rates") or map(_unscheduled, values["param_groups"])
-            for group, rates in zip(optimizer._run.groups, saved, strict=True):
+            for group, rates in zip(optimizer.persistence.settings.groups, saved, strict=True):
                 if optimizer in self.rate_factors:
                     rates = {name: value for name, value in rates.items() if name != "lr"}
                 changed |= dict.fromkeys(changes.differences(rates, group.first_rates, restored=rates))
@@ -135,7 +135,7 @@ class Fitting:
 
         saved = [dict(each) for each in self._manifest.optimizers]
         for optimizer, each in zip(run.optimizers, saved, strict=False):
-            each["settings"] = optimizer._run.upgraded(each["settings"])
+            each["settings"] = optimizer.persistence.settings.upgraded(each["settings"])
         self._compare(
             described(saved),
             described(run.describe_optimizers()),

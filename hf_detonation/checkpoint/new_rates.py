@@ -15,8 +15,8 @@ def factors(optimizer: FlexDeMo, saved: Mapping[str, Any]) -> list[float]:
     """For each parameter group. `saved` are the optimizer's values in the checkpoint."""
     found = []
     saved_firsts = saved.get("first_rates") or saved["param_groups"]
-    groups = zip(optimizer.param_groups, optimizer._run.groups, saved["param_groups"], saved_firsts, strict=True)
-    for group, settings, old_group, old_first in groups:
+    groups = zip(optimizer.persistence.groups, saved["param_groups"], saved_firsts, strict=True)
+    for (group, settings), old_group, old_first in groups:
         if "initial_lr" in group and "initial_lr" in old_group:  # a scheduler may choose the first rate itself
             new, old = group["initial_lr"], old_group["initial_lr"]
         else:

@@ -13,14 +13,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ..config.settings import takes_local_steps
 from ..distributed import agreement, json_values
 from ..distributed.parameters import are_sharded, is_cut, local, real_shape
 from ..distributed.topology import Topology
 from ..optimizer.announcement import describe_layout, say
 from ..optimizer.flexdemo import FlexDeMo
 from ..optimizer.idle_weights import masks
-from ..optimizer.schedules import look_ahead
 from ..optimizer.state.saved_state import rates_alone
 from ..optimizer.state.state_kinds import is_of_columns, is_private
 from . import new_rates, regrouping
@@ -83,9 +81,7 @@ class Checkpoint:
                         own["anchor"].copy_(weight)
                         if self._owns_state:
                             self._read_into(weight, saved, f"own-weights/{names[number]}", run, names[number])
-                optimizer.load_state_dict(state | {"owner": optimizer._owner(), "tiles_shards": False})
-                if not takes_local_steps(optimizer._settings):
-                    look_ahead.note({p: own for p, own in optimizer.state.items() if "anchor" in own})
+                optimizer.persistence.restore(state)
 
     def lacks_groups(self, run: Run) -> bool:
         """Whether the saved run had more parameter groups."""
@@ -136,7 +132,9 @@ class Checkpoint:
         """A forward pass may have registered or reshaped some, and the manifest describes those of one process."""
         both = zip(run.optimizers, self.values.get("optimizers", ()), strict=False)
         own = {
-            id(each) for optimizer, values in both for each in optimizer._buffers.make_room(values.get("buffers", {}))
+            id(each)
+            for optimizer, values in both
+            for each in optimizer.persistence.make_room_for_buffers(values.get("buffers", {}))
         }
         run = replace(run)
         told = self._topology.world.gather_json([name for name, each in run.tensors.items() if id(each) in own])
@@ -187,7 +185,7 @@ class Checkpoint:
     ) -> dict[str, Any]:
         """Adds to `shared` what a replica may need from a peer. Without saved private state, it starts with zeros."""
         optimizer, values = run.optimizers[index], self.values["optimizers"][index]
-        groups = zip(run.groups_of(optimizer), optimizer._run.groups, strict=True)
+        groups = zip(run.groups_of(optimizer), optimizer.persistence.settings.groups, strict=True)
         states = {}
         for number, (name, settings) in enumerate((name, own.resolved) for names, own in groups for name in names):
             if name not in values["state"]:

@@ -16,7 +16,7 @@ def saved_groups(run: Run, described: list[dict[str, Any]], values: list[dict[st
     """If the body fails, the optimizers have their own groups again."""
     with ExitStack() as undo:
         for optimizer, saved, own in zip(run.optimizers, described, values, strict=False):
-            undo.callback(optimizer._set_groups, list(zip(optimizer.param_groups, optimizer._run.groups, strict=True)))
+            undo.callback(optimizer.persistence.set_groups, optimizer.persistence.groups)
             _regroup(run, optimizer, saved["groups"], own)
         yield
         undo.pop_all()
@@ -39,11 +39,11 @@ def _regroup(run: Run, optimizer: FlexDeMo, saved: list[list[str]], values: Mapp
     for index, (names, place) in enumerate(zip(saved, chosen, strict=True)):
         if place is None:
             given = (values.get(key) or [{}] * len(saved) for key in ("own_settings", "first_rates"))
-            group, settings = optimizer._new_group({k: v for each in given for k, v in each[index].items()})
+            group, settings = optimizer.persistence.new_group({k: v for each in given for k, v in each[index].items()})
         else:
-            group, settings = optimizer.param_groups[place], optimizer._run.groups[place]
+            group, settings = optimizer.persistence.groups[place]
         groups.append((group | {"params": [run.tensors[name] for name in names]}, settings))
-    optimizer._set_groups(groups)
+    optimizer.persistence.set_groups(groups)
 
 
 def fit_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:

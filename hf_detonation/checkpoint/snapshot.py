@@ -12,7 +12,7 @@ from ..config.validation import plain_numbers
 from ..distributed.channel import Channel
 from ..distributed.parameters import is_cut, local, reshard
 from ..optimizer import FlexDeMo
-from ..optimizer.state.shared_state import fingerprint_frozen
+from ..optimizer.state.frozen import fingerprint_frozen
 from .frozen_base import unchanged
 from .manifest import TensorInfo
 
@@ -48,7 +48,10 @@ class Run:
         }
 
     def describe_optimizers(self) -> list[dict[str, Any]]:
-        return [{"settings": each._run.describe(), "groups": self.groups_of(each)} for each in self.optimizers]
+        return [
+            {"settings": each.persistence.settings.describe(), "groups": self.groups_of(each)}
+            for each in self.optimizers
+        ]
 
     def groups_of(self, optimizer: FlexDeMo) -> list[list[str]]:
         if any(id(p) not in self._names for group in optimizer.param_groups for p in group["params"]):
@@ -80,7 +83,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
     """This process's tensors, which are not copied, and the other values of each optimizer."""
     with ExitStack() as stack:
         for optimizer in run.optimizers:
-            stack.enter_context(optimizer._buffers.showing_shared())
+            stack.enter_context(optimizer.persistence.showing_shared_buffers())
         tensors = {
             # Buffers may be views of each other, which safetensors refuses.
             f"weights/{name}": local(tensor) if isinstance(tensor, nn.Parameter) else local(tensor).clone()
@@ -89,9 +92,7 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
         }
     values = []
     for index, optimizer in enumerate(run.optimizers):
-        optimizer._migrate()
-        optimizer._keep_edits()
-        saved, names = optimizer.state_dict(), [name for group in run.groups_of(optimizer) for name in group]
+        saved, names = optimizer.persistence.take(), [name for group in run.groups_of(optimizer) for name in group]
         states = {names[number]: state for number, state in saved["state"].items() if state}
         for name, state in states.items():
             for kind in _tensor_kinds(state):
@@ -106,9 +107,9 @@ def take(run: Run) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
                 **{
                     name: own for name, own in saved.items() if name in ("param_groups", "progress", "meter", "buffers")
                 },
-                "first_rates": [each.first_rates for each in optimizer._run.groups],
-                "own_settings": [_plain_settings(each.own) for each in optimizer._run.groups],
-                "presets_bits": optimizer._run.has_presets_bits,
+                "first_rates": [each.first_rates for each in optimizer.persistence.settings.groups],
+                "own_settings": [_plain_settings(each.own) for each in optimizer.persistence.settings.groups],
+                "presets_bits": optimizer.persistence.settings.has_presets_bits,
             }
         )
     for name, tensor in run.tensors.items():

@@ -33,6 +33,19 @@ class LaunchedRun:
     is_arriving = False
     checkpoint_identity = None
 
+    @property
+    def place(self) -> tuple[int, int]:
+        return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+    def node_name(self, topology: Topology, replica: int) -> str:
+        return f"{replica} (from rank {topology.replica_ranks[replica][0]})"
+
+    def report_trouble(self, trouble: str | None) -> None:
+        """A launcher shows only each process's own output."""
+
+    def step_hooks(self, shared_state: Any) -> None:
+        return None
+
     def process_name(self, world: Channel) -> str:
         return f"rank {world.index}"
 

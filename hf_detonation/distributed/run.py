@@ -7,7 +7,7 @@ coordinator has admitted so far (`elastic.open_run.OpenRun`). Importing this mod
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from .channel import Channel
@@ -29,6 +29,19 @@ class Run(Protocol):
     @property
     def checkpoint_identity(self) -> str | None:
         """What the run's checkpoints know it by, or `None` where whoever saves the first one chooses that."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """This process's rank, and the number of processes, as a script is to see them."""
+
+    def node_name(self, topology: Topology, replica: int) -> str:
+        """Give the name by which a message calls the node of a replica."""
+
+    def report_trouble(self, trouble: str | None) -> None:
+        """Show what is wrong with this node wherever the run's state is shown. `None` says that it is over."""
+
+    def step_hooks(self, shared_state: Any) -> Any:
+        """Give the `StepHooks` for an optimizer with this `SharedState`, or `None` if the defaults suit the run."""
 
     def process_name(self, world: Channel) -> str:
         """Give a name for this process that stays the same while others come and go."""

@@ -3,18 +3,18 @@
 from typing import Any
 
 from ..distributed.channel import Channel
-from .open_run import OpenRun
+from .own_node import OwnNode
 
 HANDOVER: dict[str, Any] = {}
 """Plain values that the main process notes as training begins. Every member has them, and passes them to a joiner."""
 
 
-def main_node(run: OpenRun) -> str | None:
+def main_node(run: OwnNode) -> str | None:
     """The eldest member's id. A node that is no member knows of none, whatever place its script is shown."""
     return None if run.roster.following else run.roster.members[0].id
 
 
-def is_main_process(run: OpenRun) -> bool:
+def is_main_process(run: OwnNode) -> bool:
     return run.process == 0 and main_node(run) == run.roster.own.id
 
 

@@ -1,21 +1,21 @@
 """A process of an open run. Its node is a torch world of its own, and only the gateways join the nodes."""
 
-import json
 import os
 import time
 import warnings
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from ..distributed.channel import Channel
 from ..distributed.topology import Topology
 from ..distributed.waiting import THIS_NODE
+from ..optimizer.state.shared_state import SharedState
 from .exits import Exits
 from .figures import FIGURES
 from .founding import Founding
-from .gateway.channels import Link, World
-from .gateway.lanes import EXCHANGES, STEPS
+from .gateway.channels import Link
+from .gateway.lanes import EXCHANGES
+from .joining.hooks import OpenRunHooks
 from .launching.run_record import finished_message
 from .launching.seat import IDENTITY, Seat
 from .node_lanes import NodeLanes
@@ -56,12 +56,6 @@ class OpenRun(OwnNode):
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
-        self.identity: str | None = None
-        """What the run's checkpoints know it by. Until training starts, that of a state which the script has loaded."""
-        self.loaded_own_state = False
-        """Whether the script has loaded a state of this very run, which may be further on than the members are."""
-        self.optimizers = 0
-        """How many have begun to train."""
         self.trained_before = ""
         """What the script's last call of `train` was, if there was one."""
         self._lanes = NodeLanes(self)
@@ -72,6 +66,16 @@ class OpenRun(OwnNode):
     @property
     def checkpoint_identity(self) -> str:
         return self.identity or self.seat.run
+
+    def node_name(self, topology: Topology, replica: int) -> str:
+        return self.roster.cohort[replica].name
+
+    def report_trouble(self, trouble: str | None) -> None:
+        if self.gateway is not None:
+            self.gateway.reporter.trouble = trouble
+
+    def step_hooks(self, shared_state: SharedState) -> OpenRunHooks:
+        return OpenRunHooks(shared_state, self, self._lanes, self.exits)
 
     def process_name(self, world: Channel) -> str:
         return f"{self.roster.own.id} {self.process}"
@@ -109,10 +113,6 @@ class OpenRun(OwnNode):
         link = Link(self._lanes.lane(f"{lane} link", timeout_seconds), lane == _PAYLOADS, replica, exchanges)
         return Topology(topology.world, replica, link, [])
 
-    def connect_steps(self, timeout_seconds: float) -> World:
-        """Give a channel between all members' processes, for a round at each call of the optimizer."""
-        return World(self._lanes.lane(STEPS, timeout_seconds), whole_run=True)
-
     def as_founded(self, name: str, own: Any) -> Any:
         return self.founding.as_founded(name, own)
 
@@ -147,10 +147,6 @@ class OpenRun(OwnNode):
         own = {"identity": identity, "setup": setup, "folder": folder, "began": time.time_ns()}
         own = own if self.is_arriving else self.connect_world(self.timeout_seconds, "accelerate").gather_json(own)[0]
         self.identity = self.as_founded(IDENTITY, own)["identity"]
-
-    def note_plan(self, facts: Mapping[str, Any]) -> None:
-        """Note facts that may change as the run goes on. A node that joins must have the present ones."""
-        self.facts.update(json.loads(json.dumps(facts)))
 
     def close(self) -> None:
         """Say farewell to the other nodes, as the process does at its exit."""

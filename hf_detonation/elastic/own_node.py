@@ -32,6 +32,12 @@ class OwnNode:
         """All that the nodes have compared."""
         self.gateway: Gateway | None = None
         """The node's first process has this, once it has connected."""
+        self.identity: str | None = None
+        """What the run's checkpoints know it by. Until training starts, that of a state which the script has loaded."""
+        self.loaded_own_state = False
+        """Whether the script has loaded a state of this very run, which may be further on than the members are."""
+        self.optimizers = 0
+        """How many optimizers have begun to train."""
         self.is_training = False
         """Whether an optimizer has begun its first step."""
         self.is_over = False

@@ -13,14 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 from ..distributed.agreement import checksum
 from ..distributed.channel import Channel
 from ..distributed.parameters import FILLED_IN, local, local_gradient
+from ..distributed.topology import Topology
 
 MAX_DROPPED_IN_A_ROW = 100
+_WAY_OUT = "Use DetonationTrainer, or prepare model and data with Accelerator(fsdp_plugin=DetonationPlugin())."
 
 
 def agree_on_gradients(
     replica: Channel, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], finite: bool
 ) -> tuple[list[Tensor | None], bool]:
-    """With `None` just where none of the node's processes has a gradient; and whether all of theirs are `finite`."""
+    """Give the gradients, with `None` just where no process of the node has one, and whether all are `finite`."""
     present = np.array([gradient is not None for gradient in gradients])
     filled = {
         number: gradient.any()
@@ -41,34 +43,23 @@ def agree_on_gradients(
     ], not dropped
 
 
-def check_gradients_differ(world: Channel, link: Channel, parameters: Sequence[Tensor], knows_batches: bool) -> None:
-    """Equal gradients on all replicas mean that the run gains nothing from us, or nothing from its other nodes.
-
-    An open run deals the rows of a loader itself. So where it `knows_batches`, equal ones are the data's own affair.
-    """
-    if link.size == 1:
-        return
+def are_gradients_equal(topology: Topology, parameters: Sequence[Tensor]) -> bool:
+    """Tell whether all replicas have the same gradient, so that the run gains nothing from the others. A collective."""
     largest = max((p for p in parameters if p.grad is not None), key=lambda p: local(p).numel(), default=None)
     sample = None if largest is None else local_gradient(largest)
     sample = torch.zeros(0) if sample is None else sample
-    sums = link.gather_numbers([checksum(sample)])
+    sums = topology.link.gather_numbers([checksum(sample)])
     equal = all(other == sums[0] for other in sums)
-    way_out = "Use DetonationTrainer, or prepare model and data with Accelerator(fsdp_plugin=DetonationPlugin())."
-    if world.anywhere(equal and _under_ddp(parameters)):
-        raise ValueError(f"DistributedDataParallel sends the whole gradient between the replicas. {way_out}")
-    is_suspect = bool(equal and sample.any() and sample.isfinite().all())
-    if link.whole_nodes:
-        if world.anywhere(is_suspect and not knows_batches):
-            raise ValueError(
-                "All nodes have the same gradient, so they train on the same rows. In an open run, torch.distributed, "
-                "RANK and WORLD_SIZE know only the node. Take the batches from a DataLoader, whose rows are then dealt "
-                "among the nodes, or choose them by the process_index and num_processes of an Accelerator."
-            )
-    elif is_suspect:
-        warnings.warn(
-            f"All replicas have the same gradient: they read the same data, or something has averaged it. {way_out}",
-            stacklevel=2,
-        )
+    if topology.world.anywhere(equal and _under_ddp(parameters)):
+        raise ValueError(f"DistributedDataParallel sends the whole gradient between the replicas. {_WAY_OUT}")
+    return bool(equal and sample.any() and sample.isfinite().all())
+
+
+def warn_of_equal_gradients() -> None:
+    warnings.warn(
+        f"All replicas have the same gradient: they read the same data, or something has averaged it. {_WAY_OUT}",
+        stacklevel=2,
+    )
 
 
 def _under_ddp(parameters: Sequence[Tensor]) -> bool:

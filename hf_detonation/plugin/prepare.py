@@ -17,6 +17,7 @@ from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, THIS_NODE, explained, timed
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
+from ..elastic.joining.hooks import hooks_of
 from ..optimizer import FlexDeMo
 from .data_samples import compare_training_rows
 from .loaders import Loaders
@@ -128,7 +129,7 @@ class Preparing:
             for name in ("finish", "shared_weights", "metrics", "steps"):
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))
             if self._own_loop and self._topology.link.whole_nodes:
-                wrapper.optimizer._script.scaler = self._accelerator.scaler
+                hooks_of(wrapper.optimizer).script.scaler = self._accelerator.scaler
         if self._accelerator.scaler is not None:
             torch_internals.agree_on_overflow(
                 self._accelerator.scaler, wrapper.optimizer, self._topology.world.anywhere

@@ -32,7 +32,9 @@ class ShardedModels:
         self._savers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._rebound: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[FlexDeMo] = weakref.WeakSet()
-        self.order = CollectiveOrder(topology.replica, lambda: any(each._shared.swapped() for each in self.optimizers))
+        self.order = CollectiveOrder(
+            topology.replica, lambda: any(each.controls.shows_other_weights() for each in self.optimizers)
+        )
         self.context = PluginContext(topology, self.order, self._on_replaced)
         torch_internals.before_every_step(self._before_step)  # also of the optimizers that never go through `prepare`
 
@@ -97,8 +99,7 @@ class ShardedModels:
             )
         if models and isinstance(optimizer, FlexDeMo):  # of several, the largest: the others are heads
             models.sort(key=lambda model: -sum(map(Tensor.numel, model.parameters())))
-            optimizer._model = models[0]
-            optimizer._buffers.follow(models)
+            optimizer.controls.follow(models)
             self.optimizers.add(optimizer)
 
     @contextmanager

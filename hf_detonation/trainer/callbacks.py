@@ -22,7 +22,7 @@ def flexdemo_in(optimizer: Any) -> FlexDeMo | None:
 
 def waits_in_every_step(flexdemo: FlexDeMo) -> bool:
     """Whether each step waits for an exchange, beside which a small message arrives."""
-    return (flexdemo._settings["sync_every"], flexdemo._settings["delay"]) == (1, 0)
+    return (flexdemo.controls.settings["sync_every"], flexdemo.controls.settings["delay"]) == (1, 0)
 
 
 def shared_weights(optimizer: Any) -> AbstractContextManager[None]:

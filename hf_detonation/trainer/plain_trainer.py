@@ -62,7 +62,13 @@ def construct(original: Callable[..., None], trainer: Any, /, *args: Any, **kwar
 def _settings_of_optimizer(given: dict[str, Any]) -> Settings:
     optimizer = (given.get("optimizers") or [None])[0]
     kind, kwargs = given.get("optimizer_cls_and_kwargs") or (None, {})
-    return optimizer._run.given if isinstance(optimizer, FlexDeMo) else kwargs if _is(kind, FlexDeMo) else {}
+    return (
+        dict(optimizer.controls.given_settings)
+        if isinstance(optimizer, FlexDeMo)
+        else kwargs
+        if _is(kind, FlexDeMo)
+        else {}
+    )
 
 
 def _is(value: Any, kind: type) -> bool:

@@ -101,7 +101,7 @@ class ShardedTrainer(TrainerOverrides):
         setup = self._accelerator_setup
         self.optimizer = build_optimizer(self.model, self.args, setup.config, setup.timeout_seconds, groups)
         self._built_optimizer = self.optimizer
-        with_betas = [group.resolved for group in self.optimizer._run.groups if "betas" in group.resolved]
+        with_betas = [each for each in self.optimizer.controls.group_settings if "betas" in each]
         if all(each.get("grad_scaling") and "adamw" not in each["update"] for each in with_betas):
             unsupported.warn_of_unused_adam_arguments(self.args, scales=bool(with_betas))
         return self.optimizer

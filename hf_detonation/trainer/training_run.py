@@ -1,7 +1,6 @@
 """One call of `Trainer.train`: it resumes, reads batches, saves checkpoints, and stops at a signal."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -23,7 +22,7 @@ from ..distributed.waiting import EVERYONE, WAITS, explained
 from ..elastic import open_run
 from ..elastic.figures import FIGURES
 from ..elastic.founding import FIRST_STEP
-from ..elastic.joining.script_state import ScriptState
+from ..elastic.joining.hooks import hooks_of
 from ..elastic.launching.seat import IDENTITY
 from ..plugin import model_changes
 from ..plugin.data_position import DataPosition
@@ -98,7 +97,9 @@ class TrainingRun(TrainerCallback):
             self._resumption = None
             self._trainer._step_counts.splitting = False
             if flexdemo := flexdemo_in(self._trainer.optimizer):
-                flexdemo._share, flexdemo._script = None, ScriptState(weakref.ref(flexdemo))
+                flexdemo.controls.set_share(None)
+                if self._open_run:
+                    hooks_of(flexdemo).follow_script(None)
             handler.callbacks[:] = [each for each in handler.callbacks if not any(each is own for own in ours)]
 
     def _choose_start(self, resume_from_checkpoint: Any) -> None:
@@ -180,7 +181,8 @@ class TrainingRun(TrainerCallback):
         if self._open_run and (flexdemo := flexdemo_in(self._trainer.optimizer)):
             assert not isinstance(self._batches, Batches)
             sigterm, save = self._preemption.sigterm, self._save_before_stopping
-            flexdemo._script = self._script = TrainerScript(self._trainer, self._batches, self._flags, sigterm, save)
+            self._script = TrainerScript(self._trainer, self._batches, self._flags, sigterm, save)
+            hooks_of(flexdemo).follow_script(self._script)
             if not self._open_run.seat.late:
                 self._open_run.founding.admit({FIRST_STEP: self._trainer.state.global_step})
             elif self._open_run.is_arriving and isinstance(self._batches, SplitBatches):
@@ -237,7 +239,7 @@ class TrainingRun(TrainerCallback):
         flexdemo, nodes, self._between_steps = flexdemo_in(self._trainer.optimizer), self._topology.link.size, False
         assert flexdemo is not None
         self._best_model.share()
-        flexdemo._pass_boundary()
+        hooks_of(flexdemo).between_steps()
         self._note_member()
         if self._topology.link.size != nodes and (why := self._integration.why_nodes_are_fixed(joining=False)):
             self._save_before_stopping()

@@ -187,7 +187,7 @@ def step_without_numba_on_rank_1():
     optimizer = FlexDeMo([weight], lr=0.1)
     with pytest.warns(UserWarning, match="does not load on rank 1"):
         optimizer.step()
-    return optimizer._schedule.kernel.name, weight.detach()
+    return optimizer.controls.schedule.kernel.name, weight.detach()
 
 
 def test_replicas_fall_back_together():

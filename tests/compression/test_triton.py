@@ -82,7 +82,10 @@ def train(device):
             if (step, rank()) == (1, 1):
                 weights[0].grad[0, 0] = float("nan")
             flexdemo.step()
-        results[flexdemo._schedule.kernel.name] = weights[0].detach().cpu(), flexdemo.metrics()["dropped_gradients"]
+        results[flexdemo.controls.schedule.kernel.name] = (
+            weights[0].detach().cpu(),
+            flexdemo.metrics()["dropped_gradients"],
+        )
     return results
 
 
@@ -118,7 +121,7 @@ def choose(device, fault):
         warnings.simplefilter("always")
         flexdemo.step()
     assert torch.equal(before, torch.get_rng_state()) and weight.any()
-    return flexdemo._schedule.kernel.name, " ".join(str(each.message) for each in caught)
+    return flexdemo.controls.schedule.kernel.name, " ".join(str(each.message) for each in caught)
 
 
 @pytest.mark.quick

@@ -54,7 +54,7 @@ def through(interface, run, own, folder, monkeypatch):
         case "HF_DETONATION_CONFIG":
             monkeypatch.setenv(interface, str(path))
             optimizer = FlexDeMo([group()], lr=0.1)
-    return optimizer._run.groups[-1].resolved
+    return optimizer.controls.group_settings[-1]
 
 
 def advised(name, error):

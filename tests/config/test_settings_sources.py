@@ -58,7 +58,10 @@ def test_the_script_beats_the_file_setting_by_setting(write):
     assert (config.method, config.outer_lr, config.eps, config.betas) == ("diloco", 0.25, 1e-8, [0.9, 0.95])
     parse = HfArgumentParser(DetonationConfig).parse_args_into_dataclasses
     assert parse(["--outer_lr", "0.25"]) == (config,) and config.shard_size == 2
-    assert FlexDeMo(torch.nn.Linear(2, 2), lr=0.1, delay=0)._settings.items() >= {("outer_lr", 0.5), ("delay", 0)}
+    assert FlexDeMo(torch.nn.Linear(2, 2), lr=0.1, delay=0).controls.settings.items() >= {
+        ("outer_lr", 0.5),
+        ("delay", 0),
+    }
     with pytest.warns(UserWarning, match="no use for outer_lr and eps and betas"):
         for config in (DetonationConfig(method="demo"), *parse(["--method", "demo"])):
             assert (config.method, config.outer_lr, config.delay) == ("demo", None, 1)

@@ -58,7 +58,7 @@ def train(shard_size):
         optimizer, twins = (FlexDeMo(each, lr=0.1, weight_decay=0.1, **settings) for each in (model, twin))
         payloads.clear()
         take_steps(model, optimizer, mesh, range(4))
-        ((_, bucket),), records = optimizer._schedule.exchanges[0].buckets, []
+        ((_, bucket),), records = optimizer.controls.schedule.exchanges[0].buckets, []
         for payload in payloads:
             for piece, at in bucket.placed:
                 records += map(bytes, payload[at : at + piece.nbytes].view(piece.blocks, -1).numpy())
@@ -102,13 +102,13 @@ def load_first_format():
         saved["state"][number] = {"step": 3, "momentum": torch.tensor(np.concatenate([[], *blocks])).float()}
     optimizer, before = FlexDeMo(model, lr=0.1), weights(model)
     optimizer.load_state_dict(saved)
-    optimizer._plan()
+    optimizer._engine.plan()
     for parameter in model.parameters():
         (state,) = whole_tensors([parameter], [optimizer.state[parameter]], 64)
         assert state["marks"].all()
         found.append(state["momentum"].float())
     torch.testing.assert_close(found, list(before.values()), rtol=0, atol=2e-6)  # entries below 5, in fp32
-    return optimizer._settings["method"], optimizer._settings["topk"]
+    return optimizer.controls.settings["method"], optimizer.controls.settings["topk"]
 
 
 def test_a_state_dict_of_the_first_release_keeps_its_momentum_and_its_settings():

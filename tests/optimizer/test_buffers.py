@@ -53,16 +53,16 @@ def loop(settings, prepared, main_rests=False, **options):
         with torch.no_grad():
             model.frozen.mul_(0.5).add_(number + step if model.changing else 0)
         found["own"].append(state_of(model))
-        before = flexdemo._topology.link.bytes_sent if step else 0
+        before = flexdemo._engine.topology.link.bytes_sent if step else 0
         if main_rests and step:  # as a Trainer that divides the rows tells it
-            link = flexdemo._topology.link
-            flexdemo._share = Share(link.index, None, dict(zip(link.identities(), (0, 1), strict=True)))
+            link = flexdemo._engine.topology.link
+            flexdemo.controls.set_share(Share(link.index, None, dict(zip(link.identities(), (0, 1), strict=True))))
         optimizer.step(), optimizer.zero_grad()
         with optimizer.shared_weights():
             found["shown"].append(state_of(model))
         found["losses"].append(loss.item())
         found["bytes"].append(optimizer.metrics()["bytes_sent"])
-        found["true bytes"].append(flexdemo._topology.link.bytes_sent - before)
+        found["true bytes"].append(flexdemo._engine.topology.link.bytes_sent - before)
     found["saving"] = optimizer.metrics()["saving_over_dense"]
     model.rare += number == 1
     optimizer.finish()

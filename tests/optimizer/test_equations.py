@@ -82,7 +82,9 @@ def record_case(settings, kernel, mesh, device):
             parameter.grad = gradient
         optimizer.step()
         steps.append(list(zip(before, after := snapshot(), strict=True)))
-    assert optimizer._schedule.kernel.name == kernel and len(optimizer._schedule.exchanges[0].buckets) > 1
+    assert (
+        optimizer.controls.schedule.kernel.name == kernel and len(optimizer.controls.schedule.exchanges[0].buckets) > 1
+    )
     return steps
 
 

@@ -19,7 +19,7 @@ from hf_detonation import FlexDeMo
 from hf_detonation.distributed.channel import Channel
 from hf_detonation.distributed.parameters import local
 from hf_detonation.optimizer.exchange import drift
-from hf_detonation.optimizer.state import shared_state
+from hf_detonation.optimizer.state import frozen
 
 # One is longer than the part that is summed at once, and one has fewer rows than a node has processes.
 SHAPES = [(), (1,), (7,), (2, 1021), (64, 64), (5, 3, 8), (260, 256)]
@@ -43,7 +43,7 @@ def take_step(model, optimizer):
 
 
 def fingerprint(optimizer):
-    schedule = optimizer._schedule
+    schedule = optimizer.controls.schedule
     return drift.fingerprint_of(schedule.params, schedule.link, schedule.replica)
 
 
@@ -65,7 +65,7 @@ def alone(request):
     """Gives the tensors that replicas share, and a function for their fingerprint."""
     model, optimizer = build("dense")
     take_step(model, optimizer)
-    params, link = optimizer._schedule.params, SimpleNamespace(whole_nodes="open" in request.param)
+    params, link = optimizer.controls.schedule.params, SimpleNamespace(whole_nodes="open" in request.param)
     tensors = [tensor for param in params for tensor in param.shared_tensors()]
     assert len(tensors) == 3 * len(SHAPES)  # with AdamW's moments
     return tensors, lambda: drift.fingerprint_of(params, link, Channel(None, ""))
@@ -138,19 +138,19 @@ def test_unequal_nodes_have_a_launchers_fingerprint_and_repair_a_flipped_sign():
 def fingerprint_a_base():
     dist.init_process_group("gloo")
     model, _ = build()
-    return shared_state.fingerprint_frozen(list(model.parameters()), Channel(dist.group.WORLD, ""))
+    return frozen.fingerprint_frozen(list(model.parameters()), Channel(dist.group.WORLD, ""))
 
 
 def test_a_base_with_reordered_rows_is_another_and_a_saved_plain_sum_still_matches():
     base, replica = [each.detach() for each in build()[0].parameters()], Channel(None, "")
-    found = shared_state.fingerprint_frozen(base, replica)
-    assert found == shared_state.fingerprint_frozen([each.bfloat16() for each in base], replica)
+    found = frozen.fingerprint_frozen(base, replica)
+    assert found == frozen.fingerprint_frozen([each.bfloat16() for each in base], replica)
     assert run(fingerprint_a_base, per_node=3) == [found] * 3
-    reordered = shared_state.fingerprint_frozen([each.flip(0) for each in base[2:]], replica)
-    assert not any(map(shared_state.frozen_matches, found[2:], reordered))
+    reordered = frozen.fingerprint_frozen([each.flip(0) for each in base[2:]], replica)
+    assert not any(map(frozen.frozen_matches, found[2:], reordered))
     released = [int(each.bfloat16().view(torch.int16).sum()) for each in base]
-    assert min(released) < 0 < max(released) and all(map(shared_state.frozen_matches, released, found))
-    assert not any(shared_state.frozen_matches(old + 1, new) for old, new in zip(released, found, strict=True))
+    assert min(released) < 0 < max(released) and all(map(frozen.frozen_matches, released, found))
+    assert not any(frozen.frozen_matches(old + 1, new) for old, new in zip(released, found, strict=True))
 
 
 @pytest.mark.quick

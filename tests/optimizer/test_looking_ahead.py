@@ -163,7 +163,7 @@ def change_shares_amid_an_exchange():
     optimizer = FlexDeMo([weight], lr=0.01, method="muon_demo", update="sgd", sync_every=2, delay=1)
     for step, share in enumerate([0.5, 0.5, 0.7, 0.7, 0.1]):
         weight.grad = torch.randn(32, 32) * (step < 4)
-        optimizer._share = Share(1 - share if dist.get_rank() else share)
+        optimizer.controls.set_share(Share(1 - share if dist.get_rank() else share))
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         optimizer.step()
         distances.append((weight - optimizer.state[weight]["anchor"]).norm().item())

@@ -96,7 +96,7 @@ def record_cases(names, is_open, kernels=("cpu",) * 3):
     use_kernel(kernels[node()])
     for name in names:
         model, optimizer = build(ALL_CASES[name], mesh, "cuda" if on_gpu else "cpu")
-        optimizer._share = Share(1 / len(kernels))  # as under the launcher that this is compared with
+        optimizer.controls.set_share(Share(1 / len(kernels)))  # as under the launcher that this is compared with
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for step in range(len(LRS)):

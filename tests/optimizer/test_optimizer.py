@@ -116,11 +116,11 @@ def count_collectives(method, layers):
     model = language_model(num_hidden_layers=layers)
     optimizer = FlexDeMo(model, lr=1e-3, method=method)
     train(model, optimizer, 1)
-    group = optimizer._topology.link.group
+    group = optimizer._engine.topology.link.group
     before = group._get_sequence_number_for_group()
     optimizer.step()
     collectives = group._get_sequence_number_for_group() - before
-    return collectives, optimizer.metrics(), optimizer._schedule.exchanges[0].predicted_bytes(3)
+    return collectives, optimizer.metrics(), optimizer.controls.schedule.exchanges[0].predicted_bytes(3)
 
 
 @pytest.mark.quick
@@ -276,7 +276,7 @@ def test_a_misspelt_setting_does_not_pass_for_a_groups_own_key(key, message):
 @pytest.mark.parametrize("kernel", ["cpu", "torch"])
 @pytest.mark.parametrize("method", ["adaptive_demo", "demo"])
 def test_a_block_that_gets_no_more_gradient_comes_to_rest_at_zero_and_not_in_subnormals(monkeypatch, kernel, method):
-    monkeypatch.setattr("hf_detonation.optimizer.flexdemo.choose_kernel", lambda *_: KERNELS[kernel]())
+    monkeypatch.setattr("hf_detonation.optimizer.engine.choose_kernel", lambda *_: KERNELS[kernel]())
     weight = nn.Parameter(torch.zeros(64, 128))
     optimizer, weight.grad = FlexDeMo([weight], lr=1.0, method=method), torch.randn(64, 128)
     for _ in range(1000):

@@ -129,7 +129,7 @@ def loop(looks):
             lengths = {"max_new_tokens": 2, "min_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
             generated = torch.stack(model.generate(batch(1)["input_ids"], **lengths).logits)
             seen = {"logits": logits, "generated": generated}, accelerator.get_state_dict(model)
-    hidden = sum(param.matrix is not None for param in flexdemo.optimizer._schedule.params)
+    hidden = sum(param.matrix is not None for param in flexdemo.optimizer.controls.schedule.params)
     flexdemo.finish()
     return weights(model), seen, hidden
 
@@ -213,7 +213,7 @@ def train_with_overrides(overrides):
     trainer = new_trainer(settings, max_steps=3, weight_decay=0.1, adam_beta2=0.95, seed=7)
     trainer.train()
     names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
-    params = trainer.optimizer.optimizer._schedule.params
+    params = trainer.optimizer.optimizer.controls.schedule.params
     chosen = {names[id(param.tensor)]: param.settings | {"decay": param.group["weight_decay"]} for param in params}
     return weights(trainer.model), chosen
 

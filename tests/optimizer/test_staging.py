@@ -37,7 +37,7 @@ def train(is_open, settings):
     optimizer = FlexDeMo(model, 3e-3, **settings)
     losses = take_steps(model, optimizer, range(8))
     optimizer.finish()
-    predicted = optimizer._meter.predicted_bytes_per_step
+    predicted = optimizer._engine.meter.predicted_bytes_per_step
     return {"weights": weights(model), "losses": losses, "predicted": predicted, **optimizer.metrics()}
 
 
@@ -85,7 +85,7 @@ def sleep_after_a_step():
     model = new_model()
     optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True, delay=1)
     take_steps(model, optimizer, range(2))
-    while not optimizer._schedule.arrived_pending():
+    while not optimizer.controls.schedule.arrived_pending():
         time.sleep(0.01)
     optimizer.finish()
 
@@ -100,7 +100,7 @@ def lose_a_replica():
     optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True, timeout_seconds=3)
     take_steps(model, optimizer, range(2))
     if rank() == 2:
-        optimizer._schedule.exchanges[0].mergers[0].merge = lambda *_: time.sleep(5) or 1 / 0
+        optimizer.controls.schedule.exchanges[0].mergers[0].merge = lambda *_: time.sleep(5) or 1 / 0
     take_steps(model, optimizer, [2])
 
 
@@ -116,7 +116,7 @@ def damage_a_part():
     optimizer = FlexDeMo(model, 3e-3, merge_in_stages=True, delay=2)
     take_steps(model, optimizer, range(2))
     optimizer.finish()
-    merger, before = optimizer._schedule.exchanges[0].mergers[0], weights(model)
+    merger, before = optimizer.controls.schedule.exchanges[0].mergers[0], weights(model)
     merge, calls = merger.merge, count()
     merger.merge = lambda *args: merge(*args) if next(calls) or rank() else 1 / 0
     with pytest.raises(RuntimeError if rank() else ZeroDivisionError, match=r"replica 0|zero"):
@@ -140,7 +140,7 @@ def train_another_layer():
         take_steps(model, optimizer, range(3))
         model[0].requires_grad_(False), model[1].requires_grad_(True)
         if forget:
-            optimizer._errors.clear()
+            optimizer._engine.errors.clear()
         take_steps(model, optimizer, [3])
         results.append(weights(model))
     assert_identical(results)

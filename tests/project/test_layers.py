@@ -4,6 +4,7 @@ import ast
 import sys
 from graphlib import TopologicalSorter
 
+import pytest
 from processes import ROOT, succeed
 
 import hf_detonation
@@ -47,6 +48,19 @@ def test_imports_point_one_way_and_the_core_needs_no_hugging_face_library():
 def test_no_modules_import_each_other_in_a_circle():
     needs = {own: {module_of(each) for each in imports_in(own) if each[0] == "hf_detonation"} for own in MODULES}
     assert set(TopologicalSorter(needs).static_order()) == set(MODULES)
+
+
+@pytest.mark.quick
+def test_nothing_reaches_into_the_optimizers_private_fields():
+    source = PACKAGE / "optimizer" / "flexdemo.py"
+    own = {each.attr for each in ast.walk(ast.parse(source.read_text())) if isinstance(each, ast.Attribute)}
+    assert "_engine" in own
+    for path in {*MODULES.values(), *ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("recipes/**/*.py")} - {source}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and node.attr[0] == "_" and not node.attr.endswith("__"):
+                holder = ast.unparse(node.value)
+                is_optimizer = holder.endswith(("optimizer", "flexdemo")) and "_upstream" not in path.parts
+                assert holder == "self" or not (node.attr in own or is_optimizer), f"{path}:{node.lineno}"
 
 
 def test_the_tests_mirror_the_folders():

@@ -51,7 +51,7 @@ def settings_of(name):
 @pytest.fixture(params=["cpu", "torch"])
 def kernel(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr("hf_detonation.optimizer.flexdemo.choose_kernel", lambda device, world: TorchKernel(device))
+        monkeypatch.setattr("hf_detonation.optimizer.engine.choose_kernel", lambda device, world: TorchKernel(device))
 
 
 def sent_in_a_step(flexdemo, gradients):
@@ -69,7 +69,7 @@ def test_what_was_sent_plus_what_remains_is_what_there_was(name, kernel):
     torch.manual_seed(0)
     parameters = [nn.Parameter(torch.zeros(shape)) for shape in SHAPES]
     flexdemo = FlexDeMo(parameters, lr=1.0, update="sgd", **settings_of(name))
-    settings, remains = flexdemo._settings, [0.0] * len(SHAPES)
+    settings, remains = flexdemo.controls.settings, [0.0] * len(SHAPES)
     for _ in range(3):
         gradients = [torch.randn(shape) for shape in SHAPES]
         for index, sent in enumerate(sent_in_a_step(flexdemo, gradients)):
@@ -152,7 +152,7 @@ def train(accelerator, settings):
     file, shards = io.BytesIO(), copy.deepcopy([parameter.detach().to_local() for parameter in model.parameters()])
     torch.save(flexdemo.state_dict(), file)
     steps(flexdemo, range(3, 8))
-    schedule, counted = flexdemo.optimizer._schedule, flexdemo.metrics()["bytes_sent"]
+    schedule, counted = flexdemo.optimizer.controls.schedule, flexdemo.metrics()["bytes_sent"]
     predicted = sum(each.predicted_bytes(each.link.size) for each in schedule.exchanges) * 8 // schedule.sync_every
     flexdemo.finish()
     straight = weights(model)
@@ -199,7 +199,7 @@ def test_index_free_traffic_does_not_grow_with_the_nodes(replicator):
     flexdemo.step()
     values = 4 * 1024 * 1024 // 32
     for replicas in (2, 8, 256):  # an all-reduce sends the values less than twice, however many take part
-        assert values <= flexdemo._schedule.exchanges[0].predicted_bytes(replicas) < 2 * values
+        assert values <= flexdemo.controls.schedule.exchanges[0].predicted_bytes(replicas) < 2 * values
 
 
 @pytest.mark.quick

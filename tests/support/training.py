@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
 from hf_detonation.compression.kernels.portable import TorchKernel
-from hf_detonation.optimizer import flexdemo
+from hf_detonation.optimizer import engine
 
 ENGLISH = "\n".join(topics[name] for name in sorted(topics))
 _BYTES = bytearray(" ".join(ENGLISH.split()), "ascii", "ignore")
@@ -114,4 +114,4 @@ def use_kernel(name):
 
 
 def use_kernel_class(kind):
-    flexdemo.choose_kernel = lambda device, world: kind(device)
+    engine.choose_kernel = lambda device, world: kind(device)

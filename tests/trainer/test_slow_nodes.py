@@ -139,10 +139,11 @@ def step_beside_resting_nodes():
     for name, settings in METHODS.items():
         model = small_model()
         optimizer = FlexDeMo(model, lr=3e-3, **settings)
-        nodes = optimizer._plan()[0].link.identities()
+        optimizer._engine.plan()
+        nodes = optimizer._engine.topology.link.identities()
         parts = dict(zip(nodes, [0.75, 0.25, 0.0], strict=False))
         for step in range(8):
-            optimizer._share = Share(parts[nodes[node()]], everyone=parts)
+            optimizer.controls.set_share(Share(parts[nodes[node()]], everyone=parts))
             if node() < 2:
                 model(**default_data_collator(rows(2, 10 * step + 5 * node()))).loss.backward()
             optimizer.step(), optimizer.zero_grad()

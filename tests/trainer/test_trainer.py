@@ -139,7 +139,7 @@ def train_twice_and_then_anew():
     second = new_trainer(args)
     second.train()
     return (
-        first.optimizer.optimizer._meter._steps,
+        first.optimizer.optimizer._engine.meter._steps,
         second.model.lm_head.weight.device_mesh.size(),
         weights(second.model),
     )

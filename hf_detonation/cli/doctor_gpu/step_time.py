@@ -94,4 +94,4 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 
 def back_end_of(optimizer: Any) -> str | None:
-    return optimizer._schedule.kernel.name if isinstance(optimizer, FlexDeMo) and optimizer._schedule else None
+    return optimizer.controls.schedule.kernel.name if isinstance(optimizer, FlexDeMo) and optimizer.steps() else None

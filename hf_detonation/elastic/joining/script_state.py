@@ -11,23 +11,26 @@ from ...distributed.sigterm import Sigterm
 
 
 class ScriptState:
-    """That of a plain loop. Its counters are out of reach, so a node that joins goes on from its own place in it."""
+    """The state of a plain loop: its schedulers, its loss scaler and its loaders. A Trainer has a subclass.
+
+    A plain loop's counters are out of reach, so a node that joins goes on from its own place in the loop.
+    """
 
     is_whole = False
-    """Whether a node that adopts it stands where the others do. Then the owner also calls `pass_boundary`."""
+    """Whether a node that adopts it stands where the others do. Its owner then calls `between_steps` itself."""
     rows: int | None = None
-    """This node's, in the present step."""
+    """How many rows this node takes in the present step, if that is known."""
     loaders: Any = None
     """The data that it trains on. Unless an owner sets its own, all loaders of this process, once it has made one."""
 
     def __init__(self, optimizer: Callable[[], Any]) -> None:
         self._optimizer, self.sigterm = optimizer, Sigterm()
         self.scaler: Any = None
-        """That of the accelerator which has prepared the optimizer."""
+        """The loss scaler of the accelerator that has prepared the optimizer."""
         self._schedulers: list[Any] | None = None
 
     def knows_batches(self) -> bool:
-        """Whether the present step's batches have come from a loader, whose rows can then be dealt among the nodes."""
+        """Tell whether the present step's batches came from a loader, whose rows can be dealt among the nodes."""
         return self.is_whole or bool(self.loaders and self.loaders.are_read())
 
     def begin_step(self) -> None:
@@ -35,36 +38,36 @@ class ScriptState:
             self.rows = self.loaders.begin_step()
 
     def wants_meeting(self, step: int) -> bool:
-        """Whether the members are to call `meet` soon, though none has come or gone."""
+        """Tell whether the members are to call `meet` soon, though none has come or gone."""
         return bool(self.loaders and self.loaders.wants_meeting(step))
 
     def meet(self, everyone: Channel, step: int, untaken: Mapping[str, int]) -> None:
-        """On every process of every member, between two steps. `untaken` are the steps that gone nodes never began."""
+        """Deal the data anew among the members. `untaken` are the steps that gone nodes never began. A collective."""
         if everyone.least(self.loaders is not None):  # a script may make a loader on its main process alone
             self.loaders.meet(everyone, step, untaken)
 
     def place(self) -> Any:
-        """In the data. It goes with a snapshot."""
+        """Give the place in the data, which goes with a snapshot."""
         return self.loaders and self.loaders.places()
 
     def draw_near(self, place: Any) -> None:
-        """On every process of a node that has loaded a snapshot."""
+        """Read ahead to a snapshot's place in the data, so that the members need not wait for that later."""
         if self.loaders:
             self.loaders.draw_near(place)
 
     def pass_step(self) -> None:
-        """It has replayed one."""
+        """Move on in the data by a step that this node has replayed."""
         if self.loaders:
             self.loaders.pass_step()
 
     def values(self) -> Any:
-        """On every process of every member."""
+        """Give what a node that is admitted now must `adopt`. Every process of every member calls this."""
         own = {"place": self.place(), "scaler": self.scaler and self.scaler.state_dict()}
-        return own | {"schedulers": [each.state_dict() for each in self._found()]}
+        return own | {"schedulers": [each.state_dict() for each in self._find_schedulers()]}
 
     def adopt(self, values: Any) -> None:
-        """On every process of a node that is about to be a member."""
-        for scheduler, state in zip(self._found(), values["schedulers"], strict=False):
+        """Take over the members' `values`, on every process of a node that is about to be one."""
+        for scheduler, state in zip(self._find_schedulers(), values["schedulers"], strict=False):
             scheduler.load_state_dict(state)
         if self.loaders:
             self.loaders.go_to(values["place"])
@@ -72,13 +75,13 @@ class ScriptState:
             self.scaler.load_state_dict(values["scaler"])
 
     def refusal(self) -> str | None:
-        """Why no node can join."""
+        """Give the reason why no node can join, if there is one."""
         return None
 
     def save(self) -> None:
-        """Before the run stops or pauses. A plain loop saves only when it chooses to."""
+        """Save a checkpoint before the run stops or pauses. A plain loop saves only when it chooses to."""
 
-    def _found(self) -> list[Any]:
+    def _find_schedulers(self) -> list[Any]:
         """Nothing leads from an optimizer to its schedulers, so this searches all objects."""
         if self._schedulers is None:
             found = [each for each in gc.get_objects() if issubclass(type(each), lr_scheduler.LRScheduler)]

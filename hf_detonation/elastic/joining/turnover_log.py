@@ -12,60 +12,65 @@ from ...optimizer.announcement import say
 from ..coordinator.status import describe_event
 from ..figures import FIGURES
 from ..gateway.channels import Link
-from ..open_run import OpenRun
+from ..own_node import OwnNode
 
 _RECENT_STEPS = 20
 _RECENT_EXCHANGES, _KEPT_STEPS = 64, 4096
 
 
 class TurnoverLog:
-    def __init__(self, run: OpenRun, topology: Topology, step: int, is_delayed: bool) -> None:
+    """Times the steps and counts each node's rows, to tell what an arrival or a loss has cost."""
+
+    def __init__(self, own: OwnNode, topology: Topology, step: int, is_delayed: bool) -> None:
         assert isinstance(topology.link, Link)
-        self._run, self._topology, self._link = run, topology, topology.link
+        self._own, self._topology, self._link = own, topology, topology.link
         self._is_delayed = is_delayed
-        self._known = {each.id: each for each in run.roster.members}
+        self._known = {each.id: each for each in own.roster.members}
         self._rows: dict[str, dict[int, int]] = defaultdict(dict)
-        """Of each node, by step."""
+        """The rows that each node has taken, by step."""
         self._silent_from: dict[str, int] = {}
-        """The first step of which a node has said nothing."""
+        """For each absent node, the first step for which it sent no report."""
         self._joined: dict[str, int] = {}
+        """The step after which each late node was admitted."""
         self._exchanges = deque([(step, self._link.exchanges.started)], maxlen=_RECENT_EXCHANGES)
         """The steps after which an exchange began, each with the rounds that had begun by then."""
         self._leaving: set[str] = set()
         self._how: dict[str, str] = {}
+        """How each node that was just admitted has caught up, in words."""
         self._arrivals: list[dict[str, Any]] = []
-        """Their cost shows in the step that follows."""
-        self._steps: deque[float] = deque(maxlen=_RECENT_STEPS)
+        """The arrivals that are reported after the next step, since that shows their cost."""
+        self._step_times: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._began: float | None = None
         self._ended = time.monotonic()
-        self._version = run.roster.version
+        self._version = own.roster.version
 
     @property
     def step_seconds(self) -> float:
-        return median(self._steps) if self._steps else float("inf")
+        """The usual time of a step, which is infinite until one is measured."""
+        return median(self._step_times) if self._step_times else float("inf")
 
     def begin_step(self) -> None:
         self._began = time.monotonic()
 
     def end_step(self) -> None:
-        roster, now = self._run.roster, time.monotonic()
+        roster, now = self._own.roster, time.monotonic()
         for event in self._arrivals:
             self._report(event | {"seconds": max(now - self._ended - min(self.step_seconds, now), 0.0)})
         # Not the first step, which may compile, nor the first after a change.
         if self._began is not None and self._version == roster.version:
-            self._steps.append(now - self._began)
-            if self._run.gateway is not None:
-                self._run.gateway.peer_table.detector.note_steps(self._steps)
+            self._step_times.append(now - self._began)
+            if self._own.gateway is not None:
+                self._own.gateway.peer_table.detector.note_steps(self._step_times)
         self._arrivals, self._ended, self._version = [], now, roster.version
 
     def note_round(self, step: int, rows: Mapping[str, int], absent: Collection[str]) -> None:
-        """`rows` are those of the nodes that take this step."""
+        """Note the rows of the nodes that take this step, and the nodes that have sent no report for it."""
         for node, own in rows.items():
             self._rows[node][step] = own
             self._rows[node].pop(step - _KEPT_STEPS, None)
         self._silent_from = dict.fromkeys(absent, step) | self._silent_from
-        if absent and self._steps:  # that step waited for them
-            self._steps.remove(max(self._steps))
+        if absent and self._step_times:  # that step waited for them
+            self._step_times.remove(max(self._step_times))
 
     def note_leaving(self, nodes: Collection[str]) -> None:
         self._leaving.update(nodes)
@@ -73,20 +78,20 @@ class TurnoverLog:
     def note_arrivals(self, how: Mapping[str, str]) -> None:
         self._how |= how
 
-    def arrive(self, step: int, unsent_steps: int) -> None:
-        """This node has. `unsent_steps` are those of the present round of local steps."""
+    def note_own_arrival(self, step: int, unsent_steps: int) -> None:
+        """Say that this node has joined, `unsent_steps` into a round of local steps."""
         self._exchanges.clear()
         self._exchanges.append((step - unsent_steps, self._link.exchanges.started))
-        self._known, self._began = {each.id: each for each in self._run.roster.members}, None
+        self._known, self._began = {each.id: each for each in self._own.roster.members}, None
         FIGURES.step = step
         say(f"This node has joined after step {step}, as one of {len(self._known)}.", self._topology)
 
     def note_roster(self, step: int) -> dict[str, int]:
-        """Gives, for each node that has gone, how many of the last steps it never began."""
+        """Report who has come and gone. Gives, for each node that has gone, the last steps that it never began."""
         if self._link.exchanges.started != self._exchanges[-1][1]:
             self._exchanges.append((step, self._link.exchanges.started))
         untaken = {}
-        members, gateway = {each.id: each for each in self._run.roster.members}, self._run.gateway
+        members, gateway = {each.id: each for each in self._own.roster.members}, self._own.gateway
         for node, member in ((node, member) for node, member in self._known.items() if node not in members):
             cause, _, seconds = (gateway.peer_table.causes if gateway else {}).get(node, ("it has gone", False, 0.0))
             lost, last = self._lost_rows(node, step)
@@ -104,7 +109,7 @@ class TurnoverLog:
         return untaken
 
     def _lost_rows(self, node: str, step: int) -> tuple[int | None, int]:
-        """The rows that it took and whose result never came, if they are known, and the last step that it began."""
+        """Give the rows of a lost node whose result never came, if they are known, and the last step that it began."""
         rows, silent_from = self._rows.pop(node, {}), self._silent_from.pop(node, step + 1)
         missed = self._link.first_missed.pop(node, math.inf)
         sent = (at for at, rounds in self._exchanges if at < silent_from and rounds < missed)
@@ -117,5 +122,5 @@ class TurnoverLog:
 
     def _report(self, event: dict[str, Any]) -> None:
         say(describe_event(event), self._topology)
-        if self._run.gateway is not None:
-            self._run.gateway.reporter.note(event)
+        if self._own.gateway is not None:
+            self._own.gateway.reporter.note(event)

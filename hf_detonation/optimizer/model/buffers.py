@@ -128,7 +128,7 @@ class Buffers:
         return topology.link.bytes_sent - before if self._start_anew(topology) else 0
 
     def greet(self, topology: Topology, admissions: int) -> None:
-        """Between two steps of an open run. A node that has joined gets the buffers before its first forward pass."""
+        """Give a node that has joined the buffers, before its first forward pass."""
         if admissions != self._admissions:
             self._admissions, self._resting = admissions, ()
             self._start_anew(topology)

@@ -38,6 +38,10 @@ class SharedWeights:
         finally:
             self._swap(edited)
 
+    def check_not_showing(self, call: str) -> None:
+        if self.showing:
+            raise ValueError(f"{call} needs this replica's own weights; call it outside shared_weights().")
+
     def swapped(self) -> bool:
         """Whether the model holds other weights than those that it trains."""
         optimizer = self._optimizer() if self.showing else None

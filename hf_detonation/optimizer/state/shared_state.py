@@ -1,148 +1,207 @@
-"""A snapshot of what all replicas hold alike: one file of tensors, the same however a node is sharded.
-
-It has no private state and no frozen weights. The exchanges that are still to be applied are in the run's history.
-"""
+"""The state that all replicas hold alike, and the means to bring another replica to it."""
 
 import math
-import os
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
-from ...compression.tiling import rows_of
-from ...distributed.channel import Channel, as_bytes
 from ...distributed.parameters import local
-from ..exchange.weighted_sums import MODULUS, gather_sums, weighted_sums
+from ..engine import Engine
+from ..exchange import drift
+from ..exchange.node_exchange import NodeExchange
+from ..schedules.local_steps import LocalSteps
+from ..schedules.schedule import Schedule
+from ..share import Weights
+from ..terms import Terms
 from ..trained_params import TrainedParam
-from .state_kinds import PROPOSAL, is_of_columns, is_on_host, is_table, state_shape
-
-_POLL_SECONDS = 0.01
-
-
-def nbytes(params: Sequence[TrainedParam]) -> int:
-    return sum(
-        entries * _dtype_in_file(tensor).itemsize for param in params for tensor, entries, _ in _tensors_of(param)
-    )
+from .frozen import fingerprint_frozen
+from .state_kinds import PROPOSAL, is_of_columns, is_on_host, is_private, is_table, state_shape
 
 
-def marking_kinds(param: TrainedParam) -> list[str]:
-    """Which kinds of marks and masks a snapshot holds of this parameter. Most of them come and go."""
+class SharedPart(NamedTuple):
+    """This process's part of a tensor that all replicas hold alike."""
+
+    tensor: Tensor
+    whole_entries: int
+    is_sharded: bool
+
+
+class SharedState:
+    """A run's hooks get this view of their optimizer.
+
+    A replica that restores a snapshot, and then replays the calls that followed it, ends with the same fingerprint. A
+    snapshot has no private state and no frozen weights. The exchanges in flight must come over the link again.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine = weakref.proxy(engine)  # which holds the hooks, and so this
+
+    # Snapshot, restore, replay, fingerprint
+
+    def parts(self) -> list[SharedPart]:
+        """Give the tensors of a snapshot, which are not copied."""
+        return [part for param in self._schedule.params for part in _parts_of(param)]
+
+    def can_snapshot(self) -> bool:
+        """The exchanges of a loaded state cannot come over the link again, so a snapshot must wait for them."""
+        return all(each.sending for each in self._engine.progress.pending)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Give the plain values that go with the `parts`."""
+        schedule = self._schedule
+        return {
+            "terms": self.terms,
+            "steps": self.steps,
+            "progress": schedule.progress.state_dict(),
+            "params": [[p.state["step"], "anchor" in p.state, _marking_kinds(p)] for p in schedule.params],
+            "peaks": [[each.peak for each in own.screenings] for own in self._node_exchanges()],
+        }
+
+    @torch.no_grad()
+    def restore(self, snapshot: Mapping[str, Any], fill: Callable[[Sequence[SharedPart]], None]) -> None:
+        """Take on a snapshot, whose tensors `fill` writes. The private state starts anew. A collective of the node."""
+        engine, params = self._engine, self._schedule.params
+        for param, (step, has_anchor, kinds) in zip(params, snapshot["params"], strict=True):
+            param.state.clear()
+            param.state["step"] = 0
+            param.state |= {kind: param.new_state(kind) for kind in kinds + ["own_mask"] * ("mask" in kinds)}
+            param.prepare_state()
+            param.state["step"] = 0 if is_private("step", param.settings) else step
+            if has_anchor:
+                param.keep_anchor()
+        engine.errors.clear()
+        fill(self.parts())
+        for param in (param for param in params if "anchor" in param.state):
+            local(param.tensor).copy_(param.state["anchor"])
+        private = {"unreported_drops": 0, "present": [False] * len(params)}
+        engine.progress.load_state_dict(snapshot["progress"] | private)
+        engine.meter.steps = snapshot["steps"]
+        engine.set_terms(Terms(*snapshot["terms"]))
+        for exchange, peaks in zip(self._node_exchanges(), snapshot["peaks"], strict=True):
+            for screening, peak in zip(exchange.screenings, peaks, strict=True):
+                screening.peak = peak
+        self._schedule.updater.note_change()
+        self._schedule.await_pending()
+
+    def replay_step(self) -> None:
+        """Take a step without a gradient, along what the link gives."""
+        self._schedule.step([None] * len(self._schedule.params), dropped=False, weights=Weights())
+        self.count_step()
+
+    def replay_finish(self, terms: Terms | None = None) -> None:
+        """Do the work of `finish()`, and go on with other `terms` if there are any."""
+        self._engine.finish()
+        if terms is not None:
+            self._engine.set_terms(terms)
+
+    def has_lost_masks(self) -> bool:
+        """Tell whether a replayed step needed a mask that only the replicas with gradients have."""
+        return any(each.marks.masks.is_lost for each in self._schedule.exchanges)
+
+    def fingerprint(self) -> int:
+        """Give a number that is the same for equal states, however they are sharded. A collective of the node."""
+        topology, schedule = self._engine.planned
+        return drift.fingerprint_of(schedule.params, topology.link, topology.replica)
+
+    def frozen_fingerprint(self) -> int:
+        """Give the like for the weights that are not trained. A collective of the node."""
+        engine = self._engine
+        assert engine.topology is not None
+        held = [] if engine.model is None else list(engine.model.parameters())
+        held += [each for group in self.optimizer.param_groups for each in group["params"]]
+        frozen = [each for each in dict.fromkeys(held) if not each.requires_grad]
+        return sum(fingerprint_frozen(frozen, engine.topology.replica))
+
+    # Where the optimizer stands
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._engine.optimizer
+
+    @property
+    def terms(self) -> Terms:
+        assert self._engine.terms is not None
+        return self._engine.terms
+
+    @property
+    def steps(self) -> int:
+        return self._engine.meter.steps
+
+    @property
+    def takes_local_steps(self) -> bool:
+        return isinstance(self._schedule, LocalSteps)
+
+    @property
+    def is_delayed(self) -> bool:
+        return bool(self._schedule.delay)
+
+    @property
+    def unsent_steps(self) -> int:
+        """The local steps since the latest exchange began."""
+        return self._engine.progress.unreported_steps if self.takes_local_steps else 0
+
+    @property
+    def is_amid_round(self) -> bool:
+        """Whether any part of the model has taken local steps that it has not sent."""
+        return any(self._engine.progress.unsent)
+
+    def rounds_in_flight(self) -> int:
+        """Count the link's rounds that have begun, and are not applied yet."""
+        return sum(self._node_exchanges()[each.fragment].rounds for each in self._engine.progress.pending)
+
+    def most_rounds_in_flight(self) -> int:
+        """Give a bound on those that holds until the next step has ended."""
+        exchanges = len(self._engine.progress.pending) + self.is_delayed
+        return exchanges * max(each.rounds for each in self._node_exchanges())
+
+    def replayed_bytes_per_step(self, replicas: int) -> float:
+        """Give what a replica must receive to replay one step of so many others."""
+        return sum(each.history_bytes(replicas) for each in self._node_exchanges()) / self._schedule.sync_every
+
+    # As replicas come and go
+
+    @torch.no_grad()
+    def plan(self) -> None:
+        """Connect and plan ahead of the first step."""
+        self._engine.plan()
+
+    def count_step(self) -> None:
+        """Count a step that this replica has not taken itself."""
+        self._engine.meter.steps += 1
+
+    def set_followed(self, is_followed: bool) -> None:
+        """Say whether another replica replays this one's steps. No change is made then that it could not follow."""
+        for exchange in self._schedule.exchanges:
+            exchange.marks.is_followed = is_followed
+
+    def share_buffers(self, admissions: int) -> None:
+        """Give new replicas the models' buffers, if the count of `admissions` has risen. A collective."""
+        self._engine.buffers.greet(self._engine.planned[0], admissions)
+
+    def abandon(self) -> None:
+        """Forget what is under way, which the other replicas will finish."""
+        self._engine.progress.abandon()
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._engine.planned[1]
+
+    def _node_exchanges(self) -> list[NodeExchange]:
+        return [each for each in self._schedule.exchanges if isinstance(each, NodeExchange)]
+
+
+def _marking_kinds(param: TrainedParam) -> list[str]:
+    """Give the kinds of marks and masks that a snapshot holds of this parameter. Most of them come and go."""
     kinds = sorted(kind for kind in param.state if is_on_host(kind) or is_table(kind))
     return [kind for kind in kinds if kind.startswith(PROPOSAL) or not kind.startswith("own_")]
 
 
-def start_writing(path: Path, params: Sequence[TrainedParam], replica: Channel) -> Callable[[], str]:
-    """A collective of the node. It copies to host memory, and a thread moves that to the file.
-
-    One process must call the result, which waits for the threads of all, and gives an error's text if there was one.
-    """
-    copies = deque(
-        (tensor.to("cpu", _dtype_in_file(tensor), copy=True), offset)
-        for tensor, offset, own in _placed(params, replica)
-        if own
-    )
-    outcomes = [path.with_suffix(f".{process}") for process in range(replica.size)]
-
-    def write() -> None:
-        error = ""
-        try:
-            with path.open("r+b") as file:
-                while copies:
-                    tensor, offset = copies.popleft()
-                    file.seek(offset)
-                    file.write(as_bytes(tensor.contiguous()).numpy().data)
-        except OSError as failure:
-            error = str(failure)
-            path.unlink(missing_ok=True)
-        with suppress(OSError):
-            outcomes[replica.index].symlink_to(f"error: {error}")  # which appears whole, and takes no room
-
-    def wait() -> str:
-        while not all(map(Path.is_symlink, outcomes)) and path.parent.exists():
-            time.sleep(_POLL_SECONDS)
-        errors = [os.readlink(each).removeprefix("error: ") for each in outcomes]
-        for each in outcomes:
-            each.unlink()
-        return max(errors)
-
-    threading.Thread(target=write, name="hf_detonation snapshot", daemon=True).start()
-    return wait
-
-
-def read(path: Path, params: Sequence[TrainedParam], replica: Channel) -> None:
-    """A collective of the node."""
-    with path.open("rb") as file:
-        for tensor, offset, _ in _placed(params, replica):
-            host = torch.empty(tensor.shape, dtype=_dtype_in_file(tensor), device="cpu")
-            file.seek(offset)
-            file.readinto(as_bytes(host).numpy().data)
-            tensor.copy_(host)
-
-
-def fingerprint_frozen(tensors: Sequence[Tensor], replica: Channel) -> list[int]:
-    """Gives numbers that are the same for any layout, and for a base that is loaded in bf16 in place of fp32.
-
-    The low 64 bits hold the plain sum of the entries, and the high ones the weighted sum. A collective of the node.
-    """
-    if not tensors:
-        return []
-    nothing = torch.empty(0, device="cpu")
-    held = [local(each) if isinstance(each, DTensor) or not replica.index else nothing for each in tensors]
-    plain = weighted_sums(held, None, _bf16_words, base=1)
-    weighted = weighted_sums(held, [_first_place(each, replica) for each in tensors], _bf16_words)
-    totals = [sum(own) % MODULUS for own in zip(*gather_sums([*plain, *weighted], replica), strict=True)]
-    return [low + MODULUS * high for low, high in zip(totals, totals[len(tensors) :], strict=False)]
-
-
-def frozen_matches(saved: int, found: int) -> bool:
-    """Compares two results of `fingerprint_frozen`. A checkpoint may hold the plain sum alone, with a sign."""
-    return saved == found or (saved < MODULUS and (found - saved) % MODULUS == 0)
-
-
-def frozen_in(model: nn.Module | None, groups: Sequence[dict[str, Any]]) -> list[Tensor]:
-    held = [*(() if model is None else model.parameters()), *(each for group in groups for each in group["params"])]
-    return [each for each in dict.fromkeys(held) if not each.requires_grad]
-
-
-def _bf16_words(part: Tensor) -> Tensor:
-    return part.bfloat16().view(torch.int16)
-
-
-def _first_place(tensor: Tensor, replica: Channel) -> int:
-    """Gives the place of this process's first entry in the whole tensor."""
-    if not isinstance(tensor, DTensor):
-        return 0
-    return rows_of(len(tensor), replica.index, replica.size).start * tensor.shape[1:].numel()
-
-
-def _dtype_in_file(tensor: Tensor) -> torch.dtype:
-    return torch.float32 if tensor.is_floating_point() else tensor.dtype
-
-
-def _tensors_of(param: TrainedParam) -> Iterator[tuple[Tensor, int, bool]]:
-    """This process's part of each, the entries of the whole, and whether it is sharded."""
-    for tensor in param.shared_tensors():
-        yield tensor, param.shape.numel(), param.is_sharded
-    for kind in marking_kinds(param):
+def _parts_of(param: TrainedParam) -> list[SharedPart]:
+    parts = [SharedPart(tensor, param.shape.numel(), param.is_sharded) for tensor in param.shared_tensors()]
+    for kind in _marking_kinds(param):
         whole = state_shape(kind, param.shape, param.shape, param.shape, param.chunk)
-        yield param.state[kind], math.prod(whole), param.is_sharded and not is_of_columns(kind)
-
-
-def _placed(params: Sequence[TrainedParam], replica: Channel) -> Iterator[tuple[Tensor, int, bool]]:
-    """Each with its offset, and whether this process is the one to write it."""
-    parts = [part for param in params for part in _tensors_of(param)]
-    earlier, start = replica.gather_numbers([tensor.numel() for tensor, _, _ in parts])[: replica.index], 0
-    for number, (tensor, whole, sharded) in enumerate(parts):
-        size = _dtype_in_file(tensor).itemsize
-        if tensor.numel():
-            before = sharded * sum(own[number] for own in earlier)
-            yield tensor, start + before * size, sharded or not replica.index
-        start += whole * size
+        parts.append(SharedPart(param.state[kind], math.prod(whole), param.is_sharded and not is_of_columns(kind)))
+    return parts

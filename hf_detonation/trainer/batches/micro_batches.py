@@ -98,13 +98,13 @@ class MicroSteps:
         """
         topology, flexdemo, own = self._topology, flexdemo_in(self._trainer.optimizer), self.node_tokens
         assert flexdemo is not None
-        if topology.link.size == 1 or takes_local_steps(flexdemo._settings):
-            flexdemo._share = share
-        elif others_tokens is None or flexdemo._settings["replicator"] == "full":
+        if topology.link.size == 1 or takes_local_steps(flexdemo.controls.settings):
+            flexdemo.controls.set_share(share)
+        elif others_tokens is None or flexdemo.controls.settings["replicator"] == "full":
             everyone = topology.start_gather([self._own_tokens], stand_ins=True)
-            flexdemo._share = share._replace(counted=lambda: own / max(everyone().sum().item(), 1))
+            flexdemo.controls.set_share(share._replace(counted=lambda: own / max(everyone().sum().item(), 1)))
         else:
-            flexdemo._share = share._replace(counted=lambda: own / max(own + others_tokens, 1))
+            flexdemo.controls.set_share(share._replace(counted=lambda: own / max(own + others_tokens, 1)))
 
     def run(self, training_step: Callable[..., Tensor], model: Any, batches: MicroBatches, *unused: Any) -> Tensor:
         """Around `training_step`."""

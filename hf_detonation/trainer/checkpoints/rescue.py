@@ -74,19 +74,18 @@ class Rescue:
         failed = f"Step {step} could not be saved, since"
         if not replica.meet(min(_MEETING_SECONDS, self._timeout_seconds)):
             return f"{failed} another process of this replica has ended or hangs, and its shard is missing."
-        schedule, mark = self._flexdemo._schedule, self._mark if self._mark.step == step else None
-        torn = schedule.is_torn or (mark is not None and mark.optimizer_steps != self._flexdemo.steps())
+        controls, mark = self._flexdemo.controls, self._mark if self._mark.step == step else None
+        torn = controls.is_torn() or (mark is not None and mark.optimizer_steps != self._flexdemo.steps())
         if replica.anywhere(torn) or replica.anywhere(replica.least(step) != step):
             return f"{failed} a part of the weights had taken the next update when the link failed."
-        schedule.go_back()
-        dropped = schedule.keep_pending(replica.least(schedule.arrived_pending()))
+        exchange_counts, dropped = controls.undo_failed_step(replica)
         folder, identity = self._checkpointing.folder, self._checkpointing.identity
         if replica.anywhere(replica.index == 0 and not checkpoint.claim(folder, identity, self._began)):
             return f"Another replica saves step {step} in {folder}."
         if mark is not None:
             trainer.state.num_input_tokens_seen = mark.tokens
             trainer._training_logs.forget_step()
-        fellowship = f"{self._began} {step} {self._flexdemo._progress.exchange_counts} {dropped}"
+        fellowship = f"{self._began} {step} {exchange_counts} {dropped}"
         self._checkpointing.save_alone(self._alone, self._batches, mark.values if mark else {}, fellowship)
         without = f", without the last {dropped} delayed exchange(s), which never arrived" * bool(dropped)
         return f"This replica has saved step {step} in {folder}{without}. A restart goes on from there."

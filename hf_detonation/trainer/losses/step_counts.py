@@ -90,7 +90,7 @@ class StepCounts:
     def is_alone(self) -> bool:
         """Under local steps a replica's gradient is its own affair, and needs no weight among the others."""
         flexdemo = flexdemo_in(self._trainer.optimizer)
-        return self._topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo._settings))
+        return self._topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo.controls.settings))
 
     def _start_gather(self, numbers: list[int]) -> Callable[[], Tensor]:
         """Gives a row for each process whose labels count."""

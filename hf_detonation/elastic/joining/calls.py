@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from .trained_params import Group
+from ...optimizer.trained_params import Group
 
 _RATES = ("lr", "weight_decay", "eps")
 
@@ -14,13 +14,15 @@ class Call(IntEnum):
     STEP = 0
     FINISH = 1
     NEW_TERMS = 2
+    """The members finish what is under way, and go on with terms that also suit a joining node."""
     NEW_PLAN = 3
     """What is trained changes, which only a script can do."""
     PAUSE = 4
+    """The members wait for more nodes. This changes nothing."""
 
 
 def rates_of(groups: Sequence[Group]) -> list[float]:
-    """All that a scheduler may change."""
+    """Give all that a scheduler may change, as one list."""
     return [float(rate) for own in groups for rate in (*(own[n] for n in _RATES if n in own), *own.get("betas", ()))]
 
 

@@ -1,0 +1,68 @@
+"""What the plugin and the Trainer tell an optimizer, and ask of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..distributed.channel import Channel
+from .engine import Engine
+from .hooks import StepHooks
+from .schedules.schedule import Schedule
+from .share import Share
+
+
+class Controls:
+    """An optimizer offers this as `controls`. It is no part of the interface for scripts."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The settings of the whole optimizer, with every default filled in."""
+        return self._engine.settings.resolved
+
+    @property
+    def given_settings(self) -> Mapping[str, Any]:
+        """The settings that the script has given."""
+        return self._engine.settings.given
+
+    @property
+    def group_settings(self) -> list[Mapping[str, Any]]:
+        return [each.resolved for each in self._engine.settings.groups]
+
+    @property
+    def hooks(self) -> StepHooks:
+        """The hooks that the run has given this optimizer."""
+        return self._engine.hooks
+
+    @property
+    def schedule(self) -> Schedule:
+        """The plan of the latest step, with its kernel and its exchanges, for those who measure them."""
+        return self._engine.planned[1]
+
+    def follow(self, models: Sequence[nn.Module]) -> None:
+        """Name the models that the optimizer trains, the main one first. It keeps their buffers alike."""
+        self._engine.follow(models)
+
+    def shows_other_weights(self) -> bool:
+        """Tell whether the model holds the shared weights at the moment, in place of those that it trains."""
+        return self._engine.shared_weights.swapped()
+
+    def set_share(self, share: Share | None) -> None:
+        """Say what this replica's gradient counts for in the next steps. With `None`, each process counts alike."""
+        self._engine.share = share
+
+    def is_torn(self) -> bool:
+        """Tell whether a step that failed had begun to change the shared weights."""
+        return self.schedule.is_torn
+
+    def undo_failed_step(self, replica: Channel) -> tuple[list[int], int]:
+        """Go back to before a step that lost the other replicas, and is not torn. A collective of the node.
+
+        Gives the number of exchanges that each fragment has begun, and how many were given up since they never arrived.
+        """
+        self.schedule.go_back()
+        given_up = self.schedule.keep_pending(replica.least(self.schedule.arrived_pending()))
+        return self._engine.progress.exchange_counts, given_up

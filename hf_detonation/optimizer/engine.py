@@ -1,0 +1,204 @@
+"""The running part of an optimizer: it connects the replicas, and plans the schedule for what is trained."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..compression.kernels import choose_kernel
+from ..compression.kernels.contract import Kernel
+from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, takes_local_steps
+from ..distributed import agreement, roll_call
+from ..distributed.parameters import are_sharded, common_device, local, own_replica
+from ..distributed.roll_call import Place, RollCall
+from ..distributed.run import current_run
+from ..distributed.topology import Topology
+from . import facts
+from .announcement import announce
+from .exchange.staging import Staging
+from .gradient_checks import are_gradients_equal
+from .hooks import StepHooks
+from .metrics import Meter
+from .model.buffers import Buffers
+from .model.shared_weights import SharedWeights
+from .run_settings import GroupSettings, RunSettings
+from .schedules import look_ahead
+from .schedules.every_step import EveryStep
+from .schedules.local_steps import LocalSteps
+from .schedules.progress import Progress
+from .schedules.schedule import Schedule
+from .share import Share
+from .state.first_format import tile_whole_tensors
+from .state.state_kinds import is_amid
+from .terms import Terms
+from .trained_params import Group, TrainedParam, build_trained_params
+
+# Schedulers change AdamW's settings in the groups. The others are fixed when a group is added, and leave it.
+_FIXED = frozenset(SETTING_NAMES) - ADAM_SETTINGS.keys()
+
+
+class Engine:
+    """Holds all that a `FlexDeMo` has beside torch's groups and state. Only this folder uses it."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, settings: RunSettings, new_hooks: Callable[["Engine"], StepHooks]
+    ) -> None:
+        self._optimizer = weakref.ref(optimizer)  # so that a dropped optimizer frees its state at once
+        self._new_hooks = new_hooks
+        self._hooks: StepHooks | None = None
+        self._own_roll: RollCall | None = None
+        self.settings = settings
+        self.model: nn.Module | None = None
+        self.topology: Topology | None = None
+        self.schedule: Schedule | None = None
+        """It is `None` until the first step, and after a state was loaded."""
+        self.terms: Terms | None = None
+        self.share: Share | None = None
+        """This replica's part of the next step, where a Trainer divides the rows. Else each process counts alike."""
+        self.errors: dict[str, Tensor] = {}
+        """The error feedback of the blocks that this process merges in stages, on the host."""
+        self.tiles_shards = False
+        """Whether a loaded state still has the layout of format 1."""
+        self.progress = Progress.start(settings.resolved.get("fragments", 1))
+        self.buffers = Buffers(self.progress)
+        self.shared_weights = SharedWeights(optimizer, self.buffers)
+        self.meter = Meter()
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    @property
+    def groups(self) -> list[tuple[Group, GroupSettings]]:
+        return list(zip(self.optimizer.param_groups, self.settings.groups, strict=True))
+
+    @property
+    def hooks(self) -> StepHooks:
+        self._hooks = self._hooks or self._new_hooks(self)
+        return self._hooks
+
+    @property
+    def planned(self) -> tuple[Topology, Schedule]:
+        """The topology and the schedule, for callers that come after `plan`."""
+        assert self.topology is not None and self.schedule is not None
+        return self.topology, self.schedule
+
+    @property
+    def roll(self) -> RollCall | None:
+        """The roll call of the accelerator that has prepared the model, or else this optimizer's own."""
+        return self._own_roll if self.model is None else roll_call.OF_MODEL.get(self.model, self._own_roll)
+
+    def follow(self, models: Sequence[nn.Module]) -> None:
+        """Take these as the models that the optimizer trains. The first is the main one."""
+        self.model = models[0]
+        self.buffers.follow(models)
+
+    def call_roll(self, place: Place) -> None:
+        if roll := self.roll:
+            roll.call(place)
+
+    def settle_roll(self) -> None:
+        if roll := self.roll:
+            roll.settle()
+
+    def plan(self) -> None:
+        """Connect and plan at the first step, when the model is sharded, and again if what is trained changes."""
+        groups, state = self.optimizer.param_groups, self.optimizer.state
+        for name in (name for group in groups for name in _FIXED.intersection(group)):
+            raise ValueError(f"{name} cannot change once its parameter group is added; build a new FlexDeMo.")
+        parameters = [p for group in groups for p in group["params"] if p.requires_grad]
+        if self.schedule and list(map(id, parameters)) == [id(param.tensor) for param in self.schedule.params]:
+            return
+        self.settle_roll()
+        common_device(parameters)
+        starting = self.topology is None
+        topology = self.topology = self.topology or self._connect(parameters)
+        amid = [p for group in groups for p in group["params"] if is_amid(state.get(p, {}))]
+        if self.schedule:
+            self.hooks.before_new_plan()
+            self.schedule.finish()
+        elif amid and list(map(id, amid)) != list(map(id, parameters)):  # the loaded state was training others
+            self._new_schedule(topology, amid).finish()
+        self.schedule = self._new_schedule(topology, parameters)
+        if topology.link.size > 1:
+            self.hooks.check_first_gradients(topology, are_gradients_equal(topology, parameters))
+        self.hooks.after_plan(topology, self.settings.resolved["timeout_seconds"])
+        self.meter.predict(topology, self.schedule)
+        if starting:
+            announce(self.settings.resolved, topology, self.meter.predicted_bytes_per_step)
+        self.show_shared_weights_in_evaluation()
+
+    def set_terms(self, terms: Terms) -> None:
+        """Build the schedule again for other terms. A collective of the node, with no exchange in flight."""
+        topology, schedule = self.planned
+        self.terms = terms
+        self.schedule = self._build(topology, schedule.params, schedule.kernel.private)
+
+    def finish(self) -> None:
+        """Apply all that is under way, and make sure that the replicas end with the same weights and buffers."""
+        topology, schedule = self.planned
+        with schedule.changing(), self.meter.measuring(topology, schedule, steps=0):
+            schedule.finish()
+        schedule.repair_drift(range(len(schedule.params)))
+        self.meter.tally(topology, schedule, self.buffers.finish(topology))
+
+    def migrate(self) -> None:
+        """Bring a loaded state of format 1 up to date. A collective of the node."""
+        if self.tiles_shards:
+            parameters = [(p, own.resolved) for group, own in self.groups for p in group["params"]]
+            tile_whole_tensors(parameters, self.optimizer.state)
+            self.tiles_shards = False
+
+    def show_shared_weights_in_evaluation(self) -> None:
+        settings = self.settings.resolved
+        if (settings["delay"] or takes_local_steps(settings)) and self.model is not None:
+            self.shared_weights.follow(self.model)
+
+    def _connect(self, parameters: Sequence[Tensor]) -> Topology:
+        run, timeout_seconds = current_run(), self.settings.resolved["timeout_seconds"]
+        world = run.connect_world(timeout_seconds, "payloads")
+        topology = run.connect_replicas(world, own_replica(parameters), timeout_seconds, "payloads")
+        if (self.model is None or self.model not in roll_call.OF_MODEL) and world.size > 1:
+            # It is made amid the first step.
+            self._own_roll = RollCall(run.connect_lane(topology, timeout_seconds, "roll call"), steps=1)
+        elif self.roll and self.settings.given.get("timeout_seconds"):  # a step waits there first
+            run.connect_lane(topology, timeout_seconds, "roll call")
+        return topology
+
+    def _new_schedule(self, topology: Topology, parameters: Sequence[Tensor]) -> Schedule:
+        """Check that the replicas train alike, give them equal weights, and choose a kernel."""
+        optimizer, device, alike = self.optimizer, common_device(parameters), self.hooks.alike_processes(topology)
+        params = build_trained_params(self.groups, optimizer.state, self.model, set(map(id, parameters)))
+        agreement.agree(topology.world, lasting := facts.lasting(self.settings, params))
+        agreement.agree(alike, {"the kind of device": device.type}, lasting=False)
+        standing = facts.standing(optimizer.param_groups, self.progress, self.tiles_shards)
+        agreement.agree(topology.world, standing, lasting=False)
+        self.migrate()
+        with agreement.together(topology.world):
+            for param in params:
+                param.prepare_state()
+        look_ahead.keep_edits_since_loading(params, topology.replica)
+        shared = [param.state.get("anchor", local(param.tensor)) for param in params]
+        sharded = are_sharded([param.tensor for param in params])
+        topology.link.retry_on_departure(partial(agreement.equalise, topology.link, shared, sharded))
+        kernel = choose_kernel(device, alike)
+        self.terms = self.hooks.agree_on_terms(topology, params, kernel, lasting)
+        current_run().start_training()
+        return self._build(topology, params, kernel)
+
+    def _build(self, topology: Topology, params: Sequence[TrainedParam], kernel: Kernel) -> Schedule:
+        settings = self.settings.resolved
+        kernel = self.terms.kernel(kernel, local(params[0].tensor).device) if self.terms else kernel
+        kind = LocalSteps if takes_local_steps(settings) else EveryStep
+        chosen = {id(param.tensor) for param in params}
+        trained = [id(each) in chosen for group in self.optimizer.param_groups for each in group["params"]]
+        staging = Staging.of(settings, self.errors, trained, topology)
+        schedule = kind(params, settings, self.progress, kernel, topology, self.terms, staging, self.buffers)
+        if roll := self.roll:
+            for exchange in schedule.exchanges:  # with a delay, the later steps' answers need not have come
+                exchange.before_waiting = partial(roll.settle, schedule.delay)
+        return schedule
