@@ -68,7 +68,7 @@ def _construct_state(original: Callable[..., None], state: Any, /, *args: Any, *
 
     original(state, *args, **kwargs | choose_backend(state, *args, **kwargs))
     if _in_open_run:
-        from .plugin.open_world import show_whole_run
+        from .plugin.open_runs.world import show_whole_run
 
         show_whole_run()
 
@@ -80,7 +80,7 @@ def _construct_sampler(original: Callable[..., None], sampler: Any, /, *args: An
 
 
 def _construct_loader(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
-    from .plugin.open_loaders import follow_all_loaders
+    from .plugin.open_runs.loaders import follow_all_loaders
 
     follow_all_loaders()
     original(loader, *args, **kwargs)

@@ -8,9 +8,9 @@ from ..elastic import open_run
 
 
 def construct(original: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
-    """In place of its constructor. Whoever means all processes, by default or by torch's count, gets the run's."""
-    call, run = inspect.signature(original).bind(sampler, *args, **kwargs), open_run.current()
+    """Replace its constructor in an open run. A script that means all processes gets the run's, not torch's."""
+    call, run = inspect.signature(original).bind(sampler, *args, **kwargs), open_run.joined()
     given = call.arguments
-    if run and given.get("num_replicas") in (None, run.node_size) and given.get("rank") in (None, run.process):
+    if given.get("num_replicas") in (None, run.node_size) and given.get("rank") in (None, run.process):
         given["rank"], given["num_replicas"] = run.place
     original(*call.args, **call.kwargs)

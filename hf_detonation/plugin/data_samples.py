@@ -19,13 +19,17 @@ def compare_rows(world: Channel, dataset: Any, name: str, lasting: bool = True) 
     agreement.agree(world, _facts(world, dataset, name), lasting)
 
 
-def compare_training_rows(topology: Topology, dataset: Any, name: str) -> None:
-    """As `compare_rows`, but a script may give each process a part of its own."""
-    world, facts = topology.world, _facts(topology.world, dataset, name)
-    if not topology.link.whole_nodes:
+def compare_launched_rows(topology: Topology, dataset: Any, name: str) -> None:
+    """Compare a launcher's training rows. A script may give each process a part of its own."""
+    if topology.link.size > 1:
+        world, facts = topology.world, _facts(topology.world, dataset, name)
         if len(set(world.gather_json(digest_of(facts)))) > 1 and _are_copies(world, dataset):
             agreement.agree(world, facts)
-        return
+
+
+def compare_rows_of_nodes(topology: Topology, dataset: Any, name: str) -> None:
+    """Compare an open run's training rows. A script may divide them inside a node, if every node does so alike."""
+    world, facts = topology.world, _facts(topology.world, dataset, name)
     of_node = topology.replica.gather_json(facts)
     is_divided = any(each != facts for each in of_node)
     if world.anywhere(is_divided) and len(set(topology.shard_sizes)) > 1:

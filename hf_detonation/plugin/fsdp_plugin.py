@@ -25,12 +25,15 @@ from ..distributed import agreement
 from ..distributed.gpu_driver import check_gpu_is_usable
 from ..distributed.parameters import reshard
 from ..distributed.run import current_run
+from ..elastic.open_run import OpenRun
 from ..fsdp.prepared_model import PreparedModel
 from ..fsdp.sharding import shard_model
 from ..fsdp.whole.replaced import moving_views
 from ..fsdp.wrap_policy import checkpoint_activations, modules_to_wrap
 from . import unsupported
 from .launch import join_processes, lay_out, let_peers_connect
+from .open_runs.preparing import OpenPreparing
+from .open_runs.world import show_whole_run
 from .prepare import Preparing
 from .sharded_models import ShardedModels
 
@@ -71,6 +74,10 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
             )
         accelerate_internals.forget_accelerator()
         self._device = join_processes(self.timeout_seconds)
+        self._preparing: type[Preparing] = Preparing
+        if isinstance(current_run(), OpenRun):  # the one place where the plugin asks
+            show_whole_run(self.timeout_seconds)
+            self._preparing = OpenPreparing
         # Before the refusals below; see `let_peers_connect`.
         world = current_run().connect_world(self.timeout_seconds)
         self._read_fsdp_settings()
@@ -117,8 +124,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
 
     def _serve(self, accelerator: Any, cpu: bool) -> None:
         # Only here is it known whether the script asks for the CPU. An open run can go on without this node.
-        topology = self._topology
-        with agreement.together(topology.replica if topology.link.whole_nodes else topology.world):
+        with agreement.together(current_run().started_together(self._topology)):
             if not cpu and not accelerate_internals.cpu_was_asked_for():
                 check_gpu_is_usable()
         unsupported.check_accelerator(accelerator, self.timeout_seconds)
@@ -129,7 +135,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 f"shard_size={self.shard_size}. Leave parallelism_config out, and give the plugin the size."
             )
         replace_method(accelerator, "wait_for_everyone", accelerate_internals.barrier)
-        Preparing(
+        self._preparing(
             accelerator, self._topology, self._models, self.set_auto_wrap_policy, self._own_loop, self.timeout_seconds
         ).install()
         if self.sync_each_batch:  # Accelerate's switch of that name is off by default, and a script's no_sync beats it

@@ -17,7 +17,6 @@ from ..distributed.launcher import check_launch, forget_addresses, own_group
 from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, waiting_for
-from .open_world import show_whole_run
 
 
 def meet_on_cpu(timeout_seconds: float) -> None:
@@ -97,7 +96,6 @@ def join_processes(timeout_seconds: float) -> torch.device:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     accelerate_internals.enable_fsdp(device, local_rank)
-    show_whole_run(timeout_seconds)
     return device
 
 

@@ -4,6 +4,7 @@ We read beneath Accelerate's own look-ahead of one batch, so that it still knows
 """
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,64 +19,43 @@ from .._upstream.patching import replace_method
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed.topology import Topology
 from .data_position import DataPosition, EpochReader, comes_in_shares, give_shuffler, in_shares, shuffler_of
+from .dealing.followed import PASSES, Followed, follow_prepared_loaders
 from .lockstep import Lockstep
-from .open_loaders import LOADERS, Followed, follow_all_loaders, follow_prepared_loaders
 from .streams.pacing import Pacing
 from .streams.shares import share_of, share_stream
 from .streams.unequal_batches import Draws, Share, UnequalBatches
 
 
-class Loaders:
-    """Without `own_loop` a Trainer reads the loaders, and they are left as they are."""
+class Loaders(ABC):
+    """Prepares, saves and restores an accelerator's loaders. Without `own_loop` a Trainer follows their passes."""
 
     def __init__(self, accelerator: Any, topology: Topology, lockstep: Lockstep, own_loop: bool) -> None:
         self._accelerator, self._topology, self._own_loop = accelerator, topology, own_loop
         self._lockstep, self._unequal = lockstep, UnequalBatches(accelerator)
         self._numbers = count(1)
-        if topology.link.whole_nodes:
-            follow_all_loaders()
-            LOADERS.follows_unprepared = own_loop
 
     def prepare(self, original: Callable[..., Any], data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         loader = original(data_loader, *args, **kwargs)
-        stream, world = getattr(data_loader, "dataset", None), self._topology.world
+        stream = getattr(data_loader, "dataset", None)
         is_new_stream = isinstance(stream, IterableDataset) and loader is not data_loader
         accelerate_dealing.remember_stream(loader, stream)
-        if (
-            is_new_stream
-            and isinstance(loader, DataLoaderShard)
-            and world.size > 1
-            and not self._topology.link.whole_nodes
-        ):
-            share_stream(loader, stream, world)
-        if self._topology.link.size > 1 and isinstance(loader, DataLoaderDispatcher):
-            if self._topology.link.whole_nodes:
-                raise ValueError("An open run does not support dispatch_batches=True; leave it out.")
-            warnings.warn(
-                "With dispatch_batches=True, rank 0 sends every batch across the link. Leave it out, and each node "
-                "reads its own rows.",
-                stacklevel=2,
-            )
+        self._divide(loader, stream if is_new_stream else None)
         if isinstance(loader, DataLoaderShard):
             give_shuffler(loader)
         if self._own_loop and hasattr(loader, "base_dataloader") and not (_tracker_of(loader) or _followed(loader)):
             note_batch = partial(self._lockstep.note_batch, next(self._numbers))
             if is_new_stream:
                 self._unequal.install()
-            if self._topology.link.whole_nodes:
-                LOADERS.followed[loader] = Followed(world, note_batch, Draws(self._unequal))
-            else:
-                self._track(loader, note_batch)
+            self._follow(loader, note_batch)
         return loader
 
-    def _track(self, loader: Any, note_batch: Callable[[int, int], None]) -> None:
-        world, draws = self._topology.world, Draws(self._unequal)
-        _Tracker(loader, self._topology, note_batch, draws).follow(loader, skipped=0)
-        if (stream := share_of(loader)) is not None:
-            stream.begin_training(world, loader, self._unequal.models)
-            stream.after_draw = draws.note
-            # A tracker compares only once it has set the generators for its pass.
-            stream.before_pass = lambda each: None if _tracker_of(each) else stream.compare(world, each)
+    @abstractmethod
+    def _divide(self, loader: Any, new_stream: Any) -> None:
+        """Mend or refuse the way in which Accelerate divides a loader's rows among the processes."""
+
+    @abstractmethod
+    def _follow(self, loader: Any, note_batch: Callable[[int, int], None]) -> None:
+        """Keep track of a plain loop's passes over the loader."""
 
     def skip_first_batches(self, original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
         rest = original(dataloader, num_batches)
@@ -118,13 +98,36 @@ class Loaders:
         if (tracker := _tracker_of(loader)) and position.deal is not None and isinstance(loader, DataLoaderShard):
             # An open run has dealt these rows, and Accelerate could not go on from there.
             follow_prepared_loaders()
-            LOADERS.followed[loader] = Followed(self._topology.world, tracker.note_batch, Draws(self._unequal))
+            PASSES.followed[loader] = Followed(self._topology.world, tracker.note_batch, Draws(self._unequal))
         if (followed := _followed(loader)) and state["amid_epoch"]:
             if position.deal is None:
                 position.move_to(position.fetch_start)  # Accelerate had read one batch ahead
             followed.restore(position, state.get("processes", self._topology.world.size))
         elif tracker:
             tracker.restored = position if state["amid_epoch"] else None
+
+
+class LaunchedLoaders(Loaders):
+    """Under a launcher, each process keeps the share of the rows that it starts with."""
+
+    def _divide(self, loader: Any, new_stream: Any) -> None:
+        if new_stream is not None and isinstance(loader, DataLoaderShard) and self._topology.world.size > 1:
+            share_stream(loader, new_stream, self._topology.world)
+        if self._topology.link.size > 1 and isinstance(loader, DataLoaderDispatcher):
+            warnings.warn(
+                "With dispatch_batches=True, rank 0 sends every batch across the link. Leave it out, and each node "
+                "reads its own rows.",
+                stacklevel=3,
+            )
+
+    def _follow(self, loader: Any, note_batch: Callable[[int, int], None]) -> None:
+        world, draws = self._topology.world, Draws(self._unequal)
+        _Tracker(loader, self._topology, note_batch, draws).follow(loader, skipped=0)
+        if (stream := share_of(loader)) is not None:
+            stream.begin_training(world, loader, self._unequal.models)
+            stream.after_draw = draws.note
+            # A tracker compares only once it has set the generators for its pass.
+            stream.before_pass = lambda each: None if _tracker_of(each) else stream.compare(world, each)
 
 
 class _Tracker:
@@ -209,7 +212,7 @@ class _Tracker:
 
 
 def _followed(loader: Any) -> Followed | None:
-    return LOADERS.followed.get(loader)
+    return PASSES.followed.get(loader)
 
 
 def _tracker_of(loader: Any) -> _Tracker | None:

@@ -15,22 +15,21 @@ from .._upstream.patching import replace_method, wrap_method
 from ..distributed import agreement
 from ..distributed.topology import Topology
 from ..distributed.waiting import EVERYONE, THIS_NODE, explained, timed
-from ..elastic import open_run
-from ..elastic.figures import FIGURES
-from ..elastic.joining.hooks import hooks_of
 from ..optimizer import FlexDeMo
-from .data_samples import compare_training_rows
-from .loaders import Loaders
+from .data_samples import compare_launched_rows
+from .loaders import LaunchedLoaders, Loaders
 from .lockstep import Lockstep
-from .open_world import survivors_for_metrics
 from .save_state import LoopState
 from .schedulers import SchedulerWatch
 from .sharded_models import ShardedModels
-from .trackers import Trackers
 
 
 class Preparing:
-    """With `own_loop`, it also keeps the data loaders in step, which a Trainer does for itself."""
+    """Replaces an accelerator's methods. With `own_loop`, where no Trainer does, it keeps the loaders in step."""
+
+    _loaders_class: type[Loaders] = LaunchedLoaders
+    _compare_rows = staticmethod(compare_launched_rows)
+    _scheduler_class = SchedulerWatch
 
     def __init__(
         self,
@@ -44,8 +43,8 @@ class Preparing:
         self._accelerator, self._topology, self._models = accelerator, topology, models
         self._shard, self._own_loop = shard, own_loop
         self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop, models.order.meet)
-        self._loaders, self._datasets = Loaders(accelerator, topology, self._lockstep, own_loop), 0
-        self._scheduler_watch = SchedulerWatch(accelerator, topology)
+        self._loaders, self._datasets = self._loaders_class(accelerator, topology, self._lockstep, own_loop), 0
+        self._scheduler_watch = self._scheduler_class(accelerator, topology)
 
     def install(self) -> None:
         accelerator = self._accelerator
@@ -66,12 +65,6 @@ class Preparing:
         for name in ("pad_across_processes", *with_roll_call):
             peers = THIS_NODE if name == "clip_grad_norm_" else EVERYONE
             wrap_method(accelerator, name, partial(self._after_meeting, peers))
-        if self._own_loop and FIGURES.wanted:
-            wrap_method(accelerator, "backward", self._note_loss)
-            wrap_method(accelerator, "gather_for_metrics", partial(survivors_for_metrics, accelerator))
-            wrap_method(accelerator, "prepare_scheduler", self._scheduler_watch.prepare)
-        if run := open_run.current():
-            Trackers(accelerator, run).install()
         replace_method(accelerator, "save_state", state.save)
         replace_method(accelerator, "load_state", state.load)
         replace_method(
@@ -83,10 +76,6 @@ class Preparing:
         self._models.order.meet()
         with timed(peers), explained(peers):
             return original(*args, **kwargs)
-
-    def _note_loss(self, original: Any, loss: torch.Tensor, **options: Any) -> None:
-        FIGURES.note_loss(loss / self._accelerator.gradient_accumulation_steps)
-        original(loss, **options)
 
     def _prepare(self, original: Any, *objects: Any, device_placement: list[Any] | None = None) -> Any:
         accelerator, results = self._accelerator, list(objects)
@@ -101,11 +90,10 @@ class Preparing:
             else:
                 results[index] = original(each, device_placement=[placements[index]])
         lengths = [length_hint(each, -1) for each in results if isinstance(each, DataLoader)]
-        if lengths and self._own_loop and (self._topology.link.whole_nodes or self._topology.link.size > 1):
+        if lengths and self._own_loop:
             for loader in (each for each in results if isinstance(each, DataLoader)):
                 self._datasets += 1
-                compare_training_rows(self._topology, loader.dataset, f"rows of data loader {self._datasets}")
-        if lengths and self._own_loop:
+                self._compare_rows(self._topology, loader.dataset, f"rows of data loader {self._datasets}")
             agreement.agree(self._topology.world, {"the batches in each data loader": lengths}, lasting=False)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -128,8 +116,6 @@ class Preparing:
         if isinstance(wrapper.optimizer, FlexDeMo):  # the wrapper passes on only the methods that it knows
             for name in ("finish", "shared_weights", "metrics", "steps"):
                 setattr(wrapper, name, getattr(wrapper.optimizer, name))
-            if self._own_loop and self._topology.link.whole_nodes:
-                hooks_of(wrapper.optimizer).script.scaler = self._accelerator.scaler
         if self._accelerator.scaler is not None:
             torch_internals.agree_on_overflow(
                 self._accelerator.scaler, wrapper.optimizer, self._topology.world.anywhere

@@ -14,8 +14,8 @@ from ..checkpoint.failed_disks import report_disks
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..distributed import agreement
 from ..distributed.roll_call import Place
+from ..distributed.run import current_run
 from ..distributed.topology import Topology
-from ..elastic import open_run
 from ..fsdp.full_state_dict import meet_to_save
 from ..fsdp.model_files import ModelFiles
 from ..optimizer import FlexDeMo
@@ -28,6 +28,8 @@ _PREFIX = "checkpoint_"
 
 
 class LoopState:
+    """Saves and loads all that an accelerator has prepared, as one of our checkpoints."""
+
     def __init__(
         self, accelerator: Any, topology: Topology, models: ShardedModels, loaders: Loaders, lockstep: Lockstep
     ) -> None:
@@ -80,7 +82,7 @@ class LoopState:
         accelerator, prepared = self._accelerator, accelerate_internals.prepared(self._accelerator)
         path = self._root(None) if input_dir is None else Path(input_dir).expanduser()
         if (choice := checkpoint.choose(self._topology, path)) is None:
-            if (run := open_run.current()) and run.is_arriving:  # it gets its state from the run
+            if current_run().is_arriving:  # it gets its state from the run
                 return
             raise ValueError(f"No node has a finished checkpoint of hf_detonation at {path}; check the path.")
         saved = checkpoint.Checkpoint(self._topology, choice)
@@ -100,8 +102,7 @@ class LoopState:
         model_changes.repeat(models, saved)
         saved.restore(checkpoint.Run(models, optimizers))
         self._resumed, self._identity = True, self._topology.world.gather_json(choice.manifest.run)[0]
-        if (run := open_run.current()) and not run.optimizers:
-            run.identity = self._identity
+        current_run().note_loaded(self._identity)
         changes.warn_of(changes.differences(values.get("setup", {}), self._setup()))
         for kind, own in objects.items():
             for each, state in zip(own, values["objects"][kind], strict=False):
@@ -113,9 +114,9 @@ class LoopState:
         set_random_state(values["random"], accelerator.device)
 
     def _identify(self) -> str:
-        if run := open_run.current():
-            return run.identity or run.seat.run
-        self._identity = self._identity or checkpoint.new_identity(self._topology.world)
+        self._identity = (
+            current_run().checkpoint_identity or self._identity or checkpoint.new_identity(self._topology.world)
+        )
         return self._identity
 
     def _setup(self) -> changes.Facts:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._upstream import torch_internals
 from .._upstream.sentence_transformers_internals import is_their_model
 from ..checkpoint import note_frozen
+from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..fsdp.collective_order import CollectiveOrder
 from ..fsdp.full_state_dict import full_state_dict, is_being_written, save_full_model
@@ -130,7 +131,7 @@ class ShardedModels:
             original(*args, **kwargs | ({"state_dict": state} if takes_state else {}))
 
         with self.shared_weights():
-            among = self._topology.replica if self._topology.link.whole_nodes else self._topology.world
+            among = current_run().started_together(self._topology)
             save_full_model(model, self._topology.replica, folder, None if among.index else write)
 
 

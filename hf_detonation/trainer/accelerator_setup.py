@@ -12,7 +12,6 @@ from ..config import DetonationConfig, settings_file
 from ..config.settings import Settings
 from ..config.validation import check_number
 from ..distributed import agreement
-from ..distributed.run import current_run
 from ..optimizer import FlexDeMo
 from ..plugin import DetonationPlugin, unsupported
 from ..plugin.launch import let_peers_connect
@@ -59,10 +58,7 @@ class AcceleratorSetup:
             if self._refusal is not None:
                 raise self._refusal
         self.plugin._own_loop = False
-        if (topology := self.plugin._topology).link.whole_nodes:
-            args.save_on_each_node = True  # no node of an open run is special
-            least = topology.world.least(args.per_device_eval_batch_size)
-            args.per_device_eval_batch_size = current_run().as_founded("the rows of a batch in evaluation", least)
+        self._trainer._run_kind.adjust_arguments(self.plugin._topology)
         default_group.set_timeout(self.timeout_seconds)  # for Trainer's own collectives, which know ddp_timeout at best
         trainer_internals.use_one_gpu(args)
         return accelerator_args | {"fsdp_plugin": self.plugin}

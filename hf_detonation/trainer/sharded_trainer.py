@@ -16,7 +16,6 @@ from .._upstream.trainer_overrides import TrainerOverrides
 from ..config import DetonationConfig
 from ..distributed.parameters import reshard
 from ..distributed.topology import Topology
-from ..elastic import handover, open_run
 from ..fsdp.full_state_dict import save_full_model
 from ..plugin import unsupported
 from . import start_checks
@@ -27,8 +26,8 @@ from .checkpoints.hub_uploads import HubUploads
 from .evaluation.evaluation import Evaluation
 from .integrations import Integration, integration_for
 from .losses.step_counts import StepCounts
-from .main_process import MainProcess
 from .param_groups import build_from_class, build_optimizer, is_outgrown
+from .run_kinds import UnderLauncher, run_kind_of
 from .training_logs import TrainingLogs
 from .training_run import TrainingRun
 
@@ -41,6 +40,7 @@ class ShardedTrainer(TrainerOverrides):
     _built_optimizer: Any = None
     optimizer: Any
     # These are made with the Accelerator.
+    _run_kind: UnderLauncher
     _topology: Topology
     _accelerator_setup: AcceleratorSetup
     _evaluation: Evaluation
@@ -49,7 +49,7 @@ class ShardedTrainer(TrainerOverrides):
     _training_logs: TrainingLogs
     _integration: Integration
     _training_run: TrainingRun
-    """Of the latest call of `train`."""
+    """That of the latest call of `train`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -61,20 +61,22 @@ class ShardedTrainer(TrainerOverrides):
         lending = partial(lending_after, self._accelerator_setup.plugin._models.order)
         for event in ("on_prediction_step", "on_evaluate", "on_predict"):  # which also come outside of training
             wrap_method(self.callback_handler, event, lending)
-        if run := open_run.current():
-            MainProcess(self, run, self._topology.link).install()
+        self._run_kind.follow_main_process(self._topology)
 
     def is_world_process_zero(self) -> bool:
-        run = open_run.current()
-        return handover.is_main_process(run) if run else super().is_world_process_zero()
+        return self._run_kind.is_main_process(by_rank=super().is_world_process_zero())
 
     def create_accelerator_and_postprocess(self) -> None:
+        self._run_kind = run_kind_of(self)
         self._accelerator_setup = AcceleratorSetup(self, self._detonation, self._optimizer_settings)
         # Trainer refuses this beside load_best_model_at_end, which `BestModel` takes care of.
         with changed(self.args, "save_only_model", False):
             super().create_accelerator_and_postprocess()
         self._topology = self._accelerator_setup.plugin._topology
-        self._evaluation, self._step_counts = Evaluation(self, self._topology), StepCounts(self, self._topology)
+        self._evaluation, self._step_counts = (
+            self._run_kind.evaluation(self._topology),
+            StepCounts(self, self._topology),
+        )
         self._hub_uploads = HubUploads(self, self._topology.world)
         self._integration = integration_for(self, self._accelerator_setup.plugin)
         self._training_logs = TrainingLogs(self, self._topology, self._step_counts, self._integration)
@@ -110,12 +112,12 @@ class ShardedTrainer(TrainerOverrides):
         self._accelerator_setup.plugin._models.order.meet()
         start_checks.check_arguments(self, self._topology)
         start_checks.check_models(self, self._topology)
-        self._training_run = TrainingRun(self, self._topology, self._training_logs, self._integration)
+        self._training_run = self._run_kind.training(self._topology)
         with self._evaluation.draws.training(), self._training_run.running(resume_from_checkpoint) as state_folder:
             return super().train(state_folder, *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        start_checks.check_rows(self._topology, dataloader)
+        self._run_kind.check_rows(self._topology, dataloader)
         batches = self._training_run.choose_batches(dataloader, self._accelerator_setup.config.global_batch_size)
         start_checks.check_batches(self, self._topology, batches.sized)
         rows = round(batches.rows_per_batch * args.gradient_accumulation_steps)

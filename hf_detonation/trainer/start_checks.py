@@ -11,7 +11,6 @@ from transformers.trainer_utils import has_length
 from .._upstream import trainer_internals
 from ..distributed import agreement
 from ..distributed.topology import Topology
-from ..plugin.data_samples import compare_training_rows
 
 # Arguments that decide which collectives a process enters, or which rows it reads.
 _SHARED = (
@@ -39,13 +38,6 @@ def check_models(trainer: Trainer, topology: Topology) -> None:
                 "cross the link at every step. Load it whole, with no fully_shard of your own. A second model may "
                 "stay whole, or go through trainer.accelerator.prepare to be sharded inside the replica."
             )
-
-
-def check_rows(topology: Topology, loader: Any) -> None:
-    if topology.link.size > 1 and not topology.link.whole_nodes:  # the plainest difference first
-        agreement.agree(topology.world, {"batches per epoch": len(loader) if has_length(loader) else None}, False)
-    if topology.link.whole_nodes or topology.link.size > 1:
-        compare_training_rows(topology, getattr(loader, "dataset", None), "training rows")
 
 
 def check_batches(trainer: Trainer, topology: Topology, loader: Any) -> None:

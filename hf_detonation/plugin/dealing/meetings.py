@@ -10,6 +10,7 @@ from typing import Any
 
 from ...distributed import agreement, json_values
 from ...distributed.channel import Channel
+from ...distributed.run import current_run
 from ...elastic import open_run
 from ..data_digests import is_compared_whole, sample_marks
 from ..data_position import DataPosition
@@ -21,15 +22,9 @@ from .sources import Streamed
 _STEPS_PER_SAMPLE, _LEAST_SAMPLED_ROWS = 16, 32
 
 
-def own_name(world: Channel) -> str:
-    """This process's in a ledger: its node, and its place there."""
-    run = open_run.current()
-    return f"{run.roster.own.id} {run.process}" if run else f"rank {world.index}"
-
-
 def deal_anew(channel: Channel, dealers: Mapping[int, Dealer], untaken: Mapping[str, int] | None = None) -> None:
     """Every process of the channel must call this. `untaken` is that of `Dealer.report`."""
-    holder, is_due = own_name(channel), True
+    holder, is_due = current_run().process_name(channel), True
     while is_due:
         own = {number: dealer.report(holder, untaken or {}) for number, dealer in dealers.items()}
         for number, dealer in dealers.items():
@@ -48,7 +43,7 @@ def deal_anew(channel: Channel, dealers: Mapping[int, Dealer], untaken: Mapping[
 
 
 class TrainingData:
-    """The data that a script trains on, as its optimizer sees it between two steps."""
+    """The data that a script trains on, as the optimizer of an open run sees it between two steps."""
 
     def __init__(self) -> None:
         self.dealers: dict[int, Dealer] = {}
@@ -71,7 +66,7 @@ class TrainingData:
         return any(each.is_new or each.has_news for each in dealers) or (is_sampled and not step % _STEPS_PER_SAMPLE)
 
     def meet(self, everyone: Channel, step: int, untaken: Mapping[str, int]) -> None:
-        """A collective of all members."""
+        """Deal anew, and compare samples of the data. Every process of every member must call this."""
         deal_anew(everyone, self.dealers, untaken)
         marks: dict[str, str] = {}
         for number, dataset in self.datasets.items():
@@ -81,17 +76,16 @@ class TrainingData:
             if isinstance(dealer.source, Streamed):
                 self._read_sample(number, dealer, dealer.source, step)
                 marks |= {f"{key} {dealer.key}": own for key, own in dealer.source.marks.latest.items()}
-        _compare(_gather(everyone, own_name(everyone), marks))
+        _compare(_gather(everyone, current_run().process_name(everyone), marks))
 
     def draw_near(self, places: Mapping[int, Any]) -> None:
-        """On a node that has loaded a snapshot. It reads a stream up to there while it follows, and holds up nobody."""
+        """Move to a snapshot's place. A joiner reads a stream up to there while it follows, and holds up nobody."""
         self.go_to(places)
         self.pass_step(steps=0)
 
     def pass_step(self, steps: int = 1) -> None:
-        """On a node that follows the run, after it has replayed so many steps."""
-        run = open_run.current()
-        assert run is not None
+        """Keep up with the members on a node that follows the run, after it has replayed so many steps."""
+        run = open_run.joined()
         for dealer in self.dealers.values():
             if dealer.ledger.holders:
                 dealer.taken += steps * dealer.draws_per_step * dealer.deal.width // dealer.source.repeats.times
@@ -100,13 +94,11 @@ class TrainingData:
                 dealer.draw_near(str(run.process), own)
 
     def go_to(self, places: Mapping[int, Any]) -> None:
-        run = open_run.current()
         for number in places.keys() & self.dealers.keys():
             try:
                 self.dealers[number].move_to(DataPosition(**places[number]))
             except ValueError:
-                assert run is not None
-                run.notes.unfit("Its training rows are none of those that the run has read.")
+                open_run.joined().notes.unfit("Its training rows are none of those that the run has read.")
                 raise
 
     def _read_sample(self, number: int, dealer: Dealer, source: Streamed, step: int) -> None:
@@ -126,7 +118,7 @@ def _key_of(dealer: Dealer | None) -> str:
 
 
 def _gather(channel: Channel, holder: str, own: Any) -> dict[str, Any]:
-    """By process, the eldest first. One whose node has gone is left out."""
+    """Give each process's value, the eldest first. One whose node has gone is left out."""
     return {
         name: json_values.unpack_text(text) for name, text in channel.gather_json([holder, json_values.pack_text(own)])
     }
@@ -152,8 +144,7 @@ def _check_sources(channel: Channel, dealer: Dealer, reports: Sequence[Mapping[s
 
 def _compare(everyone: Mapping[str, Mapping[str, str]]) -> None:
     """Where nodes differ, the majority is right, or else the eldest. The others stop."""
-    run = open_run.current()
-    assert run is not None
+    run = open_run.joined()
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for holder, marks in everyone.items():
         for place, digest in marks.items():

@@ -10,7 +10,6 @@ from transformers.trainer_utils import has_length
 
 from ..._upstream.trainer_overrides import Moved
 from ...distributed.topology import Topology
-from ...elastic import open_run
 from ...elastic.figures import FIGURES
 from ...plugin.data_position import DataPosition
 from ...plugin.dealing.dealer import Dealer
@@ -19,6 +18,7 @@ from ...plugin.dealing.resuming import resume
 from ...plugin.dealing.sources import Repeats, rows_in, source_of
 from ...plugin.streams.pacing import NO_WHOLE_BATCH
 from ...plugin.streams.unequal_batches import least_rows
+from ..checkpoints.resuming import Resumption
 from .launcher_batches import shelter_workers
 from .micro_batches import has_own_loss
 from .sampler_seed import SamplerSeed
@@ -26,11 +26,23 @@ from .unequal_steps import UnequalSteps
 
 
 class DealtBatches:
-    """In place of `Batches`, also under a launcher that resumes such a run. Every process must make the same calls."""
+    """Gives each process whole batches from its hand of the epoch's rows. Every process must make the same calls.
 
-    def __init__(self, trainer: Trainer, loader: Any, topology: Topology, rows_per_batch: int) -> None:
+    With `meets_at_steps`, the optimizer has the processes meet between two steps to deal anew, as in an open run.
+    Without it, under a launcher that resumes such a run, they ask each other before every step.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        loader: Any,
+        topology: Topology,
+        rows_per_batch: int,
+        resumption: Resumption | None,
+        meets_at_steps: bool,
+    ) -> None:
         self._trainer, self._topology, self.sized, self.rows_per_batch = trainer, topology, loader, rows_per_batch
-        args = trainer.args
+        args, self._meets_at_steps = trainer.args, meets_at_steps
         self._accumulation = args.gradient_accumulation_steps
         shelter_workers(loader)
         SamplerSeed(loader, args).start_epoch(0)
@@ -44,6 +56,7 @@ class DealtBatches:
         self._announced: int | None = None
         self._planned_steps = 0
         """Those that the schedule of the learning rate was made for."""
+        self._begin(*((resumption.position, resumption.rows_per_batch) if resumption else (None, 0)))
 
     @property
     def position(self) -> DataPosition:
@@ -53,8 +66,8 @@ class DealtBatches:
     def used_up(self) -> bool:
         return self.dealer.draws_left == 0
 
-    def begin(self, saved: DataPosition | None, saved_rows_per_batch: float) -> None:
-        """Before the first step, from the position of a checkpoint if there is one."""
+    def _begin(self, saved: DataPosition | None, saved_rows_per_batch: float) -> None:
+        """Deal the first hands, from the position of a checkpoint if there is one."""
         dealer = self.dealer
         if saved is not None and self._trainer.args.ignore_data_skip:
             saved = DataPosition(saved.epoch, shuffler=saved.shuffler)
@@ -81,7 +94,7 @@ class DealtBatches:
             self.dealer.next_epoch()
 
     def resume_epoch(self, accumulation: int) -> None:
-        """`begin` has done that."""
+        """The constructor has done that."""
 
     def shared_state(self) -> Any:
         return None
@@ -93,8 +106,8 @@ class DealtBatches:
     def fetch(self, get_batch_samples: Callable[..., Any], unread: Any, count: int, device: Any) -> Any:
         dealer, world = self.dealer, self._topology.world
         self._check_length()
-        # An open run's optimizer calls the meetings between two steps. None lies ahead of an epoch's first.
-        is_unmet = not (dealer.draws and open_run.current()) and dealer.source.length is None
+        # No meeting between two steps lies ahead of an epoch's first.
+        is_unmet = not (dealer.draws and self._meets_at_steps) and dealer.source.length is None
         if is_unmet and dealer.draws_left is None and world.anywhere(dealer.has_news):
             deal_anew(world, {0: dealer})
         if not dealer.draws and self.used_up:

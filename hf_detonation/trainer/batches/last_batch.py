@@ -10,7 +10,7 @@ from transformers import Trainer
 from ..._upstream import accelerate_dealing
 from ...plugin.streams.unequal_batches import Share
 from ..losses.loss_scales import gathers_in_loss
-from .global_batch import why_not_split
+from .split_batches import why_not_split
 
 
 class LastBatch(BatchSamplerShard):

@@ -75,14 +75,17 @@ class _Plan(NamedTuple):
 
 
 class RowShares:
-    """Steps count from this object's first. Every process must build it, and make the same calls.
+    """Plans the split of each step, counted from this object's first. Every process must make the same calls.
 
-    `capacities` gives the first split. In an open run it then follows the nodes' speeds, and the data loaders may ask
-    for `ahead` steps beyond the present one.
+    `capacities` gives the first split, which stays unless it `follows_speeds`. The data loaders may ask for `ahead`
+    steps beyond the present one.
     """
 
-    def __init__(self, topology: Topology, rows: int, capacities: Sequence[int], ahead: int) -> None:
+    def __init__(
+        self, topology: Topology, rows: int, capacities: Sequence[int], ahead: int, follows_speeds: bool
+    ) -> None:
         self._topology, self._rows, self._ahead = topology, rows, ahead
+        self._follows_speeds = follows_speeds
         self._nodes, self._sizes = topology.link.identities(), topology.shard_sizes
         self._speeds: Sequence[float] = capacities
         """The latest that were reported, with 0 for a node that has yet to tell."""
@@ -127,11 +130,11 @@ class RowShares:
         return [own + given.get(node, 0) for node, own in enumerate(split_rows(rows, plan.speeds, self._sizes))]
 
     def planned(self, step: int) -> Share:
-        """This node's part of a whole step. Under a launcher that is never quite nothing."""
-        link = self._topology.link
-        shares = [own if link.whole_nodes else max(own, 0.5) for own in self.of_step(step, self._rows)]
+        """Give this node's part of a whole step. In a fixed split that is never quite nothing."""
+        shares = [own if self._follows_speeds else max(own, 0.5) for own in self.of_step(step, self._rows)]
         parts = [own / sum(shares) for own in shares]
-        return Share(parts[link.index], None, dict(zip(self._nodes, parts, strict=True)) if link.whole_nodes else None)
+        by_node = dict(zip(self._nodes, parts, strict=True)) if self._follows_speeds else None
+        return Share(parts[self._topology.link.index], None, by_node)
 
     @property
     def tokens_per_row(self) -> float | None:
@@ -166,8 +169,7 @@ class RowShares:
         return is_urgent
 
     def _restart(self, step: int) -> None:
-        # A launcher's split stays fixed, so that its runs can be repeated bit for bit.
-        self._measures = self._topology.link.whole_nodes and len(self._nodes) > 1
+        self._measures = self._follows_speeds and len(self._nodes) > 1
         self._in_force, self._first, self._reports = deque(), step, deque()
 
     def _take_in(self, reports: Tensor) -> _Plan:

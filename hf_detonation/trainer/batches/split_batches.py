@@ -1,5 +1,6 @@
 """Reads this process's part of each global batch, whose rows follow from the seed and the step alone."""
 
+import inspect
 import math
 import time
 import zlib
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.data_loader import BatchSamplerShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from accelerate.utils import send_to_device, synchronize_rng_states
-from torch.utils.data import DataLoader
-from transformers import Trainer
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..._upstream import trainer_internals
@@ -24,10 +26,11 @@ from ...distributed.waiting import WAITS
 from ...plugin.data_position import DataPosition, shuffler_of
 from ..callbacks import flexdemo_in, waits_in_every_step
 from ..checkpoints.preemption import shelter_worker
-from .micro_batches import MicroBatches, MicroSteps
+from .micro_batches import MicroBatches, MicroSteps, has_own_loss
 from .row_shares import RowShares
 from .sampler_seed import SamplerSeed
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "multiprocessing_context", "timeout")
 # The second batch of a trial is no larger than takes so long.
 _TRIAL_SECONDS = 5.0
@@ -36,6 +39,25 @@ _TRIAL_SECONDS = 5.0
 def batch_sampler_of(loader: Any) -> Any:
     sampler = getattr(loader, "batch_sampler", None)
     return sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
+
+
+def why_not_split(trainer: Trainer, loader: Any) -> str | None:
+    """Give the reason why the rows of a step cannot be split freely, if there is one."""
+    if isinstance(getattr(loader, "dataset", None), IterableDataset):
+        return "the data is a stream"
+    if trainer_internals.makes_own_batches(trainer) or type(batch_sampler_of(loader)) is not BatchSampler:
+        return "this Trainer chooses the rows of its batches itself"
+    if not isinstance(loader, DataLoaderShard) or trainer.accelerator.split_batches:
+        return "Accelerate is told to split or dispatch the batches"
+    modules = list(trainer.model.modules())
+    if any(isinstance(each, _BATCH_NORMS) for each in modules):
+        return "the model's BatchNorm needs whole batches"
+    models = (each for each in modules if isinstance(each, PreTrainedModel))
+    if any("return_loss" in inspect.signature(type(each).forward).parameters for each in models):
+        return "the model's loss compares the rows of a batch with each other"  # as CLIP's does
+    if trainer.args.dataloader_drop_last and has_own_loss(trainer):
+        return "a loss of your own with dataloader_drop_last gets whole batches"
+    return None
 
 
 @dataclass
@@ -85,7 +107,9 @@ class SplitBatches:
     The last of them holds all the micro-batches. Every process must build this, and make the same calls.
     """
 
-    def __init__(self, trainer: Trainer, loader: Any, topology: Topology, rows: int, position: DataPosition) -> None:
+    def __init__(
+        self, trainer: Trainer, loader: Any, topology: Topology, rows: int, position: DataPosition, follows_speeds: bool
+    ) -> None:
         self._trainer, self._loader, self._topology, self.position = trainer, loader, topology, position
         self.rows, self._accumulation = rows, trainer.args.gradient_accumulation_steps
         self._sampler, self._most = batch_sampler_of(loader).sampler, trainer_internals.batch_size(trainer)
@@ -105,7 +129,7 @@ class SplitBatches:
             self._options |= (
                 fewer if most_ahead else dict.fromkeys(_LOADER_OPTIONS[1:]) | {"num_workers": 0, "timeout": 0}
             )
-        self._shares = RowShares(topology, rows, capacities, most_ahead)
+        self._shares = RowShares(topology, rows, capacities, most_ahead, follows_speeds)
         self.steps = MicroSteps(trainer, topology, self._report)
         self._optimizer_seconds: float | None = None
         """The optimizer's own time up to the last report."""

@@ -1,6 +1,5 @@
 """Keeps a Trainer's best weights on every node, and loads them at the end."""
 
-import os
 import warnings
 from pathlib import Path
 
@@ -11,28 +10,27 @@ from ..._upstream import trainer_internals
 from ...checkpoint import Manifest
 from ...checkpoint.failed_disks import report_disks
 from ...distributed.topology import Topology
-from ...elastic import open_run
 from ...plugin import model_changes
 from ..callbacks import shared_weights
-from .checkpointing import STATE_FILE, models_of, run_of
+from .checkpointing import Checkpointing, models_of, run_of
 
 _PREFIX = "_best-weights-"
 
 
 class BestModel:
-    """Every process must call its methods, but for those that `FolderCopies` calls on the gateway.
+    """Carries out `load_best_model_at_end`. Every process must call its methods.
 
     Under `save_only_model` a checkpoint is a plain model, which only some nodes write and no sharded model can load.
     So each process also keeps its shard of the best weights, in a folder that goes when training ends.
     """
 
-    def __init__(self, trainer: Trainer, topology: Topology, identity: str) -> None:
-        self._trainer, self._topology, self._identity = trainer, topology, identity
-        self.root, self._run = trainer_internals.output_dir(trainer), open_run.current()
+    def __init__(self, trainer: Trainer, topology: Topology, checkpointing: Checkpointing) -> None:
+        self._trainer, self._topology, self._checkpointing = trainer, topology, checkpointing
+        self.root = trainer_internals.output_dir(trainer)
         self._keeps_shards = trainer.args.save_only_model and trainer.args.load_best_model_at_end
 
     def keep(self) -> None:
-        """At a save."""
+        """At a save, keep the shards if this step is the best."""
         trainer, state = self._trainer, self._trainer.state
         if not self._keeps_shards or state.best_global_step != state.global_step:
             return
@@ -48,18 +46,6 @@ class BestModel:
             failures = dict.fromkeys(range(self._topology.link.size), error.cause)
         report_disks(self._topology, folder, failures)
         checkpoint.rotate(self._topology.world, self.root, _PREFIX, self._identity, 1, {folder.name})
-
-    def share(self) -> None:
-        """Between two steps of an open run. A node that lacks the best checkpoint copies it in the background."""
-        best = self._trainer.state.best_model_checkpoint
-        if best and self._run and self._run.gateway is not None:
-            names = [self._shards_folder.name] * self._keeps_shards
-            self._run.gateway.folders.keep(self, names + [Path(best).name] * (Path(best).parent == self.root))
-
-    def finish_sharing(self) -> None:
-        self.share()
-        if self._run and self._run.gateway is not None:
-            self._run.gateway.folders.fetch_missing()
 
     def load(self) -> None:
         self._topology.world.retry_on_departure(self._load)
@@ -79,30 +65,15 @@ class BestModel:
             checkpoint.Checkpoint(self._topology, choice).restore_weights(run)
 
     def tidy(self) -> None:
-        """When training has ended."""
+        """Remove the kept shards, when training has ended."""
         if self._keeps_shards:
             self._topology.world.barrier()  # all have loaded
             if checkpoint.owner_of(self._shards_folder) == self._identity:
                 checkpoint.remove(self._shards_folder)
 
-    def files_of(self, name: str) -> list[str]:
-        """Of a checkpoint on a disk that several replicas share, the files of one."""
-        folder = self.root / name
-        if isinstance(saved := checkpoint.inspect(folder), Manifest) and self._is_own(saved):
-            for replica, size in enumerate(saved.layout):
-                shards = [file for shard in range(size) for file in saved.shard_files(replica, shard)]
-                if all((folder / file).is_file() for file in (*shards, *saved.model_files)):
-                    return [*shards, *saved.model_files, checkpoint.MANIFEST]
-        elif checkpoint.owner_of(folder) == self._identity and (folder / STATE_FILE).is_file():
-            return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        return []
-
-    def place(self, copy: Path, name: str) -> None:
-        if not self.files_of(name):  # on a shared disk, another node may have been quicker
-            (copy / checkpoint.COPIED).touch()
-            checkpoint.set_aside(self.root / name, self._identity)
-            checkpoint.remove(self.root / name)
-            os.rename(copy, self.root / name)
+    @property
+    def _identity(self) -> str:
+        return self._checkpointing.identity
 
     @property
     def _shards_folder(self) -> Path:

@@ -19,7 +19,7 @@ from ...distributed.topology import Topology
 from ...fsdp.model_files import ModelFiles
 from ...plugin import model_changes
 from ...plugin.data_position import DataPosition
-from ..argument_facts import describe_arguments, describe_as_text, describe_run
+from ..argument_facts import describe_arguments, describe_as_text
 from ..callbacks import flexdemo_in, shared_weights
 from .restarts import Launch
 
@@ -35,7 +35,8 @@ class Checkpointing:
         self.identity, self.saved_step, self.resumed = "", -1, False
         # Now, as a resumed run does, since a callback may change them.
         self._arguments = describe_arguments(trainer)
-        self.setup = describe_run(trainer, topology.replica) if topology.link.whole_nodes else self._arguments
+        self.setup = self._arguments
+        """The facts by which a later start tells whether it is the same run."""
 
     @property
     def folder(self) -> Path:
@@ -44,20 +45,20 @@ class Checkpointing:
 
     def save(self, position: DataPosition, rows_per_batch: float, is_last: bool = False) -> bool:
         """Tells whether this node's disk has it. `is_last` is for a node that has left the others."""
-        trainer, topology = self._trainer, self._topology
+        trainer = self._trainer
         trainer.store_flos()
         model_changes.take_in(models_of(trainer))
-        try:
-            failures = self._write(topology, self._values(position, rows_per_batch), self._launch.names)
-        except checkpoint.Unwritten as error:
-            if not topology.link.whole_nodes:
-                raise
-            failures = dict.fromkeys(range(topology.link.size), error.cause)  # a node with room may yet join
-        if failures and trainer.args.full_determinism and not topology.link.whole_nodes:
-            # Only the last checkpoint of all replicas gives the bits of an unbroken run, so that one must stay.
-            raise checkpoint.Unwritten(self.folder, next(iter(failures.values())))
+        failures = self._write_together(self._values(position, rows_per_batch))
         self.saved_step = trainer.state.global_step
         return self._after_saving(failures, is_last)
+
+    def _write_together(self, values: dict[str, Any]) -> dict[int, str]:
+        """Give the cause for each replica that could not write. Raise if the run must not go on like that."""
+        failures = self._write(self._topology, values, self._launch.names)
+        if failures and self._trainer.args.full_determinism:
+            # Only the last checkpoint of all replicas gives the bits of an unbroken run, so that one must stay.
+            raise checkpoint.Unwritten(self.folder, next(iter(failures.values())))
+        return failures
 
     def save_model(self) -> None:
         """Under `save_only_model`."""

@@ -4,8 +4,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
@@ -17,26 +16,17 @@ _DIE_WITH_PARENT = 1
 
 
 class Preemption:
-    """In an open run only the signalled node leaves, which the optimizer sees to."""
+    """Polls the processes once per step. `agreed` turns true on all of them at the same step."""
 
-    def __init__(self, topology: Topology) -> None:
-        self._topology, self.sigterm = topology, Sigterm()
+    def __init__(self, topology: Topology, sigterm: Sigterm) -> None:
+        self._topology, self._sigterm = topology, sigterm
         self.agreed = False
         self._polls: list[Transfer] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        self.sigterm.watch()
-        try:
-            yield
-        finally:
-            self.sigterm.release()
-
     def start_poll(self) -> None:
-        """Has any process got the signal? Once per step, on every process. It waits only for this replica."""
-        if not self._topology.link.whole_nodes:
-            here = torch.tensor([self._topology.replica.anywhere(self.sigterm.received)], device="cpu")
-            self._polls.append(self._topology.link.start_gather(here.to(torch.uint8)))
+        """Ask whether any process has got the signal. Every process calls this, and waits only for its replica."""
+        here = torch.tensor([self._topology.replica.anywhere(self._sigterm.received)], device="cpu")
+        self._polls.append(self._topology.link.start_gather(here.to(torch.uint8)))
 
     def finish_polls(self, leave: int) -> None:
         """Wait for the answers to all polls but the last `leave`."""

@@ -14,9 +14,7 @@ from ...distributed import launcher
 from ...distributed.channel import Channel
 from ...distributed.topology import Topology
 from ...distributed.waiting import OTHER_NODES, is_silence
-from ..batches.dealt_batches import DealtBatches
-from ..batches.launcher_batches import Batches
-from ..batches.split_batches import SplitBatches
+from ..batches.choice import AnyBatches
 from ..callbacks import flexdemo_in
 from .checkpointing import Checkpointing
 
@@ -36,13 +34,7 @@ class _Mark(NamedTuple):
 class Rescue:
     """Every process must build this, once the Trainer has its batches."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        topology: Topology,
-        checkpointing: Checkpointing,
-        batches: Batches | DealtBatches | SplitBatches,
-    ) -> None:
+    def __init__(self, trainer: Trainer, topology: Topology, checkpointing: Checkpointing, batches: AnyBatches) -> None:
         self._trainer, self._checkpointing, self._batches = trainer, checkpointing, batches
         self._flexdemo: Any = flexdemo_in(trainer.optimizer)
         self._timeout_seconds, self._first_step = trainer._accelerator_setup.timeout_seconds, trainer.state.global_step
@@ -54,7 +46,7 @@ class Rescue:
     @staticmethod
     def applies(trainer: Trainer, topology: Topology) -> bool:
         """The lost replica's momentum is gone, so only an earlier checkpoint gives the bits of an unbroken run."""
-        return topology.link.size > 1 and not topology.link.whole_nodes and not trainer.args.full_determinism
+        return topology.link.size > 1 and not trainer.args.full_determinism
 
     def mark(self) -> None:
         """Before a step's batches are fetched."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...checkpoint import Manifest
 from ...distributed.agreement import text_checksum
-from ...elastic.launching.seat import Seat
 
 _calls: Counter[str] = Counter()
 
@@ -28,10 +27,12 @@ class Launch:
         self.names = list(by_counter.values())
         self.restarted = [name for counter, name in by_counter.items() if os.environ.get(counter, "0") != "0"]
         self.of_this_start = self.of_open_run = ""
-        if seat := Seat.taken():
-            self.of_this_start = f"open run {seat.run}"
-            self.of_open_run = self.of_this_start + self._suffix
-            self.names.append(self.of_open_run)
+
+    def note_open_run(self, run: str) -> None:
+        """Mark this call's checkpoints with the id that the coordinator has given to the present start."""
+        self.of_this_start = f"open run {run}"
+        self.of_open_run = self.of_this_start + self._suffix
+        self.names.append(self.of_open_run)
 
     def is_same_call(self, saved: Manifest) -> bool:
         """Whether a script saved it in the same one of its calls."""

@@ -6,29 +6,27 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from ..._upstream import accelerate_dealing, accelerate_internals, trainer_internals
+from ..._upstream import accelerate_internals, trainer_internals
 from ..._upstream.patching import changed
 from ..._upstream.trl_internals import STABLE_MODULES
 from ...distributed import agreement
 from ...distributed.topology import Topology
-from ...elastic.figures import FIGURES
 from ...optimizer.model.model_buffers import ModelBuffers
-from ...plugin.data_samples import compare_rows
 from ...plugin.streams.shares import ListedStream
 from ..callbacks import flexdemo_in, shared_weights
 from ..losses.loss_scales import gathers_in_loss
-from .evaluating_alone import evaluate_on, node_to_evaluate
 from .evaluation_outputs import EvaluationOutputs
 from .side_draws import SideDraws
 
 
 class Evaluation:
+    """Runs Trainer's evaluation loop on the shared weights, with every row counted once."""
+
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         self._trainer, self._topology = trainer, topology
         self._training_bytes = 0.0
@@ -50,12 +48,7 @@ class Evaluation:
 
     def _run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
         trainer, accelerator = self._trainer, self._trainer.accelerator
-        if self._topology.link.whole_nodes:
-            accelerate_dealing.deal(loader, self._topology.world.index, self._topology.world.size)
-        if isinstance(rows := getattr(loader, "dataset", None), ListedStream):
-            rows.compare(self._topology.world)
-        elif self._topology.link.whole_nodes:
-            compare_rows(self._topology.world, rows, "evaluation rows", lasting=False)
+        self._divide_rows(loader)
         batches = {"evaluation batches": len(loader) if has_length(loader) else None}
         agreement.agree(self._topology.world, batches, lasting=False)
         accelerator.state.fsdp_plugin.set_auto_wrap_policy(trainer.model)
@@ -75,20 +68,20 @@ class Evaluation:
             shared_weights(trainer.optimizer),
             self._buffers_of_first_process(),
         ):
-            node = None if predicting or own_use else self._node_to_evaluate(loader)
-            result = outputs.collect(loop) if node is None else evaluate_on(node, trainer, self._topology, loader, loop)
+            result = outputs.collect(loop) if predicting or own_use else self._measure(outputs, loop, loader)
         if self._topology.link.size > 1:
             result.metrics[f"{prefix}_bytes_sent"] = outputs.bytes_sent
             self._warn_of_traffic(outputs.bytes_sent)
         return result
 
-    def _node_to_evaluate(self, loader: Any) -> int | None:
-        """A subclass's own step may keep something that every node needs afterwards."""
-        trainer, link = self._trainer, self._topology.link
-        own_step = trainer_internals.is_overridden(trainer, "prediction_step", known=(STABLE_MODULES,))
-        if not (link.whole_nodes and link.size > 1 and isinstance(loader, DataLoaderShard)) or own_step:
-            return None
-        return node_to_evaluate(self._topology, self.speed, rests=FIGURES.resting is not None)
+    def _divide_rows(self, loader: Any) -> None:
+        """Accelerate has divided them. Only the rows of a stream are yet to be compared."""
+        if isinstance(rows := getattr(loader, "dataset", None), ListedStream):
+            rows.compare(self._topology.world)
+
+    def _measure(self, outputs: EvaluationOutputs, loop: Callable[[], Any], loader: Any) -> Any:
+        """Run a `loop` of which only the metrics are needed."""
+        return outputs.collect(loop)
 
     def _warn_of_traffic(self, evaluation_bytes: int) -> None:
         flexdemo, before = flexdemo_in(self._trainer.optimizer), self._training_bytes

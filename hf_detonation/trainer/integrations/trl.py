@@ -13,7 +13,7 @@ from transformers import Trainer
 from ..._upstream import accelerate_internals, datasets_internals, trl_internals
 from ..._upstream.accelerate_gathers import gathering_in_replica
 from ..._upstream.patching import changed, wrap_method
-from ...elastic import open_run
+from ...distributed.run import current_run
 from ...plugin import DetonationPlugin
 from ..callbacks import shared_weights
 from .contract import Integration
@@ -34,10 +34,10 @@ class Trl(Integration):
         self._processes = trainer.accelerator.num_processes
         of_replicas = [self._rows * size // self._processes for size in self._topology.shard_sizes]
         self._odd_rows = next((rows for rows in of_replicas if self._group and rows % self._group), None)
-        self._in_replica = (len(of_replicas) > 1 or self._topology.link.whole_nodes) and self._odd_rows is None
+        self._in_replica = current_run().expects_other_nodes(self._topology) and self._odd_rows is None
 
     def begin(self, load_best_model: Callable[[], None]) -> None:
-        if (run := open_run.current()) and run.is_arriving and not self._in_replica:
+        if current_run().is_arriving and not self._in_replica:
             raise ValueError(f"This node cannot join: {self.why_nodes_are_fixed(joining=True)}")
         if self._topology.link.size > 1 and not self._in_replica:
             parts = self._topology.world.size // math.gcd(*self._topology.shard_sizes)

@@ -1,28 +1,53 @@
-"""Has the fastest node of an open run evaluate alone, where an even split would wait for one that is far slower."""
+"""Divides an evaluation among an open run's present nodes, or leaves it to the fastest if another is far slower."""
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from accelerate.data_loader import DataLoaderShard
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from ..._upstream import accelerate_dealing, accelerate_internals, trl_internals
+from ..._upstream import accelerate_dealing, accelerate_internals, trainer_internals, trl_internals
 from ..._upstream.accelerate_gathers import gathering_in_replica
 from ..._upstream.patching import changed
 from ...distributed import agreement
 from ...distributed.channel import Channel
 from ...distributed.topology import Topology
 from ...distributed.waiting import OTHER_NODES
-from .evaluation_outputs import plain
+from ...elastic.figures import FIGURES
+from ...plugin.data_samples import compare_rows
+from ...plugin.streams.shares import ListedStream
+from ..evaluation.evaluation import Evaluation
+from ..evaluation.evaluation_outputs import EvaluationOutputs, plain
 
 # The speeds are those of training, so only a clear gain counts.
 _LEAST_GAIN = 2
 
 
-def node_to_evaluate(topology: Topology, speed: float, rests: bool) -> int | None:
-    """`None` if all are to share the work. A collective, to which each node gives its own rows per second."""
+class OpenEvaluation(Evaluation):
+    """The nodes may have changed since the loader was prepared, and each has fetched its own copy of the rows."""
+
+    def _divide_rows(self, loader: Any) -> None:
+        world, rows = self._topology.world, getattr(loader, "dataset", None)
+        accelerate_dealing.deal(loader, world.index, world.size)
+        if isinstance(rows, ListedStream):
+            rows.compare(world)
+        else:
+            compare_rows(world, rows, "evaluation rows", lasting=False)
+
+    def _measure(self, outputs: EvaluationOutputs, loop: Callable[[], Any], loader: Any) -> Any:
+        trainer, topology, node = self._trainer, self._topology, None
+        # A subclass's own step may keep something that every node needs afterwards.
+        own_step = trainer_internals.is_overridden(trainer, "prediction_step", known=(trl_internals.STABLE_MODULES,))
+        if topology.link.size > 1 and isinstance(loader, DataLoaderShard) and not own_step:
+            node = _node_to_evaluate(topology, self.speed, rests=FIGURES.resting is not None)
+        return outputs.collect(loop) if node is None else _evaluate_on(node, trainer, topology, loader, loop)
+
+
+def _node_to_evaluate(topology: Topology, speed: float, rests: bool) -> int | None:
+    """Give `None` if all are to share the work. A collective, to which each node gives its own rows per second."""
     speeds, resting = zip(*topology.link.gather_json([speed, rests]), strict=True)
     of_processes = [own / size for own, size in zip(speeds, topology.shard_sizes, strict=True) if own]
     if any(resting) and of_processes and max(speeds) > _LEAST_GAIN * min(of_processes) * topology.world.size:
@@ -30,7 +55,7 @@ def node_to_evaluate(topology: Topology, speed: float, rests: bool) -> int | Non
     return None
 
 
-def evaluate_on(node: int, trainer: Trainer, topology: Topology, loader: Any, loop: Callable[[], Any]) -> Any:
+def _evaluate_on(node: int, trainer: Trainer, topology: Topology, loader: Any, loop: Callable[[], Any]) -> Any:
     """Every process gets the metrics, and none the predictions. `loop` is Trainer's."""
     world, first, text = topology.world, topology.replica_ranks[node][0], ""
     of_trl = trl_internals.evaluation_metrics(trainer)

@@ -7,20 +7,20 @@ from typing import Any
 import torch.distributed as dist
 from accelerate.utils import recursively_apply
 
-from .._upstream import accelerate_internals, accelerate_world
-from .._upstream.patching import changed
-from ..config.settings import DEFAULT_TIMEOUT_SECONDS
-from ..elastic import open_run
-from .open_loaders import LOADERS
+from ..._upstream import accelerate_internals, accelerate_world
+from ..._upstream.patching import changed
+from ...config.settings import DEFAULT_TIMEOUT_SECONDS
+from ...elastic import open_run
+from ..dealing.followed import PASSES
+from .loaders import OpenFollowed
 
 _answered: list[str] = []
 """The node of each process whose values the latest gather has given."""
 
 
 def show_whole_run(timeout_seconds: float | None = None) -> None:
-    """After Accelerate has set its state up. A config of TRL's counts the processes before any plugin exists."""
-    if (run := open_run.current()) is None:
-        return
+    """Call this once Accelerate has its state. A config of TRL's counts the processes before any plugin exists."""
+    run = open_run.joined()
     run.timeout_seconds = timeout_seconds or run.timeout_seconds
 
     def show() -> None:
@@ -46,10 +46,10 @@ def show_whole_run(timeout_seconds: float | None = None) -> None:
 def survivors_for_metrics(
     accelerator: Any, gather: Callable[..., Any], input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    """Around `gather_for_metrics`, which cuts off the rows that fill a last batch up as if all processes were there."""
-    loader, run = accelerator.gradient_state.active_dataloader, open_run.current()
-    followed = loader is not None and LOADERS.followed.get(getattr(loader, "detonation_prepared", loader))
-    if not (run and followed and loader.end_of_dataloader and loader.remainder > 0):
+    """Wrap `gather_for_metrics`, which cuts off the rows that fill a last batch up as if no process had gone."""
+    loader, run = accelerator.gradient_state.active_dataloader, open_run.joined()
+    followed = loader is not None and PASSES.followed.get(getattr(loader, "detonation_prepared", loader))
+    if not (isinstance(followed, OpenFollowed) and loader.end_of_dataloader and loader.remainder > 0):
         return gather(input_data, use_gather_object)
     remainder = loader.remainder
     with changed(loader, "remainder", 0):

@@ -1,7 +1,6 @@
-"""The data loaders of a plain loop in an open run, prepared or not.
+"""Takes over a plain loop's passes over a data loader, so that a dealer can give the batches.
 
-Nothing tells a loader that trains from one that evaluates, until the optimizer steps amid a pass over it. From then on
-its rows are dealt among all members.
+An open run does so for every loader. A launcher's run does only for those that it restores from such a run.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,30 +11,31 @@ from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.data_loader import DataLoaderShard
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
-from .._upstream import accelerate_dealing
-from ..distributed.channel import Channel
-from ..distributed.waiting import WAITS
-from ..elastic import open_run
-from ..elastic.figures import FIGURES
-from ..elastic.joining.script_state import ScriptState
-from .data_position import DataPosition, give_shuffler
-from .dealing.dealer import Dealer
-from .dealing.meetings import TrainingData, deal_anew
-from .dealing.resuming import resume
-from .dealing.sources import rows_in, source_of
-from .streams.unequal_batches import Draws, least_rows
+from ..._upstream import accelerate_dealing
+from ...distributed.channel import Channel
+from ...distributed.waiting import WAITS
+from ...elastic.figures import FIGURES
+from ..data_position import DataPosition, give_shuffler
+from ..streams.unequal_batches import Draws, least_rows
+from .dealer import Dealer
+from .meetings import deal_anew
+from .resuming import resume
+from .sources import rows_in, source_of
 
 Stock = Callable[[], Iterator[Any]]
 
 
 class Followed:
-    """The passes over one loader. `world` is that of the accelerator which has prepared it, if one has."""
+    """Follows the passes over one loader. `world` holds the processes among which its rows are dealt."""
+
+    _trains_once_restored = True
+    """Whether a checkpoint's position shows that the loader trains. Under a launcher nothing else would."""
 
     def __init__(
         self,
-        world: Channel | None = None,
+        world: Channel | None,
         note_batch: Callable[[int, int], None] | None = None,
         draws: Draws | None = None,
     ) -> None:
@@ -43,13 +43,11 @@ class Followed:
         self.dealer: Dealer | None = None
         self.trains = False
         self.reading: Any = None
-        """The loader, amid a pass."""
+        """The loader, while a pass over it goes on."""
         self.draws = self.rows = 0
-        """Since the last step."""
+        """The batches and the rows that it has given since the last step."""
         self.has_grad = False
         """Whether the latest batch was drawn outside `no_grad`."""
-        self.ranks: list[str] = []
-        """The node of each process, when the latest batch was dealt."""
         self._epoch, self._start = 0, DataPosition()
         """The passes that the script has made, and where the latest stands, as long as no dealer gives its batches."""
         self._given = 0
@@ -74,7 +72,7 @@ class Followed:
         self._restored = position, processes
 
     def position(self) -> DataPosition | None:
-        """For a checkpoint, unless Accelerate gives the batches."""
+        """Give the position for a checkpoint, unless Accelerate gives the batches."""
         if self._restored is not None:
             return self._restored[0]
         return self.dealer.position() if self.dealer and self.trains else None
@@ -89,7 +87,7 @@ class Followed:
         return self.dealer
 
     def _begin_pass(self, loader: Any, skipped: int) -> None:
-        is_prepared, run = accelerate_dealing.is_prepared(loader), open_run.current()
+        is_prepared = accelerate_dealing.is_prepared(loader)
         whole = getattr(loader, "detonation_prepared", loader)
         if not self.trains:
             self.dealer = None
@@ -104,27 +102,34 @@ class Followed:
             deal_anew(self._channel, {0: self.dealer})
             # A script may enter its finished epoch once more.
             self._epoch = position.epoch + (self.dealer.draws_left == 0 and not skipped)
-            self.trains = run is None
+            self.trains = self._trains_once_restored
         elif not self.trains and is_prepared and isinstance(loader.dataset, IterableDataset):
             # Accelerate's division of a stream could not be taken over amid a pass.
             self.dealer = Dealer(source := source_of(whole))
             resume(self.dealer, self._start, self._channel.size * source.width)
             deal_anew(self._channel, {0: self.dealer})
-        elif not self.trains and is_prepared and run is not None and run.roster.tolerant:
-            self._channel.take_stock()  # it may evaluate, and must then cover every row
-            accelerate_dealing.deal(loader, *run.place)
+        elif not self.trains and is_prepared:
+            self._divide_anew(loader)
         while self.dealer and self.dealer.ledger.epoch < self._epoch:
             self.dealer.next_epoch()
-        self._note_ranks()
 
     @property
     def _channel(self) -> Channel:
-        """The processes whose scripts stand where this one does."""
-        run = open_run.current()
-        if self._world is None:
-            assert run is not None
-            self._world = run.connect_world(run.timeout_seconds, "accelerate")
+        assert self._world is not None
         return self._world
+
+    def _divide_anew(self, loader: Any) -> None:
+        """Divide a loader that may evaluate among the present processes. A launcher's are those that it knows."""
+
+    def _meet_before_epoch(self, dealer: Dealer) -> None:
+        """Have the processes ask each other for news, where no step's meeting lies ahead of the first batch."""
+
+    def _draw(self, dealer: Dealer) -> Any:
+        batch = dealer.draw()
+        if self._draws is not None:
+            self._draws.note(dealer.share)
+        self._keep_up(dealer)
+        return batch
 
     def _batches(self, loader: Any, stock: Stock) -> Iterator[Any]:
         if self._draws is not None:
@@ -142,21 +147,15 @@ class Followed:
             self.dealer.least_rows = None if self._draws is None else least_rows(self._draws.loop.models())
             with accelerate_dealing.passing(loader) as ready:
                 while self._has_batch(self.dealer):
-                    batch = self.dealer.draw()
-                    if self._draws is not None:
-                        self._draws.note(self.dealer.share)
-                    self._keep_up(self.dealer)
-                    self._note_ranks()
+                    batch = self._draw(self.dealer)
                     yield ready(batch, self.dealer.draws_left == 0, self.dealer.remainder)
 
     def _has_batch(self, dealer: Dealer) -> bool:
         """The passes of a late loop give nothing until they have reached the run's epoch."""
-        if (run := open_run.current()) is not None and run.is_over and self.trains:
-            return False
         if dealer.holder not in dealer.deal.hands:  # no step has ended since the dealer was made
             deal_anew(self._channel, {0: dealer})
-        if not dealer.draws and run is not None and not run.roster.is_mixed:
-            self._keep_up(dealer, is_due=True)
+        if not dealer.draws:
+            self._meet_before_epoch(dealer)
         return dealer.ledger.epoch <= self._epoch and dealer.draws_left != 0
 
     def _keep_up(self, dealer: Dealer, is_due: bool = False) -> None:
@@ -165,15 +164,11 @@ class Followed:
         if is_due and dealer.draws_left is None and self._channel.anywhere(dealer.has_news):
             deal_anew(self._channel, {0: dealer})
 
-    def _note_ranks(self) -> None:
-        if (run := open_run.current()) is not None:
-            self.ranks = run.roster.nodes_by_rank
-
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         number = 0
         while True:
             began = WAITS.busy_clock()
-            with LOADERS.fetching():
+            with PASSES.fetching():
                 batch = next(batches, self)
             if batch is self:
                 return
@@ -187,48 +182,25 @@ class Followed:
             yield batch
 
 
-class OpenLoaders(TrainingData):
-    """All loaders of this process."""
+class Passes:
+    """Stands in for the `__iter__` of this process's loaders, and hands the followed ones to their `Followed`."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.followed: WeakKeyDictionary[Any, Followed] = WeakKeyDictionary()
-        self.follows_unprepared = True
-        """A Trainer sees to its loaders itself."""
+        self.follow_unprepared: Callable[[], Followed] | None = None
+        """Where this is set, it makes one for each plain loader that no accelerator has prepared."""
         self._is_fetching = False
 
-    def are_read(self) -> bool:
-        return bool(self._being_read())
-
-    def begin_step(self) -> int | None:
-        """Gives this node's rows in the step."""
-        reading = self._being_read()
-        for each in reading:
-            if not each.trains:
-                self._add(each.start_training())
-            assert each.dealer is not None
-            each.dealer.draws_per_step = each.draws
-            each.dealer.look_ahead()
-            each.dealer.end_step()
-        run = open_run.current()
-        rows = sum(each.rows for each in reading) * run.node_size if reading and run else None
-        for each in self.followed.values():
-            each.draws = each.rows = 0
-        return rows
-
-    def places(self) -> dict[int, Any]:
-        return {number: vars(dealer.position()) for number, dealer in self.dealers.items()}
-
     def iterate(self, loader: Any, stock: Stock) -> Iterator[Any]:
-        """In place of every loader's own pass. One that feeds another, or a thread, is left alone."""
+        """Start a pass. A loader that feeds another, or a thread, is left alone."""
         if self._is_fetching or get_worker_info() is not None or current_thread() is not main_thread():
             return stock()
         if (
-            self.follows_unprepared
+            self.follow_unprepared
             and not accelerate_dealing.is_prepared(loader)
             and accelerate_dealing.is_plain(loader)
         ):
-            self.followed.setdefault(loader, Followed())
+            self.followed.setdefault(loader, self.follow_unprepared())
         followed = self.followed.get(getattr(loader, "detonation_prepared", loader))
         return (
             stock() if followed is None else followed.iterate(loader, stock, getattr(loader, "detonation_skipped", 0))
@@ -242,29 +214,9 @@ class OpenLoaders(TrainingData):
         finally:
             self._is_fetching = before
 
-    def _being_read(self) -> list[Followed]:
-        return [each for each in self.followed.values() if each.reading is not None and each.draws and each.has_grad]
 
-    def _add(self, dealer: Dealer) -> None:
-        """A script may make a new loader of the same rows for each epoch, and that takes the old one's place."""
-        number = next((n for n, old in self.dealers.items() if old.key == dealer.key), len(self.dealers))
-        for old in (each for each in self.followed.values() if each.dealer is self.dealers.get(number)):
-            old.trains, old.dealer = False, None
-        self.add(dealer.source.loader, dealer, number)
-
-
-LOADERS = OpenLoaders()
+PASSES = Passes()
 
 
 def follow_prepared_loaders() -> None:
-    accelerate_dealing.take_over_passes(DataLoaderShard, _iterate)
-
-
-def follow_all_loaders() -> None:
-    ScriptState.loaders = LOADERS
-    accelerate_dealing.take_over_passes(DataLoader, _iterate)
-    follow_prepared_loaders()
-
-
-def _iterate(loader: Any, stock: Stock) -> Iterator[Any]:
-    return LOADERS.iterate(loader, stock)
+    accelerate_dealing.take_over_passes(DataLoaderShard, PASSES.iterate)

@@ -8,24 +8,24 @@ from typing import Any
 from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
-from .._upstream.patching import changed
-from ..distributed.topology import Topology
-from ..elastic.coordinator.status import OF_NODE
-from ..elastic.figures import FIGURES
-from ..elastic.protocol.roster import Roster
+from ..._upstream.patching import changed
+from ...distributed.topology import Topology
+from ...elastic.coordinator.status import OF_NODE
+from ...elastic.figures import FIGURES
+from ...elastic.protocol.roster import Roster
 
 _PREFIX = "nodes/"
 
 
 class NodeLogs(TrainerCallback):
-    """It must come before the callbacks that report."""
+    """Gathers the figures, and adds them to a log ahead of the callbacks that report it."""
 
     def __init__(self, topology: Topology, roster: Roster) -> None:
         self._topology, self._roster = topology, roster
         self._everyone: Callable[[], Tensor] | None = None
 
     def start(self) -> None:
-        """Ahead of a training log, on every process. The figures travel beside its losses."""
+        """Every process calls this ahead of a training log. The figures travel beside its losses."""
         self._members = self._roster.cohort
         self._everyone = self._topology.start_gather([*(FIGURES.latest.get(name, 0) for name in OF_NODE), self._place])
 
@@ -49,12 +49,18 @@ class NodeLogs(TrainerCallback):
         state.log_history[-1].update(logs)
 
     @contextmanager
-    def unprinted(self, callbacks: list[Any]) -> Iterator[None]:
-        """On the terminal they would drown the loss."""
-        with ExitStack() as stack:
-            for each in (each for each in callbacks if isinstance(each, PrinterCallback | ProgressCallback)):
-                stack.enter_context(changed(each, "on_log", partial(_without_nodes, each.on_log)))
-            yield
+    def among(self, handler: Any) -> Iterator[None]:
+        """Stand first among the callbacks, and keep the figures off the terminal, where they would drown the loss."""
+        handler.callbacks.insert(0, self)
+        try:
+            with ExitStack() as stack:
+                for each in (
+                    each for each in handler.callbacks if isinstance(each, PrinterCallback | ProgressCallback)
+                ):
+                    stack.enter_context(changed(each, "on_log", partial(_without_nodes, each.on_log)))
+                yield
+        finally:
+            handler.callbacks[:] = [each for each in handler.callbacks if each is not self]
 
 
 def _without_nodes(on_log: Callable[..., Any], *args: Any, logs: dict[str, float], **kwargs: Any) -> Any:

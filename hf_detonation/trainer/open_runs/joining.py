@@ -8,14 +8,14 @@ from typing import Any
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from .._upstream import trainer_internals
-from ..distributed.sigterm import Sigterm
-from ..elastic.joining.script_state import ScriptState
-from ..plugin.data_position import DataPosition
-from ..plugin.dealing.meetings import TrainingData
-from .batches.dealt_batches import DealtBatches
-from .batches.split_batches import SplitBatches
-from .control_flags import ControlFlags
+from ..._upstream import trainer_internals
+from ...distributed.sigterm import Sigterm
+from ...elastic.joining.script_state import ScriptState
+from ...plugin.data_position import DataPosition
+from ...plugin.dealing.meetings import TrainingData
+from ..batches.dealt_batches import DealtBatches
+from ..batches.split_batches import SplitBatches
+from ..control_flags import ControlFlags
 from .node_logs import without_nodes
 
 _OWN = {"is_local_process_zero", "is_world_process_zero", "stateful_callbacks", "train_batch_size"}

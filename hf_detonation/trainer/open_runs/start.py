@@ -18,8 +18,8 @@ from ...elastic.launching.run_record import FINISHED_ELSEWHERE, RunRecord, finis
 from ...elastic.launching.seat import IDENTITY
 from ...elastic.open_run import OpenRun, joins_as_new
 from ..argument_facts import OF_ONE_NODE
-from .restarts import Launch
-from .resuming import Request, Resumption, choose_checkpoint, is_last
+from ..checkpoints.restarts import Launch
+from ..checkpoints.resuming import Request, Resumption, choose_checkpoint, is_last
 
 _FRESH = "To start anew, use `hf-detonation launch --fresh`, which deletes no checkpoint."
 

@@ -10,11 +10,11 @@ from transformers import ProgressCallback, Trainer, TrainerCallback
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import tqdm
 
-from .._upstream import tracker_runs
-from .._upstream.patching import changed, wrap_method
-from ..distributed.channel import Channel
-from ..elastic.handover import HANDOVER, is_main_process, main_node, share_handover
-from ..elastic.open_run import OpenRun
+from ..._upstream import tracker_runs
+from ..._upstream.patching import changed, wrap_method
+from ...distributed.channel import Channel
+from ...elastic.handover import HANDOVER, is_main_process, main_node, share_handover
+from ...elastic.open_run import OpenRun
 
 _EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_") and name != "on_train_begin"]
 # A callback raises these if it uses a writer or a folder that the script has made on the first main process alone.

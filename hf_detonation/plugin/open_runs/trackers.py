@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .._upstream import tracker_runs
-from .._upstream.patching import wrap_method
-from ..elastic.handover import HANDOVER, is_main_process
-from ..elastic.open_run import OpenRun
+from ..._upstream import tracker_runs
+from ..._upstream.patching import wrap_method
+from ...elastic.handover import HANDOVER, is_main_process
+from ...elastic.open_run import OpenRun
 
 
 class Trackers:
