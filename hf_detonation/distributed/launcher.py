@@ -126,7 +126,7 @@ def check_launch() -> None:
 
 
 def connect_replica(topology: Topology, timeout_seconds: float, lane: str) -> Channel:
-    """The same replica, in the group of another lane. Every process must call this."""
+    """Give the same replica in the group of another lane. Every process must call this."""
     replica = _connect(topology.replica_ranks, THIS_NODE, timeout_seconds, lane)
     forget_addresses(topology.world)
     return replica
@@ -167,7 +167,7 @@ def forget_addresses(world: Channel) -> None:
 
 
 def own_group(groups: list[list[int]], timeout_seconds: float, backend: str, lane: str) -> dist.ProcessGroup:
-    """This process's, of `groups`. Every process must call this.
+    """Make the `groups`, and give the one that this process is in. Every process must call this.
 
     A group costs a socket per peer and a thread that polls them, until the process ends; so each is made once.
     """
@@ -203,7 +203,7 @@ def _connect(groups: list[list[int]], peers: str, timeout_seconds: float, lane: 
 
 
 def processes_per_machine(world: Channel) -> int:
-    """Every process must call this."""
+    """Count the processes of a machine, which must be the same on all. Every process must call this."""
     own = [int(os.environ.get("LOCAL_WORLD_SIZE", "1")), int(os.environ.get("LOCAL_RANK", world.index))]
     sizes, local_ranks = zip(*world.gather_numbers(own), strict=True)
     if len(set(sizes)) > 1:

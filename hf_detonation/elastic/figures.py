@@ -23,6 +23,8 @@ class _Step(NamedTuple):
 
 
 class Figures:
+    """Sums up this node's losses, tokens and times, step by step. It does nothing until it is `wanted`."""
+
     def __init__(self) -> None:
         self.wanted = False
         self.step = 0
@@ -32,7 +34,7 @@ class Figures:
         self.resting: str | None = None
         """Why this node gets no rows, if it gets none."""
         self._losses: deque[tuple[int, float, float]] = deque(maxlen=_COMPARED_STEPS)
-        """Each with its step before it, and its tokens after."""
+        """The latest steps, each as its number, its loss and its tokens."""
         self._recent: deque[_Step] = deque(maxlen=_RECENT_STEPS)
         self._seconds = self._data_seconds = self._wait_seconds = 0.0
         self._began: tuple[float, float] | None = None
@@ -47,18 +49,18 @@ class Figures:
         self._data_seconds += seconds * (self._began is not None)
 
     def note_batch(self, batch: Any) -> None:
-        """It counts once a backward pass follows, so that batches for evaluation do not."""
+        """Note a batch. It counts once a backward pass follows, so that batches for evaluation do not."""
         if self.wanted:
             self._batch_tokens = tokens_in(batch)
 
     def note_loss(self, loss: Tensor) -> None:
-        """A micro-batch's part of this process's loss."""
+        """Add a micro-batch's part of this process's loss."""
         if self.wanted:
             self._tokens, self._batch_tokens = self._tokens + self._batch_tokens, 0
             self._loss = loss.detach().float().sum() + (0 if self._loss is None else self._loss)
 
     def end_step(self, replica: Channel, share: float, bytes_sent: float) -> None:
-        """A collective of the node."""
+        """Bring `latest` up to date after a step. Every process of the node must call this."""
         if not self.wanted:
             return
         own = [float(self._tokens), torch.nan if self._loss is None else float(self._loss)]
@@ -94,7 +96,7 @@ FIGURES = Figures()
 
 
 def tokens_in(batch: Any) -> Tensor | int:
-    """Without padding. Where there is no text, a row counts as one."""
+    """Count a batch's tokens, without padding. Where there is no text, a row counts as one."""
     if isinstance(batch, Mapping):
         if isinstance(mask := batch.get("attention_mask"), Tensor) and mask.ndim == 2:
             return mask.count_nonzero()

@@ -10,7 +10,7 @@ HANDOVER: dict[str, Any] = {}
 
 
 def main_node(run: OwnNode) -> str | None:
-    """The eldest member's id. A node that is no member knows of none, whatever place its script is shown."""
+    """Give the eldest member's id. A node that is no member knows of none, whatever place its script is shown."""
     return None if run.roster.following else run.roster.members[0].id
 
 
@@ -19,5 +19,5 @@ def is_main_process(run: OwnNode) -> bool:
 
 
 def share_handover(link: Channel) -> None:
-    """Every process of the link's nodes must call this."""
+    """Give all nodes the main one's `HANDOVER`. Every process of the link's nodes must call this."""
     HANDOVER.update(link.gather_json(HANDOVER)[0])

@@ -20,14 +20,14 @@ from ..distributed.waiting import EVERYONE, waiting_for
 
 
 def meet_on_cpu(timeout_seconds: float) -> None:
-    """Ahead of `TrainingArguments`, which on CPU would wait for the peers themselves, whatever our timeout."""
+    """Join the processes ahead of `TrainingArguments`, which on CPU would wait for them whatever our timeout."""
     if _launched() and not dist.is_initialized():
         with waiting_for(EVERYONE):
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
 def keep_world_on_gloo(timeout_seconds: float) -> None:
-    """For a default group that was made without us, or on one machine. Every process must call this."""
+    """Move a default group that was made without us, or on one machine, to gloo. Every process must call this."""
     if dist.is_initialized() and not default_group.is_on_gloo():
         _check_inherited_group()
         with waiting_for(EVERYONE):
@@ -37,7 +37,7 @@ def keep_world_on_gloo(timeout_seconds: float) -> None:
 
 
 def let_peers_connect(timeout_seconds: float) -> None:
-    """Ahead of a refusal. A peer still connecting to a process that has left would wait, and never see the cause."""
+    """Connect ahead of a refusal. A peer still connecting to a process that has left would never see the cause."""
     if dist.is_initialized():
         _check_inherited_group()
         keep_world_on_gloo(timeout_seconds)
@@ -58,7 +58,7 @@ def _launched() -> bool:
 
 
 def on_cpu() -> bool:
-    """For a script that has not asked for the CPU. Raises if it would end up there beside a GPU."""
+    """Tell whether a script that has not asked for the CPU ends up there. Raise if it would do so beside a GPU."""
     check_gpu_is_usable()
     return _without_cuda()
 

@@ -138,7 +138,7 @@ class _Tracker:
         self._stream = share_of(prepared)
         self._given = 0
         self.position: DataPosition | None = None
-        """Of the latest pass."""
+        """Where the latest pass stands."""
         self.restored: DataPosition | None = None
         """Where the next pass takes up."""
 

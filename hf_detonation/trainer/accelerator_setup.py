@@ -25,7 +25,7 @@ class AcceleratorSetup:
 
     def __init__(self, trainer: Trainer, config: Any, optimizer_settings: Settings) -> None:
         self._refusal: ValueError | None = None
-        """Of the settings file, which one node alone may lack. It is raised once the others can hear of it."""
+        """An error in the settings file, which one node alone may lack. It is raised once the others can hear of it."""
         self._trainer, self._was_given = trainer, isinstance(config, DetonationConfig)
         try:
             self.config: DetonationConfig = config if self._was_given else DetonationConfig()

@@ -33,10 +33,12 @@ from .training_run import TrainingRun
 
 
 class ShardedTrainer(TrainerOverrides):
+    """The methods that our Trainers have, and that a plain Trainer takes on when it gets one of our objects."""
+
     _detonation: DetonationConfig | None = None
-    """As the user gave it, to the mixin or to a `DetonationCallback`."""
+    """The config as the user gave it, to the mixin or to a `DetonationCallback`."""
     _optimizer_settings: dict[str, Any]
-    """Of a FlexDeMo that the constructor was given, as an object or as a class."""
+    """The settings of a FlexDeMo that the constructor was given, as an object or as a class."""
     _built_optimizer: Any = None
     optimizer: Any
     # These are made with the Accelerator.

@@ -13,7 +13,7 @@ from ...elastic.open_run import OpenRun
 
 
 class Trackers:
-    """A loop that joined late takes itself for a main process, so Accelerate's own check is not enough."""
+    """Starts and drops the trackers as the main process changes. Accelerate's own check would fool a late loop."""
 
     def __init__(self, accelerator: Any, run: OpenRun) -> None:
         self._accelerator, self._run = accelerator, run
@@ -52,7 +52,7 @@ class Trackers:
         return original(*args, **kwargs)
 
     def _take_over(self, asked: dict[str, Any]) -> None:
-        """The run has its config already. A failure would recur on each next main node, and must not end them all."""
+        """Start the trackers on their earlier runs. A failure only warns, as it would recur on each next main node."""
         try:
             with tracker_runs.continuing(HANDOVER.get("runs", {})):
                 self._start(**asked)

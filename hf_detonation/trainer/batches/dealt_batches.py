@@ -55,7 +55,7 @@ class DealtBatches:
         self.node_rows: int | None = None
         self._announced: int | None = None
         self._planned_steps = 0
-        """Those that the schedule of the learning rate was made for."""
+        """The steps that the schedule of the learning rate was made for."""
         self._begin(*((resumption.position, resumption.rows_per_batch) if resumption else (None, 0)))
 
     @property
@@ -85,7 +85,7 @@ class DealtBatches:
         return max(epochs, self.dealer.ledger.epoch + max_steps + 1) if is_bound else epochs, max_steps
 
     def epoch_length(self) -> int | None:
-        """This process's batches in the present epoch, if its members stay. Trainer is told of no other."""
+        """Count this process's batches in the present epoch, if the members stay. Trainer is told of no other."""
         self._announced = self._length()
         return self._announced
 
@@ -100,7 +100,7 @@ class DealtBatches:
         return None
 
     def move_to(self, position: DataPosition, shared_state: Any) -> None:
-        """To where the members are, on a node that is still alone."""
+        """Move to where the members are, on a node that is still alone."""
         self.dealer.move_to(position)
 
     def fetch(self, get_batch_samples: Callable[..., Any], unread: Any, count: int, device: Any) -> Any:
@@ -133,7 +133,7 @@ class DealtBatches:
         return self.rows_per_batch / self._trainer.accelerator.num_processes
 
     def _batches_per_epoch(self) -> float:
-        """Of all processes together."""
+        """Count an epoch's batches, of all processes together."""
         source = self.dealer.source
         rows = source.length if source.length is not None else source.stated_length()
         return rows / source.width * source.repeats.times
@@ -149,7 +149,7 @@ class DealtBatches:
         return dealer.draws + left
 
     def follow_epochs(self) -> None:
-        """A run of so many epochs takes other steps on other nodes. Its schedule keeps pace with the data."""
+        """Keep `max_steps` and the schedule in pace with the data, since other nodes take other steps for an epoch."""
         trainer, dealer, length = self._trainer, self.dealer, self._length()
         args, state, scheduler = trainer.args, trainer.state, trainer.lr_scheduler
         if args.max_steps > 0 or length is None:

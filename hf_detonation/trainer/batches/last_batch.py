@@ -45,5 +45,5 @@ class LastBatch(BatchSamplerShard):
             yield together[rank] if len(rows) == self.batch_size * processes else rows[rank::processes] or rows[:1]
 
     def shares(self, batches: list[Any]) -> list[Share]:
-        """Of the `batches` of the step that ends an epoch."""
+        """Give each of the `batches` of an epoch's last step with the rows that the processes have in it."""
         return [*map(Share, batches[:-1]), Share(batches[-1], self._rows[self.process_index], self._rows)]

@@ -20,6 +20,8 @@ from .unequal_steps import UnequalSteps
 
 
 class Batches:
+    """Reads Accelerate's own loader, in which each process has a fixed share of the rows."""
+
     node_rows = None
 
     def __init__(
@@ -53,7 +55,7 @@ class Batches:
         self._reader = EpochReader(rest, self.position, self._topology, self._loader)
 
     def fetch(self, get_batch_samples: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
-        """Around Trainer's method. After `resume_epoch`, the `batches` that it offers stay unread."""
+        """Call Trainer's `get_batch_samples`. After `resume_epoch`, the `batches` that it offers stay unread."""
         self._reader = self._reader or EpochReader(
             in_shares(batches, self._loader), self.position, self._topology, self._loader
         )

@@ -32,13 +32,13 @@ from ..losses.step_counts import count_tokens
 class MicroBatch(NamedTuple):
     inputs: Any
     labels: Any
-    """Their count, where Trainer has one."""
+    """The count of labels, where Trainer has one."""
     weight: float
     real: bool
 
 
 class MicroBatches(tuple[MicroBatch, ...]):
-    """What Trainer takes for one batch."""
+    """The micro-batches of a step, which Trainer takes for one batch."""
 
 
 def has_own_loss(trainer: Trainer) -> bool:
@@ -47,7 +47,7 @@ def has_own_loss(trainer: Trainer) -> bool:
 
 
 class MicroSteps:
-    """`after_passes` is called once the model has run on all micro-batches of a step."""
+    """Weights and runs a step's micro-batches, and calls `after_passes` once the model has run on all of them."""
 
     def __init__(self, trainer: Trainer, topology: Topology, after_passes: Callable[[], None]) -> None:
         self._trainer, self._topology, self._after_passes = trainer, topology, after_passes
@@ -62,7 +62,7 @@ class MicroSteps:
         real: int,
         device: Any,
     ) -> MicroBatches:
-        """`batches` come with their rows, and the first so many are `real`. A collective of the node."""
+        """Weight the `batches`, which come with their rows. The first so many are `real`. A collective of the node."""
         trainer, topology, counts = self._trainer, self._topology, self._trainer._step_counts
         counted = [self._count(get_batch_samples, batch, device) for _, batch in batches]
         inputs, labels = [own[0] for own, _ in counted], [own for _, own in counted]
@@ -92,7 +92,7 @@ class MicroSteps:
         )
 
     def set_share(self, share: Share, others_tokens: float | None) -> None:
-        """After `weigh`. With the tokens to expect of the other nodes, the step need not wait for their true count.
+        """Tell the optimizer this node's part, after `weigh`. With an estimate of `others_tokens`, it need not wait.
 
         Whole gradients wait for it all the same, since they then add up to exactly what one process would have.
         """
@@ -107,7 +107,7 @@ class MicroSteps:
             flexdemo.controls.set_share(share._replace(counted=lambda: own / max(own + others_tokens, 1)))
 
     def run(self, training_step: Callable[..., Tensor], model: Any, batches: MicroBatches, *unused: Any) -> Tensor:
-        """Around `training_step`."""
+        """Run `training_step` on each micro-batch, and give the weighted sum of the losses."""
         total = torch.zeros((), device=self._trainer.args.device)
         for place, batch in enumerate(batches, 1):
             loss = self._run_one(training_step, model, batch, is_last=place == len(batches))
@@ -161,7 +161,7 @@ class MicroSteps:
         return loss * times()
 
     def _stand_in_for_passes(self, loss: Tensor) -> None:
-        """They would have undone an evaluation's mode and its gathering of whole weights, and set the loss scale up."""
+        """Do on a node without rows what the passes would: undo an evaluation's state, and set the loss scale up."""
         reshard(self._trainer.model.train())
         if (scaler := self._trainer.accelerator.scaler) is not None:
             scaler.scale(loss)
@@ -174,7 +174,7 @@ class MicroSteps:
         return sum(floating_point_ops(batch.inputs) for batch in batches)
 
     def _tokens(self, inputs: Any, labels: Any, rows: int) -> int:
-        """What the model's loss is a mean over."""
+        """Count what the model's loss is a mean over: labels, tokens or rows."""
         if labels is not None:
             return round(float(labels))
         own = count_tokens(self._trainer, inputs)

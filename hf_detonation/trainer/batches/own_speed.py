@@ -13,7 +13,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 4, 50
 
 
 class OwnSpeed:
-    """Speeds are in rows per second. A node **rests** while it gets no rows."""
+    """Estimates this node's rows per second from its latest steps. A node **rests** while it gets no rows."""
 
     def __init__(self) -> None:
         self._measured: deque[float] = deque(maxlen=_MEASURED_STEPS)
@@ -25,7 +25,7 @@ class OwnSpeed:
 
     @property
     def speed(self) -> float:
-        """It is 0 until something is measured."""
+        """The node's rows per second, or 0 until something is measured."""
         return self._sudden or (median_high(self._measured) if self._measured else 0.0)
 
     @property
@@ -49,13 +49,13 @@ class OwnSpeed:
         self._measured.append(speed)
 
     def note_work(self) -> None:
-        """The node's speed has earned it a share."""
+        """Note that the node's speed has earned it a share of the rows."""
         self._rests, self._asks_at = False, None
         if len(self._measured) == _MEASURED_STEPS:
             self._wait = _FIRST_WAIT
 
     def note_rest(self, cost_seconds: float) -> None:
-        """A row on this node would make a step longer by `cost_seconds`."""
+        """Note that the node gets no rows, since one would make a step longer by `cost_seconds`."""
         self._rests = True
         if self._asks_at is None and self._sudden is None:
             self._asks_at = time.monotonic() + self._wait * cost_seconds

@@ -22,7 +22,7 @@ _TOO_SLOW, _URGENT = (1.1, 0.05), (2.0, 0.5)
 
 
 def split_rows(rows: int, speeds: Sequence[float], sizes: Sequence[int], least: int = 1) -> list[int]:
-    """The split whose slowest node ends first. A node's `sizes` processes each take as long as the one with most rows.
+    """Give the split whose slowest node ends first. A node takes as long as the busiest of its `sizes` processes.
 
     While there are enough, every process gets the `least` rows, so that a slow node's speed stays known. A node whose
     speed is 0 gets none.
@@ -51,7 +51,7 @@ def split_rows(rows: int, speeds: Sequence[float], sizes: Sequence[int], least: 
 
 
 def useful_speeds(rows: int, speeds: Sequence[float], sizes: Sequence[int]) -> list[float]:
-    """The speeds, with 0 for each node that needs longer for one row than the others need for the whole step."""
+    """Give the speeds, with 0 for a node that needs longer for one row than the others need for the whole step."""
     if not any(speeds):
         return list(sizes)
     limit = _beyond(_seconds(split_rows(rows, speeds, sizes, least=0), speeds, sizes), _TOO_SLOW)
@@ -88,21 +88,21 @@ class RowShares:
         self._follows_speeds = follows_speeds
         self._nodes, self._sizes = topology.link.identities(), topology.shard_sizes
         self._speeds: Sequence[float] = capacities
-        """The latest that were reported, with 0 for a node that has yet to tell."""
+        """The latest speeds that were reported, with 0 for a node that has yet to tell."""
         self._assumed: Sequence[float] = capacities
-        """The split follows these."""
+        """The speeds that the split follows."""
         self._tokens_per_row: deque[float] = deque(maxlen=_COUNTED_STEPS)
         self._is_warm = False
         """Whether the run's first step is past, whose times say little."""
         self._in_force: deque[_Plan] = deque()
-        """For the steps from `_first` on."""
+        """The plans for the steps from `_first` on."""
         self._first = 0
         self._reports: deque[Callable[[], Tensor]] = deque()
         self.own = OwnSpeed()
         self._restart(0)
 
     def regroup(self, step: int) -> bool:
-        """Whether the nodes have changed. A new one gets no rows until it has told its speed."""
+        """Follow a change of the nodes, and tell whether there was one. A new one gets no rows until it has a speed."""
         if (nodes := self._topology.link.identities()) == self._nodes:
             return False
         known = dict(zip(self._nodes, self._speeds, strict=True))
@@ -115,14 +115,14 @@ class RowShares:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """For a node that joins, and then regroups with the others."""
+        """Give what a node that joins needs, before it regroups with the others."""
         return {name: getattr(self, name) for name in ("_nodes", "_speeds", "_tokens_per_row")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self.state_dict()})
 
     def of_step(self, step: int, rows: int) -> list[int]:
-        """The last step of an epoch may have fewer `rows`."""
+        """Give each node's rows in a step. The last step of an epoch may have fewer `rows`."""
         plan, given = self._in_force[step - self._first] if self._measures else _Plan(self._assumed), {}
         for node in plan.asking:
             given[node] = min(self._sizes[node], rows - 1)
@@ -138,11 +138,11 @@ class RowShares:
 
     @property
     def tokens_per_row(self) -> float | None:
-        """Of the latest steps that all nodes have reported."""
+        """The mean over the latest steps that all nodes have reported."""
         return sum(self._tokens_per_row) / len(self._tokens_per_row) if self._tokens_per_row else None
 
     def report(self, rows: int, of_rows: int, tokens: int, busy_seconds: float, order: int) -> None:
-        """This node has run the model on its `rows` of a step. `order` is a checksum of all the step's rows."""
+        """Report that this node has run the model on its `rows` of a step. `order` is a checksum of all its rows."""
         own, size = self.own, self._topology.replica.size
         if rows and of_rows >= self._rows:  # a short step says little
             own.note_step(-(-rows // size) * size, busy_seconds)

@@ -12,6 +12,8 @@ from ...plugin.data_position import DataPosition, random_samplers, shuffler_of
 
 
 class SamplerSeed:
+    """Seeds such a sampler anew for each epoch, from the run's seed and the epoch's number."""
+
     def __init__(self, loader: Any, args: TrainingArguments) -> None:
         unseeded = (each for each in random_samplers(loader) if each.generator is None)
         self._loader, self._sampler = loader, None if shuffler_of(loader) else next(unseeded, None)

@@ -73,12 +73,12 @@ class SizedLoader:
 
 @dataclass
 class _Part:
-    """This process's, of one step."""
+    """This process's part of one step."""
 
     rows: list[list[int]]
-    """Of each micro-batch."""
+    """The numbers of the rows in each micro-batch."""
     real: int
-    """The others only keep the node's processes in step, and count for nothing."""
+    """How many micro-batches count. The others only keep the node's processes in step."""
     node_rows: int
     other_rows: int
     order: int
@@ -102,9 +102,9 @@ class _Collating:
 
 
 class SplitBatches:
-    """In place of `Batches`. Trainer still counts `gradient_accumulation_steps` batches for a step, and gets so many.
+    """Gives each process its part of a global batch, as micro-batches. Every process must make the same calls.
 
-    The last of them holds all the micro-batches. Every process must build this, and make the same calls.
+    Trainer still gets `gradient_accumulation_steps` batches for a step. The last of them holds all the micro-batches.
     """
 
     def __init__(
@@ -136,7 +136,7 @@ class SplitBatches:
         self._step = 0
         self._parts: Iterator[dict[str, Any]] | None = None
         self._order: np.ndarray | None = None
-        """Of this epoch's rows."""
+        """The order of this epoch's rows."""
         self._underway: tuple[float, dict[str, Any]] | None = None
 
     @property
@@ -161,7 +161,7 @@ class SplitBatches:
         return self._shares.state_dict()
 
     def move_to(self, position: DataPosition, shared_state: Any) -> None:
-        """To where the members are, on a node that is still alone."""
+        """Move to where the members are, on a node that is still alone."""
         self.position, self._parts, self._order, self._underway = position, None, None, None
         self._shares.load_state_dict(shared_state)
         self._seed.resume_epoch(position)
@@ -217,7 +217,7 @@ class SplitBatches:
         return flexdemo is not None and waits_in_every_step(flexdemo)
 
     def _report(self) -> None:
-        """It goes ahead of the step's exchange, so the time of the update is that of the step before."""
+        """Report this node's speed ahead of the step's exchange. The update's time is that of the step before."""
         flexdemo = flexdemo_in(self._trainer.optimizer)
         assert self._underway is not None and flexdemo is not None
         began, part = self._underway
@@ -234,7 +234,7 @@ class SplitBatches:
         return max(loading / workers, computing) if workers else loading + computing
 
     def _draw_order(self) -> np.ndarray:
-        """As Trainer's own loader would, so that a launcher's run takes the same rows in each step."""
+        """Draw the epoch's order as Trainer's own loader would, so that whole batches would hold the same rows."""
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(self.position.epoch)
         if hasattr(self._loader.dataset, "set_epoch"):

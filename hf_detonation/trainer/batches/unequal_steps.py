@@ -14,11 +14,13 @@ from ...plugin.streams.unequal_batches import Share, gather_real_rows, gather_un
 
 
 class UnequalSteps:
+    """Weights each process's loss by its rows, and lets gathers take batches of unequal sizes."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._waiting = trainer, deque[Share]()
 
     def count(self, get_batch_samples: Callable[..., Any], shares: Sequence[Share], device: Any) -> Any:
-        """Around Trainer's method, which sees stand-ins without their rows, and so counts none of their tokens."""
+        """Call Trainer's `get_batch_samples`, and hide the rows of stand-ins, so that it counts no token of theirs."""
         hides = not trainer_internals.is_overridden(self._trainer, "get_batch_samples")  # that may need the rows
         stand_ins = [
             each.batch for each in shares if hides and not each.rows and isinstance(each.batch, MutableMapping)
@@ -33,7 +35,7 @@ class UnequalSteps:
         return batches, labels
 
     def run(self, training_step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        """Around `training_step`."""
+        """Run `training_step` on the next batch, with that batch's weight."""
         if not (self._waiting and (share := self._waiting.popleft()).is_unequal):
             return training_step(*args, **kwargs)
         accelerator, counts = self._trainer.accelerator, self._trainer._step_counts

@@ -28,7 +28,7 @@ STATE_FILE = "trainer_state.json"
 
 
 class Checkpointing:
-    """Every process must call its methods."""
+    """Writes a Trainer's checkpoints, pushes them and rotates them. Every process must call its methods."""
 
     def __init__(self, trainer: Trainer, topology: Topology, launch: Launch) -> None:
         self._trainer, self._topology, self._launch = trainer, topology, launch
@@ -40,11 +40,11 @@ class Checkpointing:
 
     @property
     def folder(self) -> Path:
-        """Of the present step."""
+        """The folder of the present step's checkpoint."""
         return trainer_internals.output_dir(self._trainer) / f"{PREFIX}{self._trainer.state.global_step}"
 
     def save(self, position: DataPosition, rows_per_batch: float, is_last: bool = False) -> bool:
-        """Tells whether this node's disk has it. `is_last` is for a node that has left the others."""
+        """Save, and tell whether this node's disk has it. `is_last` is for a node that has left the others."""
         trainer = self._trainer
         trainer.store_flos()
         model_changes.take_in(models_of(trainer))
@@ -61,7 +61,7 @@ class Checkpointing:
         return failures
 
     def save_model(self) -> None:
-        """Under `save_only_model`."""
+        """Save a plain model in place of a checkpoint, as `save_only_model` asks."""
         trainer, folder, failure = self._trainer, self.folder, None
         writes = trainer.args.should_save
         trainer.store_flos()
@@ -87,12 +87,12 @@ class Checkpointing:
         self._after_saving(failures, is_last=False)
 
     def save_alone(self, alone: Topology, batches: Any, earlier: dict[str, Any], fellowship: str) -> None:
-        """As if this replica were the whole run. `earlier` values replace the present ones."""
+        """Save as if this replica were the whole run. `earlier` values replace the present ones."""
         values = self._values(batches.position, batches.rows_per_batch) | earlier
         self._write(alone, values, [*self._launch.names, f"{checkpoint.FELLOWS}{fellowship}"])
 
     def note_if_best(self) -> None:
-        """Before a save: the best step may be one that is never saved."""
+        """Note the folder ahead of a save, if this step is the best. The best step may be one that is never saved."""
         state = self._trainer.state
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = os.fspath(self.folder)

@@ -14,6 +14,8 @@ _SPARE_BYTES = 25 * 10**9
 
 
 class HubStorage:
+    """Finds and deletes the large files of one repository that only our own earlier commits hold."""
+
     def __init__(self, api: HfApi, repository: str, token: str | None) -> None:
         self._api, self._repository, self._token = api, repository, token
         self._large_files: dict[str, set[str]] = {}

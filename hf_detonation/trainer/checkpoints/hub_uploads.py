@@ -31,6 +31,8 @@ class _Commit(NamedTuple):
 
 
 class HubUploads:
+    """Replaces Trainer's pushes at a save. The main process uploads in the background, and a failure only warns."""
+
     def __init__(self, trainer: Any, world: Channel) -> None:
         self._trainer, self._world = trainer, world
         self._api = HfApi()  # it has one thread, so commits arrive in order

@@ -35,7 +35,7 @@ class Preemption:
 
 
 def shelter_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
-    """The launcher signals a whole process group, and a data loader whose workers die fails before the save."""
+    """Take a loader's worker out of the process group that a launcher signals, or it would die before the save."""
     os.setpgid(0, 0)
     if sys.platform == "linux":  # or it would keep a killed process's connections open, and the others would wait
         ctypes.CDLL(None).prctl(_DIE_WITH_PARENT, signal.SIGKILL)

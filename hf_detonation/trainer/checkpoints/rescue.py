@@ -32,7 +32,7 @@ class _Mark(NamedTuple):
 
 
 class Rescue:
-    """Every process must build this, once the Trainer has its batches."""
+    """Saves one replica alone after the link has failed. Every process must build this, once it has its batches."""
 
     def __init__(self, trainer: Trainer, topology: Topology, checkpointing: Checkpointing, batches: AnyBatches) -> None:
         self._trainer, self._checkpointing, self._batches = trainer, checkpointing, batches
@@ -45,11 +45,11 @@ class Rescue:
 
     @staticmethod
     def applies(trainer: Trainer, topology: Topology) -> bool:
-        """The lost replica's momentum is gone, so only an earlier checkpoint gives the bits of an unbroken run."""
+        """Tell whether a rescue is of use. It lacks the lost replica's momentum, so `full_determinism` rules it out."""
         return topology.link.size > 1 and not trainer.args.full_determinism
 
     def mark(self) -> None:
-        """Before a step's batches are fetched."""
+        """Remember what the next step will change, before its batches are fetched."""
         trainer, state = self._trainer, self._trainer.state
         values = {
             "data_order": vars(replace(self._batches.position)),
@@ -59,7 +59,7 @@ class Rescue:
         self._mark = _Mark(state.global_step, self._flexdemo.steps(), state.num_input_tokens_seen, values)
 
     def attempt(self) -> str:
-        """Says what became of the work since the last checkpoint."""
+        """Try to save, and give a sentence on what became of the work since the last checkpoint."""
         trainer, replica, step = self._trainer, self._alone.replica, self._trainer.state.global_step
         if self._mark is None or step in (self._first_step, self._checkpointing.saved_step):
             return ""
@@ -85,7 +85,7 @@ class Rescue:
 
 @contextmanager
 def rescuing(rescues: list[Rescue]) -> Iterator[None]:
-    """The body may add one to the list."""
+    """If the link fails in the body, attempt the `Rescue` that the body has put in the list, and add the outcome."""
     try:
         yield
     except RuntimeError as error:

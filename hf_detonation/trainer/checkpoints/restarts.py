@@ -11,7 +11,7 @@ _calls: Counter[str] = Counter()
 
 
 class Launch:
-    """One call of `train`. A restart must not pick up what an earlier command or call left in the folder."""
+    """Names one call of `train`, so that a restart never picks up what an earlier command or call has saved."""
 
     def __init__(self, output_dir: str) -> None:
         _calls[output_dir] += 1
@@ -35,5 +35,5 @@ class Launch:
         self.names.append(self.of_open_run)
 
     def is_same_call(self, saved: Manifest) -> bool:
-        """Whether a script saved it in the same one of its calls."""
+        """Tell whether a script has saved this checkpoint in the same one of its calls of `train`."""
         return any(name.endswith(self._suffix) for name in saved.launches)

@@ -30,7 +30,7 @@ Request = bool | Path
 
 
 def choose_under_launcher(args: Any, topology: Topology, launch: Launch, asked: Request) -> checkpoint.Choice | None:
-    """Every process must call this."""
+    """Choose the checkpoint of an automatic restart, or the one that is asked for. Every process must call this."""
     root = Path(args.output_dir)
     restarted = {name for names in topology.world.gather_json(launch.restarted) for name in names}
 
@@ -60,7 +60,7 @@ def choose_under_launcher(args: Any, topology: Topology, launch: Launch, asked: 
 def choose_checkpoint(
     args: Any, topology: Topology, asked: Request, counts: Callable[[checkpoint.Manifest], bool] = lambda _: True
 ) -> checkpoint.Choice | None:
-    """For a script that asks to resume. Every process must call this."""
+    """Choose the checkpoint for a script that asks to resume. Every process must call this."""
     world, root = topology.world, Path(args.output_dir)
     path = asked if isinstance(asked, Path) else root
     if choice := checkpoint.choose(topology, path, counts):
@@ -78,7 +78,7 @@ def choose_checkpoint(
 
 
 def agree_on_request(world: Channel, root: Path, asked: Any) -> Request:
-    """A script may ask each node's own disk, with `get_last_checkpoint`, and the disks may differ."""
+    """Make one request of all processes'. A script may ask each node's own disk, and the disks may differ."""
     asked = {"true": True, "false": False}.get(str(asked).lower(), asked)  # a flag is always text
     path = Path(asked).expanduser() if asked and not isinstance(asked, bool) else None
     own = {"kind": asked if isinstance(asked, bool) else path and "a folder"}
@@ -104,7 +104,10 @@ def is_last(path: Path) -> bool:
 
 
 class Resumption:
-    """Its methods stand in the order in which Trainer needs them. Every process must build this, and call them."""
+    """Restores a Trainer from one checkpoint, a part at a time, in the order of its methods.
+
+    Every process must build this, and call them.
+    """
 
     def __init__(self, trainer: Trainer, topology: Topology, choice: checkpoint.Choice) -> None:
         self._trainer, self._topology, self._folder = trainer, topology, choice.folder
@@ -120,12 +123,12 @@ class Resumption:
             self._arguments = self._values["arguments"], describe_as_text(trainer)
 
     def differences(self, setup: changes.Facts) -> list[str]:
-        """Between the saved run and `setup`, which `describe_run` gives, as far as the checkpoint tells."""
+        """List how the saved run differs from `setup`, which `describe_run` gives, as far as the checkpoint tells."""
         return changes.differences(*(self._values["run"], setup) if "run" in self._values else self._arguments)
 
     @contextmanager
     def state_folder(self) -> Iterator[str]:
-        """Trainer reads its state from a file, which a node with an empty disk does not have."""
+        """Give a temporary folder with Trainer's state, which it reads from a file that this node may not have."""
         with tempfile.TemporaryDirectory() as folder:
             state = TrainerState(**self._values["trainer_state"] | {"best_model_checkpoint": None})
             state.save_to_json(f"{folder}/{STATE_FILE}")
@@ -159,12 +162,12 @@ class Resumption:
         return math.ceil((max_steps - extra) / steps_per_epoch), max_steps
 
     def lacks_parts(self) -> bool:
-        """Whether the saved run had added parameter groups or adapters that are not here yet."""
+        """Tell whether the saved run had added parameter groups or adapters that are not here yet."""
         run = run_of(self._trainer)
         return self._saved.lacks_groups(run) or model_changes.lacks_adapters(run.models, self._saved)
 
     def restore(self) -> None:
-        """The weights, the optimizer, the scheduler and the scaler."""
+        """Restore the weights, the optimizer, the scheduler and the scaler."""
         trainer, values = self._trainer, self._values
         model_changes.repeat(models_of(trainer), self._saved)
         self._saved.restore(run_of(trainer))
@@ -176,12 +179,12 @@ class Resumption:
         changes.warn_of(changes.differences(*self._arguments, restored))
 
     def restore_trained(self) -> None:
-        """After callbacks that choose what is trained as a run or an epoch begins, which the saved run was past."""
+        """Restore what was trained and what was frozen, after callbacks that choose that as a run or epoch begins."""
         model_changes.switch_adapters(models_of(self._trainer), self._saved)
         self._saved.restore_frozen(run_of(self._trainer))
 
     def restore_callbacks(self) -> None:
-        """In place, for a run that goes on as if it had never stopped."""
+        """Restore the callbacks' states in place, for a run that goes on as if it had never stopped."""
         saved = self._values["trainer_state"]["stateful_callbacks"]
         states = {name: list(own) if isinstance(own, list) else [own] for name, own in saved.items()}
         for callback in self._trainer.callback_handler.callbacks:
@@ -189,7 +192,7 @@ class Resumption:
                 vars(callback).update(own.pop(0)["attributes"])
 
     def begin(self) -> None:
-        """What Trainer resets just before the first step."""
+        """Restore the losses and the best checkpoint, which Trainer resets just before the first step."""
         trainer, state = self._trainer, self._trainer.state
         trainer_internals.set_losses(trainer, trainer_internals.Losses(*self._values["losses"]))
         if best := self._values["trainer_state"]["best_model_checkpoint"]:  # the path was another disk's, or has moved

@@ -37,12 +37,12 @@ class Evaluation:
         """This node's rows per second, once a run that splits its rows has measured them."""
 
     def with_length(self, dataset: Any) -> Any:
-        """Only with a length can every row count once, though the processes' shares of them are unequal."""
+        """Give a stream a length, so that every row counts once, though the processes' shares of them are unequal."""
         is_stream = isinstance(dataset, IterableDataset) and not self._trainer.accelerator.dispatch_batches
         return ListedStream.of(dataset, self._topology.world) if is_stream else dataset
 
     def run(self, loop: Callable[[], Any], loader: Any, predicting: bool, prefix: str) -> Any:
-        """`loop` is Trainer's. If it is not `predicting`, its outputs serve `compute_metrics` alone."""
+        """Run Trainer's `loop`. Unless it is `predicting`, its outputs serve `compute_metrics` alone."""
         with self.draws.evaluating():
             return self._topology.world.retry_on_departure(partial(self._run, loop, loader, predicting, prefix))
 
@@ -97,7 +97,7 @@ class Evaluation:
             )
 
     def _buffers_of_first_process(self) -> ExitStack:
-        """They are lent, for a callback may have changed a process's own. Nothing that the passes do to them stays."""
+        """Lend every process rank 0's buffers, and keep nothing that the evaluation does to them."""
         world, replica, buffers = self._topology.world, self._topology.replica, ModelBuffers([self._trainer.model])
         values, _ = buffers.compare(buffers.table() | buffers.frozen_table(replica), world, replica, but={})
         stack = ExitStack()
@@ -108,7 +108,7 @@ class Evaluation:
     def _step_without_padding(
         self, step: Any, model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        """The last batches are filled with rows from the first. Trainer drops their outputs, but not their loss."""
+        """Leave out of the loss the rows that fill the last batches up. Trainer drops only their outputs."""
         reading, size = self._trainer.accelerator.gradient_state, self._trainer.args.eval_batch_size
         if not (reading.end_of_dataloader and reading.remainder > 0 and reading.remainder % size):
             return step(model, inputs, loss_only, *args, **kwargs)

@@ -20,14 +20,14 @@ _PADDING = -100  # as Trainer joins batches of unequal lengths
 
 
 class EvaluationOutputs:
-    """Trainer sends them to every process. With `to_first`, rank 0 alone gets them, and shares the metrics."""
+    """Gathers the outputs on every process, as Trainer does, or with `to_first` on rank 0, which shares the metrics."""
 
     def __init__(self, trainer: Trainer, topology: Topology, to_first: bool) -> None:
         self._trainer, self._topology = trainer, topology
         self._to_first = to_first and topology.link.size > 1
         self._failure: Exception | None = None
         self.bytes_sent = 0
-        """By all nodes together."""
+        """What all nodes together have sent for this evaluation."""
 
     def collect(self, loop: Callable[[], Any]) -> Any:
         """Run Trainer's evaluation loop. Every process must call this."""
@@ -59,7 +59,7 @@ class EvaluationOutputs:
             return original(outputs)
 
     def _gather_objects(self, outputs: Any) -> Any:
-        """Accelerate takes whatever it gets for a list of rows, and gives such a list."""
+        """Gather under `eval_use_gather_object`, where Accelerate takes whatever it gets for a list of rows."""
         if isinstance(outputs, tuple):
             return tuple(map(self._gather_objects, outputs))
         if isinstance(outputs, Mapping):

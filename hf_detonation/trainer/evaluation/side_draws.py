@@ -13,7 +13,10 @@ from ...checkpoint.random_state import RandomState, get_random_state, has_moved,
 
 
 class SideDraws:
-    """Outside training the generators go on, so that two predictions sample differently, and go back as it begins."""
+    """Takes back the random numbers that evaluations and saves draw.
+
+    Outside training the generators go on, so that two predictions sample differently. They go back as it begins.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -32,7 +35,7 @@ class SideDraws:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """It wraps the methods above any subclass's, and with them the callbacks that they call."""
+        """Surround `train`. This wraps the methods above any subclass's, and with them the callbacks that they call."""
         trainer = self._trainer
         if before := self._undrawn():
             set_random_state(before, trainer.args.device)

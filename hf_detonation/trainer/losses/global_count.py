@@ -54,7 +54,7 @@ class Scaling(ExitStack):
 
 
 class GlobalCount(Tensor):
-    """What is computed from it alone, such as `count.float().clamp(min=1)`, is a count too."""
+    """A count of labels that notices when it divides. What is computed from it alone is such a count too."""
 
     scaling: Scaling
 

@@ -21,12 +21,12 @@ _WORLD_SIZES = {"num_processes", "world_size", "get_world_size"}
 
 @dataclass
 class Scales:
-    """Of one micro-batch."""
+    """The factors on one micro-batch's loss, and what computing that loss has shown."""
 
     of_sums: float = 1.0
-    """For what is divided by the count of labels."""
+    """The factor on what is divided by the count of labels."""
     of_means: Callable[[], float] = lambda: 1.0
-    """For a model's mean over this process's labels. It may wait for the others' counts."""
+    """Gives the factor on a model's mean over this process's labels. It may wait for the others' counts."""
     has_mean: bool = False
     """Whether the model has ignored the count."""
     is_summed: bool = False
@@ -34,6 +34,8 @@ class Scales:
 
 
 class LossScales:
+    """Applies `Scales` to the model's loss, to Trainer's or to the script's own, whichever is in use."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._scales: Scales | None = None
@@ -57,7 +59,7 @@ class LossScales:
 
     @contextmanager
     def applying(self, scales: Scales, count: Any) -> Iterator[Any]:
-        """Around a `training_step`, which is to get the count that this gives."""
+        """Surround a `training_step`, and give the count of labels that it is to get."""
         trainer = self._trainer
         with changed(self, "_scales", scales), ExitStack() as stack:
             if self.is_own and isinstance(count, Tensor) and trainer.args.average_tokens_across_devices:
@@ -72,7 +74,7 @@ class LossScales:
             yield count
 
     def compute_loss(self, original: Callable[..., Any], model: nn.Module, inputs: Any, count: Any) -> Any:
-        """Around Trainer's own method. Gives the loss and the outputs."""
+        """Call Trainer's own method, and give the scaled loss and the outputs."""
         trainer, scales = self._trainer, self._scales
         if scales is None:  # as in an evaluation, where each batch gets its own mean
             return original(model, inputs, True, count)
@@ -106,7 +108,7 @@ def _times(loss: Tensor, factor: float) -> Tensor:
 
 
 def _has_logits_for_each(labels: Any, outputs: Any) -> bool:
-    """A model that has others, as under CTC, takes no mean over its labels."""
+    """Tell whether the model gives logits for each label. If not, as under CTC, it takes no mean over them."""
     found = outputs.values() if isinstance(outputs, Mapping) else outputs if isinstance(outputs, tuple | list) else ()
     return isinstance(labels, Tensor) and any(
         isinstance(each, Tensor) and each.shape[:-1] == labels.shape for each in found
@@ -130,7 +132,7 @@ def gathers_in_loss(trainer: Trainer) -> bool:
 
 
 def _names_in_loss(kind: type, function: Any = None) -> set[str]:
-    """Those that a subclass's loss uses, itself or through its other methods and the functions beside them."""
+    """Give the names that a subclass's loss uses, itself or through its other methods and the functions beside them."""
     theirs = [each for each in kind.__mro__ if not each.__module__.startswith(("transformers.", "hf_detonation."))]
     members = [item for each in theirs if each.__module__ != SFT_MODULE for item in vars(each).items()]
     own = [(name, unwrap(each)) for name, each in [*members, ("compute_loss", function)] if isfunction(each)]

@@ -34,7 +34,7 @@ class StepCounts:
         self._weight: Callable[[], float] | None = None
         """Waits for the true count of this step's labels, and gives the assumed count over it."""
         self._unweighted_loss: Tensor | float = 0.0
-        """Of this step's earlier micro-batches."""
+        """The sum of the losses of this step's earlier micro-batches."""
         self._inputs_seen: Callable[[], Tensor] | None = None
         self.share = 1.0
         """What this step's loss counts for in the mean over the processes, up to a factor that they share."""
@@ -44,7 +44,7 @@ class StepCounts:
         """Whether `MicroSteps` weights the losses instead."""
 
     def count(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[list[Any], Any]:
-        """A step's batches, and the count of labels to divide its loss by."""
+        """Give a step's batches, and the count of labels to divide its loss by."""
         if self.splitting:
             return get_batch_samples()
         trainer, args = self._trainer, self._trainer.args
@@ -68,7 +68,7 @@ class StepCounts:
         return batches, labels
 
     def run(self, training_step: Callable[..., Tensor], model: Any, inputs: Any, labels: Any = None) -> Tensor:
-        """Around `training_step`."""
+        """Run `training_step` with the scales of the step's next micro-batch."""
         trainer = self._trainer
         processes = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
         is_of_trl = trainer_internals.is_overridden(trainer, "compute_loss") and not self.losses.is_own
@@ -88,7 +88,7 @@ class StepCounts:
 
     @property
     def is_alone(self) -> bool:
-        """Under local steps a replica's gradient is its own affair, and needs no weight among the others."""
+        """Whether this replica's gradient needs no weight among the others, as under local steps."""
         flexdemo = flexdemo_in(self._trainer.optimizer)
         return self._topology.link.size == 1 or (flexdemo is not None and takes_local_steps(flexdemo.controls.settings))
 
@@ -114,7 +114,7 @@ class StepCounts:
         return assumed
 
     def _divides_whole_loss(self) -> bool:
-        """A loss of the user's may do anything with the count, and that of a router of experts does not use it."""
+        """Tell whether the count surely divides all of the loss. A script's own or a router's loss may differ."""
         trainer = self._trainer
         methods = "compute_loss", "training_step", "get_batch_samples"
         if trainer_internals.is_overridden(trainer, *methods, known=(SFT_MODULE,)) or adds_router_loss(trainer):
@@ -124,7 +124,7 @@ class StepCounts:
         return not (trainer.compute_loss_func or any(getattr(each, "output_router_logits", False) for each in configs))
 
     def reweigh(self, model: nn.Module, loss: Tensor) -> Tensor:
-        """After a micro-batch's backward pass. The step's last one corrects the gradient, and the losses of all."""
+        """Give a micro-batch's loss after its backward pass. The step's last corrects the gradient and all losses."""
         last, loss = self._trainer.accelerator.sync_gradients, loss * self.row_weight
         if self._weight is None or self._scales.has_mean:
             return loss
@@ -146,7 +146,7 @@ class StepCounts:
 
 
 def count_tokens(trainer: Trainer, inputs: Any) -> int | None:
-    """The labels of a batch that has one for each token, whether or not Trainer counts them."""
+    """Count the labels of a batch that has one for each token, whether or not Trainer counts them."""
     labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
     if isinstance(labels, Tensor) and labels.ndim > 1 and not labels.is_floating_point():
         return int(labels[..., int(trainer_internals.shifts_labels(trainer)) :].ne(-100).sum())

@@ -27,7 +27,7 @@ _LEAST_GAIN = 2
 
 
 class OpenEvaluation(Evaluation):
-    """The nodes may have changed since the loader was prepared, and each has fetched its own copy of the rows."""
+    """Divides and compares the rows each time, since the nodes change, and each has fetched its own copy."""
 
     def _divide_rows(self, loader: Any) -> None:
         world, rows = self._topology.world, getattr(loader, "dataset", None)
@@ -56,7 +56,7 @@ def _node_to_evaluate(topology: Topology, speed: float, rests: bool) -> int | No
 
 
 def _evaluate_on(node: int, trainer: Trainer, topology: Topology, loader: Any, loop: Callable[[], Any]) -> Any:
-    """Every process gets the metrics, and none the predictions. `loop` is Trainer's."""
+    """Run Trainer's `loop` on one node. Every process gets the metrics, and none the predictions."""
     world, first, text = topology.world, topology.replica_ranks[node][0], ""
     of_trl = trl_internals.evaluation_metrics(trainer)
     trainer.model.eval()  # on every node, since TRL tells by this which metrics to log

@@ -23,6 +23,8 @@ _STATE_FIELDS = {each.name for each in fields(TrainerState)} - _OWN
 
 
 class TrainerScript(ScriptState):
+    """Shows an open run the Trainer's state, so that members can send it and a node that joins can adopt it."""
+
     is_whole = True
 
     def __init__(

@@ -97,7 +97,7 @@ class MainProcess:
                 wrap_method(callback, event, _forgiving)
 
     def _begin_again(self, callback: Any, call_event: Callable[..., Any]) -> None:
-        """A tracker that fails here, for want of a key or a network, would fail on each next main node too."""
+        """Send a callback `on_train_begin` again. Drop it if that fails, as it would on each next main node too."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         tracker_runs.set_up_again(callback)
         try:
@@ -113,7 +113,7 @@ class MainProcess:
 
 
 def _forgiving(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The same error would end each next main node in turn, and so the run."""
+    """Call a callback's method, and only warn if it was never set up here. That would end each main node in turn."""
     try:
         return method(*args, **kwargs)
     except _NEVER_SET_UP as error:
@@ -127,7 +127,7 @@ def _forgiving(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _asks_for_main(callback: Any, event: str) -> bool:
-    """Whether its code for the event names the main process, itself or through other methods of the callback."""
+    """Tell whether a callback's code for the event names the main process, itself or through its other methods."""
     names, seen = [event], set()
     kinds = [each for each in type(callback).__mro__ if not each.__module__.startswith("hf_detonation.")]
     while names:

@@ -25,7 +25,10 @@ _FRESH = "To start anew, use `hf-detonation launch --fresh`, which deletes no ch
 
 
 class OpenStart:
-    """Every process must build this, and call its methods. `setup` is what `describe_run` gives."""
+    """Decides where one call of `train` starts, and keeps the `RunRecord` that later starts go by.
+
+    Every process must build this, and call its methods. `setup` is what `describe_run` gives.
+    """
 
     def __init__(
         self, trainer: Trainer, topology: Topology, run: OpenRun, launch: Launch, setup: changes.Facts, asked: Request
@@ -52,7 +55,7 @@ class OpenStart:
             launch.names.append(self._request)
 
     def resume(self) -> tuple[Resumption | None, str]:
-        """Also gives the run's identity. It does not return if the run has finished."""
+        """Give the checkpoint to go on from, if any, and the run's identity. End the script if the run has finished."""
         resumption, identity = (None, self._weigh_own_checkpoints()) if self._run.is_arriving else self._found()
         self._run.trained_before = f"{identity} {self._checksum}"
         return resumption, identity
@@ -79,7 +82,7 @@ class OpenStart:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Around work on a checkpoint that the script may not have asked for."""
+        """Add to an error about a checkpoint why it is read at all, where the script has not asked for it."""
         try:
             yield
         except ValueError as error:
@@ -88,7 +91,7 @@ class OpenStart:
             raise ValueError(f"An open run goes on from the checkpoints in {self._root}. {error} {_FRESH}") from error
 
     def note_member(self, identity: str) -> None:
-        """This node takes part in the run from now on."""
+        """Record on this node's disk that it takes part in the run from now on."""
         if self._record is None:
             others = sorted({each.run for each in self._saved.values()} - {identity})
             self._write(
@@ -110,7 +113,7 @@ class OpenStart:
         return (path.resolve().parent if is_last(path) else path.resolve()) == self._root.resolve()
 
     def _current_record(self) -> RunRecord | None:
-        """Of the nodes' records, the latest that fits this script; else the latest."""
+        """Give the latest of the nodes' records that fits this script, or else the latest of all."""
         own = self._earlier and [not self._differences(self._earlier), vars(self._earlier)]
         records = [(fits, RunRecord(**each)) for fits, each in filter(None, self._topology.world.gather_json(own))]
         if not records:
@@ -140,7 +143,7 @@ class OpenStart:
         return changes.differences({name: own for name, own in record.setup.items() if name not in others}, self._setup)
 
     def _fail_if_finished_elsewhere(self, identity: str) -> None:
-        """The coordinator knows of it, and these nodes were away then, or are new machines with the same command."""
+        """End these nodes if the coordinator knows that their run has finished without them."""
         before = self._run.seat.predecessor
         if not (before and before["finished"]) or self._is_fresh or self._request:
             return
@@ -159,7 +162,7 @@ class OpenStart:
             raise ValueError(f"{why} {_FRESH} To keep its progress, load its last model with from_pretrained first.")
 
     def _refuse_changes(self, differences: list[str], what: str) -> None:
-        """Nodes may differ in some facts, so it is the same run if it is for any of them."""
+        """Refuse to go on from a run that differs on every node. Nodes may differ in some facts, so one match does."""
         if self._topology.world.least(bool(differences)):
             why = f"{self._root} holds the {what} of a run that differs from this one: {'; '.join(differences)}."
             self._run.notes.unfit(why)
@@ -204,7 +207,7 @@ class OpenStart:
         return choose_checkpoint(args, topology, True, wanted)
 
     def _inherited(self, current: RunRecord | None) -> str:
-        """A node with no checkpoint may be the first one back. It then is still the run that has stopped."""
+        """Give the identity of a start without a checkpoint. The first node back may lack one, in the same run."""
         if self._trainer.args.save_only_model or not self._launch.is_first:  # it could not go on from the others' saves
             return checkpoint.new_identity(self._topology.world)
         if current and not current.finished and self._topology.world.anywhere(not self._differences(current)):
