@@ -96,7 +96,10 @@ class FlexDeMo(torch.optim.Optimizer):
         weights = Weights.of(share, topology.link.size)
         with schedule.changing(), engine.meter.measuring(topology, schedule, steps=1):
             gradients, finite = self._gradients()
-            schedule.step(gradients, dropped=not finite, weights=weights)
+            # A kernel scales, accumulates and selects in one pass over a bucket, while the one before is exchanged.
+            outgoing = schedule.accumulate(gradients, dropped=not finite, weights=weights)
+            sent = schedule.select_and_send(outgoing) if outgoing else None
+            schedule.apply(sent)
         engine.hooks.after_step(topology, not finite, share.planned, engine.meter.metrics()["bytes_sent"])
         return loss
 

@@ -16,7 +16,7 @@ from ..trained_params import TrainedParam
 from ..updates.updater import Gradients
 from . import look_ahead
 from .progress import Pending
-from .schedule import Schedule
+from .schedule import Outgoing, Schedule
 
 _TOO_MANY_FOR_DELAY = (
     f"Among more than {MOST_REPLICAS_WITH_DELAY} replicas, delay without local steps can cost much loss: a test run on "
@@ -36,7 +36,7 @@ class EveryStep(Schedule):
         self._guessed_at: list[float] | None = None
         """The learning rates behind the guess, if this schedule has made one."""
 
-    def _step(self, gradients: Gradients, dropped: bool) -> None:
+    def _accumulate(self, gradients: Gradients, dropped: bool) -> Outgoing:
         self.keep_edits()
         present = {number for number, gradient in enumerate(gradients) if gradient is not None}
         usable = [None if dropped else gradient for gradient in gradients]
@@ -45,17 +45,18 @@ class EveryStep(Schedule):
         for shard in shards.values() if self.weights.rests else ():
             if shard.momentum is not None:  # it would be stale when the node works again
                 shard.momentum.zero_()
-        pending = self._send(0, shards, present, abstains=self.weights.rests)
-        if not self.delay:
-            self._apply(pending)
-            return
+        return Outgoing(0, shards, present, self.weights)
+
+    def _put_off(self, pending: Pending) -> None:
         if self.link.size > MOST_REPLICAS_WITH_DELAY:
             warnings.warn(_TOO_MANY_FOR_DELAY, stacklevel=1)
-        self._put_off(pending)
+        super()._put_off(pending)
         for number in self._ahead:
             self.params[number].keep_anchor()
-        self._apply_due()
-        if self._ahead:
+
+    def apply(self, sent: Pending | None) -> None:
+        super().apply(sent)
+        if self.delay and self._ahead:
             self._guessed_at = [
                 lr * (1.0 if p.rule.signed else self._reach(p, self.weights.replicas)) / self._guess_weight(p)
                 for p, lr in zip(self.params, self.progress.lrs, strict=True)

@@ -15,7 +15,7 @@ from ..share import Share, Weights
 from ..trained_params import TrainedParam
 from ..updates.updater import Gradients
 from .progress import Pending
-from .schedule import Schedule
+from .schedule import Outgoing, Schedule
 
 
 class LocalSteps(Schedule):
@@ -29,7 +29,8 @@ class LocalSteps(Schedule):
         self._parts: list[dict[str, float]] = [defaultdict(float) for _ in self.exchanges]
         """For each fragment, the sum of each node's parts of the steps of this round, where those may change."""
 
-    def _step(self, gradients: Gradients, dropped: bool) -> None:
+    def _accumulate(self, gradients: Gradients, dropped: bool) -> Outgoing | None:
+        """Take a local step. Each fragment's round closes at a step of its own."""
         progress, fragments = self.progress, len(self.exchanges)
         for number, (param, lr) in enumerate(zip(self.params, progress.lrs, strict=True)):
             param.keep_anchor()
@@ -45,15 +46,19 @@ class LocalSteps(Schedule):
             progress.unsent[fragment] = True
             for node, part in (self.weights.everyone or {}).items():
                 self._parts[fragment][node] += part
-            if closes[fragment]:
-                (self._put_off if self.delay else self._apply)(self._close_round(fragment))
-        self._apply_due()
+        return self._close_round(closes.index(True)) if any(closes) else None
+
+    def select_and_send(self, outgoing: Outgoing) -> Pending:
+        pending = super().select_and_send(outgoing)
+        if self.delay and self._looking_ahead(pending):
+            pending.replicas, pending.weight = outgoing.weights.replicas, outgoing.weights.planned
+        return pending
 
     def finish(self) -> None:
         super().finish()
         for fragment in range(len(self.exchanges)):
             if self.progress.unsent[fragment]:
-                self._apply(self._close_round(fragment))
+                self._apply(self.select_and_send(self._close_round(fragment)))
         for param in self.params:  # they equal the weights now, and would go stale if the user changed those
             param.state.pop("anchor", None)
         self.progress.step = 0
@@ -61,7 +66,7 @@ class LocalSteps(Schedule):
     def _own_marks(self, number: int) -> Tensor | None:
         return next(each for each in self.exchanges if number in each.params).marks.moving(number, own=True)
 
-    def _close_round(self, fragment: int) -> Pending:
+    def _close_round(self, fragment: int) -> Outgoing:
         progress, shards = self.progress, self._anchors(fragment)
         weights = self._weigh_round(fragment)
         for number, shard in shards.items():
@@ -73,10 +78,7 @@ class LocalSteps(Schedule):
         present = {number for number in shards if progress.present[number]}
         progress.present = [flag and number not in shards for number, flag in enumerate(progress.present)]
         progress.unsent[fragment] = False
-        pending = self._send(fragment, shards, present, abstains=weights.rests)
-        if self.delay and self._looking_ahead(pending):
-            pending.replicas, pending.weight = weights.replicas, weights.planned
-        return pending
+        return Outgoing(fragment, shards, present, weights)
 
     def _weigh_round(self, fragment: int) -> Weights:
         """A node counts by its part of the whole round's rows. One that had none is left out."""
@@ -138,7 +140,7 @@ class LocalSteps(Schedule):
         self._follow_own(pending, shards)
 
     def _anchors(self, fragment: int) -> dict[int, Shard]:
-        """The shards for the outer step."""
+        """Give the shards for the outer step."""
         shards = {}
         for number, param in self.exchanges[fragment].params.items():
             state, settings = param.state, param.settings

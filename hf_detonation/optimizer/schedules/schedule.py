@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,7 +31,20 @@ from .progress import Pending, Progress
 _FARTHEST = 2.0
 
 
+class Outgoing(NamedTuple):
+    """What a replica has to exchange of one fragment of the model."""
+
+    fragment: int
+    shards: dict[int, Shard]
+    """For each parameter, the gradient, the scales that divide it, and the momentum that it goes into."""
+    present: Collection[int]
+    """The parameters that have had a gradient."""
+    weights: Weights
+
+
 class Schedule(ABC):
+    """A step is `accumulate`, `select_and_send` and `apply`, on every process."""
+
     def __init__(
         self,
         params: Sequence[TrainedParam],
@@ -43,7 +56,7 @@ class Schedule(ABC):
         staging: Staging,
         buffers: Buffers,
     ) -> None:
-        """Every process must call this. With the `terms` of an open run, it is a collective of the node alone."""
+        """Every process must call this. With `terms`, it is a collective of the node alone."""
         self.params, self.progress, self.kernel = params, progress, kernel
         self.sync_every, self.delay = settings["sync_every"], settings["delay"]
         self.link, self.replica = topology.link, topology.replica
@@ -54,7 +67,7 @@ class Schedule(ABC):
         """Whether a call that failed had begun to change the shared weights."""
         self._before: Progress | None = None
         self.weights = Weights.of(Share.by_processes(topology), topology.link.size)
-        """Of the latest step."""
+        """What this replica counted for in the latest step."""
         kind: Callable[..., Exchange] = partial(NodeExchange, sizes=terms.sizes) if terms else Exchange
         self.exchanges = [
             kind({number: params[number] for number in fragment}, kernel, topology, staging)
@@ -67,13 +80,13 @@ class Schedule(ABC):
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Around each call that may fail for want of the other replicas."""
+        """Wrap a call that may fail for want of the other replicas, so that `go_back` can undo it."""
         self._before, self.is_torn = self.progress.copy(), False
         yield
         self._before, self.is_torn = None, False
 
     def go_back(self) -> None:
-        """To before a call that failed, unless that is torn. The private state keeps what the call did to it."""
+        """Return to before a call that failed, unless that is torn. The private state keeps what the call did to it."""
         vars(self.progress).update(vars(self._before or self.progress))
 
     def arrived_pending(self) -> int:
@@ -85,19 +98,41 @@ class Schedule(ABC):
         return len(list(takewhile(bool, whole)))
 
     def keep_pending(self, count: int) -> int:
-        """Gives how many it has given up."""
+        """Keep only the first `count` exchanges in flight, and tell how many were given up."""
         given_up, self.progress.pending = self.progress.pending[count:], self.progress.pending[:count]
         return len(given_up)
 
-    def step(self, gradients: Gradients, dropped: bool, weights: Weights) -> None:
-        """Gradients that are `dropped` count as zero."""
+    def accumulate(self, gradients: Gradients, dropped: bool, weights: Weights) -> Outgoing | None:
+        """Take a step's gradients, and give what is to be exchanged now, if anything. `dropped` ones count as zero."""
         progress, self.weights = self.progress, weights
         progress.step += 1
         progress.unreported_steps += 1
         progress.unreported_drops += dropped
         progress.lrs = [float(param.group["lr"]) for param in self.params]
         self.buffers.look(self._topology, [node for node, part in (weights.everyone or {}).items() if not part])
-        self._step(gradients, dropped)
+        return self._accumulate(gradients, dropped)
+
+    def select_and_send(self, outgoing: Outgoing) -> Pending:
+        """Start the exchange. It takes the shards out of `outgoing`, so that they are freed once they are sent."""
+        fragment, shards, present, weights = outgoing
+        progress, exchange = self.progress, self.exchanges[fragment]
+        index, steps, drops = progress.exchange_counts[fragment], progress.unreported_steps, progress.unreported_drops
+        progress.exchange_counts[fragment] += 1
+        progress.unreported_steps = progress.unreported_drops = 0
+        checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
+        fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
+        fingerprint += self.buffers.send(self._topology, index) if fragment == FRAGMENT else 0
+        notes = exchange.marks.write(present, index)
+        sending = exchange.start(dict(shards), Header(index, drops, fingerprint, present, notes, weights.rests))
+        shards.clear()
+        return Pending(fragment, index, progress.step + self.delay, steps, sending)
+
+    def apply(self, sent: Pending | None) -> None:
+        """Update the weights along the exchanges that are due. With a delay, the one that was just `sent` is not."""
+        if sent is not None:
+            (self._put_off if self.delay else self._apply)(sent)
+        while self.progress.pending and self.progress.pending[0].due <= self.progress.step:
+            self._apply(self.progress.pending.pop(0))
 
     def finish(self) -> None:
         while self.progress.pending:
@@ -112,7 +147,7 @@ class Schedule(ABC):
         self._drifted = False
 
     def await_pending(self) -> None:
-        """After a snapshot: the exchanges that were in flight then come from the run's history."""
+        """Ask the link again for the exchanges that were in flight when a restored snapshot was taken."""
         for pending in self.progress.pending:
             exchange = self.exchanges[pending.fragment]
             shards = {number: param.to_encode(None, self.weights) for number, param in exchange.params.items()}
@@ -150,31 +185,14 @@ class Schedule(ABC):
             yield from ((exchange.params[n], name, torch.from_numpy(bits).float()) for n, bits in told.items())
 
     @abstractmethod
-    def _step(self, gradients: Gradients, dropped: bool) -> None: ...
+    def _accumulate(self, gradients: Gradients, dropped: bool) -> Outgoing | None: ...
 
     @abstractmethod
     def _apply(self, pending: Pending) -> None: ...
 
-    def _apply_due(self) -> None:
-        while self.progress.pending and self.progress.pending[0].due <= self.progress.step:
-            self._apply(self.progress.pending.pop(0))
-
     def _observe(self, fragment: int, gradients: Gradients, sends: bool) -> None:
         """Show a fragment's marks the gradients of a step. A collective of the node."""
         self.exchanges[fragment].marks.observe(gradients, self.progress.exchange_counts[fragment] if sends else None)
-
-    def _send(self, fragment: int, shards: Shards, present: Collection[int], abstains: bool) -> Pending:
-        """Start to exchange a fragment. The last two arguments are those of `Header`."""
-        progress, exchange = self.progress, self.exchanges[fragment]
-        index, steps, drops = progress.exchange_counts[fragment], progress.unreported_steps, progress.unreported_drops
-        progress.exchange_counts[fragment] += 1
-        progress.unreported_steps = progress.unreported_drops = 0
-        checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
-        fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
-        fingerprint += self.buffers.send(self._topology, index) if fragment == FRAGMENT else 0
-        notes = exchange.marks.write(present, index)
-        sending = exchange.start(shards, Header(index, drops, fingerprint, present, notes, abstains))
-        return Pending(fragment, index, progress.step + self.delay, steps, sending)
 
     def _put_off(self, pending: Pending) -> None:
         assert pending.sending is not None
@@ -228,7 +246,7 @@ class Schedule(ABC):
         return News(pending.idle, rows, columns)
 
     def _descend(self, exchange: Exchange, segments: Shards, directions: Mapping[int, Tensor]) -> None:
-        """Along directions for the owned rows, as a loaded state holds them."""
+        """Update the weights along directions for the owned rows, as a loaded state holds them."""
         shards = {key: segments[key].along(each) for key, each in exchange.bands.split(directions).items()}
         for bucket in plan_spans({key: shard.weight.shape for key, shard in shards.items()}):
             self.kernel.descend(bucket, shards)

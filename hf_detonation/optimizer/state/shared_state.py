@@ -88,7 +88,9 @@ class SharedState:
 
     def replay_step(self) -> None:
         """Take a step without a gradient, along what the link gives."""
-        self._schedule.step([None] * len(self._schedule.params), dropped=False, weights=Weights())
+        schedule = self._schedule
+        outgoing = schedule.accumulate([None] * len(schedule.params), dropped=False, weights=Weights())
+        schedule.apply(schedule.select_and_send(outgoing) if outgoing else None)
         self.count_step()
 
     def replay_finish(self, terms: Terms | None = None) -> None:
