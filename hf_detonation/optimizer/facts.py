@@ -10,7 +10,7 @@ from .trained_params import Group, TrainedParam
 
 
 def lasting(run: RunSettings, params: Sequence[TrainedParam]) -> dict[str, Any]:
-    """A node that joins later must hold these too."""
+    """Give the facts that stay as a run goes on, which a node that joins later must hold too."""
     facts = agreement.versions() | run.describe()
     facts |= {"merge_in_stages": run.resolved["merge_in_stages"], "the number of trainable tensors": len(params)}
     for index, own in enumerate(run.groups):
@@ -19,7 +19,7 @@ def lasting(run: RunSettings, params: Sequence[TrainedParam]) -> dict[str, Any]:
 
 
 def standing(groups: Sequence[Group], progress: Progress, tiles_shards: bool) -> dict[str, Any]:
-    """These change as a run goes on."""
+    """Give the facts that change as a run goes on."""
     facts: dict[str, Any] = {"the format of the loaded state": 1 if tiles_shards else 2}
     facts |= {"the step in the loaded state": [progress.step, progress.exchange_counts]}
     for index, group in enumerate(groups):

@@ -26,7 +26,7 @@ class Meter:
 
     @property
     def steps(self) -> int:
-        """Of the run."""
+        """The steps of the whole run, those that this replica has missed included."""
         return self._steps + self._missed_steps
 
     @steps.setter

@@ -10,7 +10,7 @@ _LEAST_WEIGHT = 1e-6
 
 
 class Share(NamedTuple):
-    """Both parts add up to 1 over the replicas."""
+    """A replica's part of a step. `planned` and `counted` each add up to 1 over the replicas."""
 
     planned: float
     """Its part of the rows in the long run."""

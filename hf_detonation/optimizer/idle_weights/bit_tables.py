@@ -62,12 +62,12 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """The host waits once for all of them."""
+    """Copy the tensors to the host, which waits once for all of them."""
     return [each.numpy() for each in torch.cat(tuple(tensors)).cpu().split(list(map(len, tensors)))] if tensors else []
 
 
 def survey(tables: Iterable[tuple[Tensor, int]], replica: Channel) -> list[Extent]:
-    """Each table comes with its number of columns. This is a collective of the node, unless there is none."""
+    """Give the extent of each table, which comes with its number of columns. A collective of the node, if any."""
     counts, columns = [], []
     for table, length in tables:
         own, anywhere = [], table.new_zeros(length)

@@ -32,12 +32,12 @@ _ENTRIES_PER_TURN, _MOST_TURNS = 1 << 21, 8
 
 
 def window_of(settings: Mapping[str, Any]) -> int:
-    """Gives its length in exchanges. Most of it must be left when the news of its start has arrived."""
+    """Give a window's length in exchanges. Most of it must be left when the news of its start has arrived."""
     return max(1, max(WINDOW_STEPS, 2 * settings["delay"]) // settings["sync_every"])
 
 
 class Marks:
-    """Those of one exchange's parameters. `observe`, `write` and `take` are collectives of the node."""
+    """The marks of one exchange's parameters. `observe`, `write` and `take` are collectives of the node."""
 
     def __init__(self, params: Mapping[int, TrainedParam], summed: bool, replica: Channel) -> None:
         self.notes, self._replica = Notes(params, summed, replica), replica
@@ -151,7 +151,7 @@ class Marks:
         return [n for n, param in self._params.items() if ends_window or n in self._waiting or _waits(param)]
 
     def _tell_rows(self, numbers: list[int]) -> dict[int, np.ndarray]:
-        """Gives those that this replica has seen since it last told them."""
+        """Give the rows that this replica has seen since it last told them."""
         params = [self._params[number] for number in numbers]
         seen = to_host([param.state.pop("own_marks") for param in params])
         for param in params:

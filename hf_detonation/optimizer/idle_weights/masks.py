@@ -71,7 +71,7 @@ class Verdict:
 
 
 class Masks:
-    """Those of an exchange's matrices. Its methods are collectives of the node if a tensor has holes."""
+    """The masks of an exchange's matrices. The methods are collectives of the node if a tensor has holes."""
 
     def __init__(self, params: Mapping[int, TrainedParam], replica: Channel, window: int) -> None:
         self._params, self._replica, self._window = params, replica, window
@@ -184,7 +184,7 @@ class Masks:
         return {number for number, flag in zip(calm, anywhere, strict=True) if not flag[0]}
 
     def _proposal(self, param: TrainedParam, seen: Extent, ends_window: bool) -> tuple[Tensor, Tensor]:
-        """Gives it together with the table that would change nothing."""
+        """Give the proposed mask, together with the table that would change nothing."""
         state, rows, columns = param.state, seen.rows, seen.columns
         if "common_marks" in state:
             rows, columns = rows & (state["common_marks"].numpy() > 0), columns & (state["common_columns"].numpy() > 0)

@@ -42,7 +42,7 @@ class Parcel:
 
 
 class Buffers:
-    """Those of one optimizer's models. Every process must call the methods that take a topology."""
+    """Keeps the buffers of an optimizer's models alike. Every process must call the methods that take a topology."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self._model = progress, ModelBuffers(())
@@ -68,7 +68,7 @@ class Buffers:
             self._seen = self._model.table()
 
     def bytes_per_exchange(self, topology: Topology) -> int:
-        """What this node sends."""
+        """Give the bytes of buffers that this node sends beside an exchange."""
         each = sum(1 + value.nbytes for value in self._shared.values())
         return each * (topology.link.size - 1) if topology.link.index == self._source(topology.link) else 0
 
@@ -77,7 +77,7 @@ class Buffers:
         return self._model.showing(self._shared if self._progress.unfinished else {})
 
     def look(self, topology: Topology, resting: Collection[str]) -> None:
-        """As a step begins. Afterwards the processes of a node hold the same buffers."""
+        """Note which buffers have changed as a step begins, and give all processes of the node the same ones."""
         replica, self._resting = topology.replica, resting
         if replica.size == topology.link.size == 1:
             return
@@ -92,7 +92,7 @@ class Buffers:
         self._model.write(self._model.compare(table | self._frozen, replica, replica, but={})[0])
 
     def send(self, topology: Topology, exchange_index: int) -> int:
-        """Ahead of an exchange. Gives what to add to its fingerprint, which then differs if the nodes must compare."""
+        """Send the travelling buffers, and give a term for the fingerprint that differs if the nodes must compare."""
         link, has_news, self._has_news = _link_of(topology), self._has_news, False
         if topology.link.size == 1:
             self._shared = {}
@@ -110,7 +110,7 @@ class Buffers:
         return 2 * (link.index % _MARKS) + 1 if has_news else 2 * low + 251 * (high % (1 << 16))
 
     def receive(self, topology: Topology, exchange_index: int, must_compare: bool) -> None:
-        """After that exchange has arrived."""
+        """Take the buffers that came beside an exchange, once that has arrived."""
         parcel, replica = self._parcels.pop(exchange_index, None), topology.replica
         if parcel is not None and len(data := parcel.transfer.wait()):
             replica.relay(data := data.clone())
@@ -122,7 +122,7 @@ class Buffers:
             self._shared |= self._compare(topology, but=kinds_of(self._shared))
 
     def finish(self, topology: Topology) -> int:
-        """With no exchange in flight. It finds what a script has changed since the last step, and gives the bytes."""
+        """Make the buffers alike once more, with no exchange in flight, and give the bytes that this took."""
         before = topology.link.bytes_sent
         self.look(topology, self._resting)
         return topology.link.bytes_sent - before if self._start_anew(topology) else 0
@@ -134,7 +134,7 @@ class Buffers:
             self._start_anew(topology)
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty if no buffer has changed. It waits for the parcels in flight, and changes nothing."""
+        """Give the state, which is empty if no buffer has changed. This waits for the parcels in flight."""
         table, changed = self._model.table(), Counter(self._changed)
         changed.update(self._changes_in(table))
         if not (changed or self._shared or self._apart):

@@ -64,7 +64,10 @@ class ModelBuffers:
         return {name: [kind_of(tensor), sums[name]] for name, tensor in found.items()}
 
     def frozen_table(self, replica: Channel) -> Table:
-        """A collective of the node. The sums are the same however a parameter is sharded."""
+        """Give the kinds and sums of the small frozen parameters. A collective of the node.
+
+        The sums are the same however a parameter is sharded.
+        """
         frozen = {name: tensor for name, tensor in self._resharded().items() if isinstance(tensor, nn.Parameter)}
         cut = {name: tensor for name, tensor in frozen.items() if isinstance(tensor, DTensor)}
         starts = {name: _held(each).start * each.shape[1:].numel() * each.dtype.itemsize for name, each in cut.items()}
@@ -97,11 +100,11 @@ class ModelBuffers:
         return unpack(kinds, data), {name for name in names if len({own[0] for own in _entries(tables, name)}) > 1}
 
     def read(self, kinds: Kinds, replica: Channel | None = None) -> Values:
-        """Those that are here, and of that kind. With sharded parameters among them, a collective of the node."""
+        """Give the values that are here and of that kind. For sharded parameters, this is a collective of the node."""
         return {name: _whole(tensor, replica) for name, tensor in self._fitting(kinds).items()}
 
     def write(self, values: Values) -> None:
-        """In place, as DDP does, so that buffers which are tied stay so."""
+        """Set the values in place, as DDP does, so that buffers which are tied stay so."""
         for name, tensor in self._fitting(kinds_of(values)).items():
             _overwrite(tensor, values[name][_held(tensor)] if isinstance(tensor, DTensor) else values[name])
 
@@ -257,7 +260,7 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 class _Attributes:
-    """Those of a module that a forward pass may set along with a buffer, such as the length of a cache."""
+    """The attributes of a module that a forward pass may set along with a buffer, such as the length of a cache."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._names = module, set(dir(module))

@@ -21,7 +21,7 @@ class Uncopied:
 
 
 def wrap_uncopied(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """On this object alone. `wrapper` gets the original method, and then the call's arguments."""
+    """Wrap a method of this object alone. `wrapper` gets the original method, and then the call's arguments."""
     original = getattr(owner, name)
     vars(owner)[name] = Uncopied(partial(wrapper, original), original)
 

@@ -87,7 +87,7 @@ class EveryStep(Schedule):
         self._repair_if_drifted(0)
 
     def _guess(self, targets: Mapping[int, Tensor], lrs: list[float]) -> None:
-        """Where the exchanges in flight would take the anchors if all replicas sent alike. A collective of the node."""
+        """Set `targets` to the next shared weights, as if all replicas had sent alike. A collective of the node."""
         shards = {}
         for number, (param, lr) in enumerate(zip(self.params, lrs, strict=True)):
             weight = targets.get(number, local(param.tensor)).float().contiguous()
@@ -102,7 +102,7 @@ class EveryStep(Schedule):
                 target.copy_(shards[number].weight)
 
     def _guess_weight(self, param: TrainedParam) -> float:
-        """What this replica's payloads are larger by than those of the average one. Under `sign`, nothing shows it."""
+        """Give the size of this replica's payloads over that of an average one's. Under `sign`, nothing shows it."""
         planned = 1.0 if param.rule.signed else self.weights.planned
         return math.sqrt(planned) if "scales" in param.state else planned
 

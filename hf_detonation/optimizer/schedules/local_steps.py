@@ -129,7 +129,7 @@ class LocalSteps(Schedule):
         return {number: param for number, param in self.exchanges[pending.fragment].params.items() if param.looks_ahead}
 
     def _add_guess(self, offsets: Mapping[int, Tensor], pending: Pending, times: int) -> None:
-        """The outer step that this replica's payload alone would give. A collective of the node."""
+        """Add the outer step that this replica's payload alone would give. A collective of the node."""
         if not offsets:
             return
         shards = {}

@@ -21,7 +21,7 @@ _FOLDED_ENTRIES = 3 * _WIDTH
 
 
 def note(states: States) -> None:
-    """The weights are guesses as they stand."""
+    """Note that the weights, as they stand, are guesses."""
     for state, own in zip(states.values(), bit_sums(states), strict=True):
         state[SUM] = own
 
@@ -33,7 +33,7 @@ def edited_here(states: States) -> set[Tensor]:
 
 
 def edited(params: Sequence[TrainedParam], replica: Channel) -> list[bool]:
-    """Whether any shard of each was changed. A collective of the node."""
+    """Tell for each parameter whether a script has changed any of its shards. A collective of the node."""
     own = edited_here({param.tensor: param.state for param in params})
     flags = torch.tensor([param.tensor in own for param in params], dtype=torch.uint8, device="cpu")
     return replica.start_gather(flags).wait().bool().any(0).tolist()

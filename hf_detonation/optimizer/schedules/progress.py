@@ -23,7 +23,7 @@ class Pending:
     idle: list[int] = field(default_factory=list)
     replicas: int = 1
     weight: float = 1.0
-    """Of this replica's payload, among so many `replicas`. Local steps need both to take their guess back."""
+    """What this replica's payload counts for among the `replicas`. Local steps need both to take their guess back."""
 
     @property
     def state_name(self) -> str:
@@ -31,7 +31,7 @@ class Pending:
 
     @property
     def own_name(self) -> str:
-        """Of the direction of this replica alone."""
+        """The kind of state that holds the direction of this replica's payload alone."""
         return f"own_pending_{self.due}"
 
     @property
@@ -70,12 +70,12 @@ class Progress:
         return bool(self.pending) or any(self.unsent)
 
     def copy(self) -> "Progress":
-        """It shares its pending exchanges, and the count of dropped gradients, with this one."""
+        """Give a copy that shares its pending exchanges, and the count of dropped gradients, with this one."""
         lists: dict[str, Any] = {name: list(own) for name, own in vars(self).items() if isinstance(own, list)}
         return replace(self, **lists)
 
     def abandon(self) -> None:
-        """The other nodes will finish what is under way."""
+        """Forget what is under way, which the other nodes will finish."""
         self.pending, self.unsent = [], [False] * len(self.unsent)
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..trained_params import TrainedParam
 
 
 def tile_whole_tensors(parameters: Sequence[tuple[Tensor, Settings]], states: Mapping[Tensor, Any]) -> None:
-    """A collective of the node. Each parameter comes with its settings, and may be frozen by now."""
+    """Rearrange the states of these parameters, which may be frozen by now. A collective of the node."""
     for tensor, settings in parameters:
         shape, state = local(tensor).shape, states.get(tensor, {})
         param = TrainedParam(tensor, {}, settings, build_replicator(settings), None, state)

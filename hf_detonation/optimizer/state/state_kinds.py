@@ -27,12 +27,12 @@ def needs_marks(replicator: BucketReplicator, settings: Mapping[str, Any]) -> bo
 
 
 def is_table(kind: str) -> bool:
-    """Whether it is one of `bit_tables.py`, and so holds bytes."""
+    """Tell whether this kind is a table of `bit_tables.py`, and so holds bytes."""
     return "mask" in kind
 
 
 def is_of_columns(kind: str) -> bool:
-    """Whether it has the same shape on all processes of a node, since it concerns the whole tensor."""
+    """Tell whether this kind has the same shape on all processes of a node, since it concerns the whole tensor."""
     return "columns" in kind or kind == "disputes"
 
 
@@ -41,7 +41,7 @@ def is_on_host(kind: str) -> bool:
 
 
 def is_owned(kind: str) -> bool:
-    """Whether it covers the rows that a process owns, and not those of its shard."""
+    """Tell whether this kind covers the rows that a process owns, and not those of its shard."""
     return kind in ("momentum", "scales") or kind.startswith(("pending_", "own_pending_"))
 
 
@@ -51,13 +51,13 @@ def is_amid(state: Mapping[str, Any]) -> bool:
 
 
 def is_private(kind: str, settings: Mapping[str, Any]) -> bool:
-    """Whether its values differ between replicas."""
+    """Tell whether the values of this kind differ between replicas."""
     inner = ("step", "exp_avg", "exp_avg_sq", "velocity") if takes_local_steps(settings) else ()
     return kind in ("momentum", "scales", *inner) or kind.startswith("own_")
 
 
 def state_shape(kind: str, whole: Shape, held: Shape, owned: Shape, chunk: int) -> tuple[int, ...]:
-    """From the shapes of the whole parameter, of the process's shard and of the rows that it owns."""
+    """Give a kind's shape, from those of the whole parameter, of the process's shard and of the rows that it owns."""
     if kind == "momentum":
         return (math.prod(owned),)
     if kind == "scales":

@@ -35,7 +35,7 @@ class Matrix(NamedTuple):
 
     @property
     def operations(self) -> int:
-        """To orthogonalise it."""
+        """The work of orthogonalising it."""
         short = min(self.rows, self.columns)
         return _ITERATIONS * 2 * short * (2 * self.entries + self.stacked * short * short)
 
@@ -68,7 +68,7 @@ def fastest_dtype(device_type: str) -> torch.dtype:
 
 
 def shared_dtype(link: Channel, device: torch.device) -> torch.dtype:
-    """For a result that all replicas must get alike. Every process must call this.
+    """Give the type in which all replicas get the same result. Every process must call this.
 
     On one model of GPU with one cuBLAS, a product has the same bits in any type, and fp32 would idle the tensor cores.
     Between other GPUs, fp32 keeps the difference small. A node of any kind may join an open run.

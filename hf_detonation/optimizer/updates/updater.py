@@ -96,12 +96,12 @@ class Updater:
             kernel.descend(bucket, shards)
 
     def note_change(self) -> None:
-        """A kernel may have written behind torch's back."""
+        """Tell autograd that the weights have changed, since a kernel may have written behind torch's back."""
         torch.autograd.graph.increment_version([param.tensor for param in self._params])
 
 
 def _zeros_like(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
-    """In one allocation."""
+    """Give zeros for each tensor, all in one allocation."""
     if not tensors:
         return {}
     sizes = [tensor.numel() for tensor in tensors.values()]
