@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hf_detonation.compression import wire
-from hf_detonation.distributed import channel, launcher
+from hf_detonation.distributed import channel, checksums, launcher
 
 _DONE = SimpleNamespace(wait=lambda *args: True, is_completed=lambda: True)
 
@@ -85,7 +85,7 @@ def join(nodes, per_node, gpu):
                 part.copy_(outgoing[0])
             else:
                 part.fill_(255)[-wire.TRAILER_BYTES :] = 0
-                wire.seal(part.numpy())
+                checksums.seal(part.numpy())
         return _DONE
 
     channel.Pairwise = pairwise

@@ -14,6 +14,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from hf_detonation import DetonationTrainer
 from hf_detonation.compression import wire
 from hf_detonation.compression.kernels.cpu import CpuKernel
+from hf_detonation.distributed import shard_link
 from hf_detonation.distributed.channel import Channel
 from hf_detonation.optimizer.exchange import drift
 from hf_detonation.trainer.checkpoints.preemption import Preemption
@@ -21,7 +22,7 @@ from hf_detonation.trainer.checkpoints.preemption import Preemption
 STEPS, TOKENS = 2 * drift.STEPS_PER_CHECK, 512
 GUARDS = {
     "Is the gradient finite": [(CpuKernel, "all_finite")],
-    "Payload checksums": [(wire, "close"), (wire, "read_gathered")],
+    "Payload checksums": [(wire, "close"), (shard_link, "check_seals")],
     "Fingerprint of the weights": [(drift, "fingerprint_of")],
     "Agreeing on NaN and SIGTERM": [(Channel, "anywhere"), (Preemption, "start_poll"), (Preemption, "finish_polls")],
 }

@@ -7,8 +7,8 @@ three words:
 2. in fp32, some bits of the fingerprint of its shared state, or 0 in an exchange without one;
 3. the CRC-32 of all that comes before; in a payload that the link adds up, the square of the second word instead.
 
-The fingerprint has 24 bits in a gathered payload, and 8 in one that the link adds up. A receiver checks the CRC-32
-first, and the kernels also check each position before they index with it.
+The fingerprint has 24 bits in a gathered payload, and 8 in one that the link adds up. A launcher's link checks the
+CRC-32, and an open run's screens the records. The kernels also check each position before they index with it.
 
 A record has these parts, each padded to whole bytes. Fields are packed from the lowest bit up, little-endian.
 1. Below 16 bits, a bf16 scale.
@@ -19,7 +19,6 @@ A record has these parts, each padded to whole bytes. Fields are packed from the
    of the block, the marks are that bitmap.
 """
 
-import zlib
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -27,6 +26,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..distributed.checksums import ADVICE, seal
 
 TRAILER_BYTES = 12
 ABSTAINS = -0.0
@@ -108,22 +109,6 @@ def close(payload: Tensor, dropped: float, fingerprint: int, summed: bool, notes
         seal(raw)
 
 
-def seal(raw: np.ndarray) -> None:
-    raw[-4:].view(np.uint32)[0] = zlib.crc32(raw[:-4].data)
-
-
-def check_seal(raw: np.ndarray, replica: int) -> None:
-    if raw[-4:].view(np.uint32)[0] != zlib.crc32(raw[:-4].data):
-        raise malformed(f"The payload of replica {replica} does not match its checksum")
-
-
-def read_gathered(payloads: Tensor) -> Report:
-    """`payloads` is on the host, with a row per replica."""
-    for replica, raw in enumerate(payloads.numpy()):
-        check_seal(raw, replica)
-    return read_trailers(payloads)
-
-
 def without_abstaining(payloads: Tensor) -> Tensor:
     """The rows that are to be merged. If all abstain, all stay: they hold no gradient."""
     counts = np.ascontiguousarray(payloads.numpy()[:, -TRAILER_BYTES:]).view(np.float32)[:, 0]
@@ -132,6 +117,7 @@ def without_abstaining(payloads: Tensor) -> Tensor:
 
 
 def read_trailers(payloads: Tensor) -> Report:
+    """`payloads` is on the host, with a row per replica."""
     counts, marks, _ = np.ascontiguousarray(payloads.numpy()[:, -TRAILER_BYTES:]).view(np.float32).T
     return Report(_count(counts.sum()), bool((marks != marks[0]).any()))
 
@@ -157,4 +143,4 @@ def _count(number: float) -> int:
 def malformed(
     problem: str = "A payload holds a position outside its block, or a value that is not finite",
 ) -> RuntimeError:
-    return RuntimeError(f"{problem}. Check the nodes' memory and network, and resume from the last checkpoint.")
+    return RuntimeError(f"{problem}. {ADVICE}")

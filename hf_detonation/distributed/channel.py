@@ -71,9 +71,6 @@ class Channel:
     `bytes_sent` is what this process has handed to the network, without TCP's and gloo's headers.
     """
 
-    whole_nodes = False
-    """Whether its members are nodes, whose processes all make each call, and may be unequal in number."""
-
     def __init__(self, group: dist.ProcessGroup | None, peers: str) -> None:
         self.group = group
         self.peers = peers
@@ -158,7 +155,7 @@ class Channel:
         """Every member's `value`. JSON, because unpickling what a peer sent would run its code."""
         text = json.dumps(value).encode()
         longest = _within(max(length for (length,) in self.gather_numbers([len(text)])), _MOST_JSON_BYTES)
-        own = text[:longest].ljust(longest)  # with `whole_nodes`, only a node's first process has had a say in that
+        own = text[:longest].ljust(longest)  # only a member's first process has had a say in that
         texts = self.start_gather(torch.frombuffer(bytearray(own), dtype=torch.uint8)).wait()
         return [json.loads(row.numpy().tobytes()) for row in texts]
 
@@ -196,7 +193,7 @@ class Channel:
         """As `relay`, for bytes of any length. Members outside the chain keep their own."""
         (length,) = self.gather_numbers([len(data)])[chain[0]]
         _within(length, _MOST_RELAYED_BYTES)
-        own = data[:length].ljust(length)  # with `whole_nodes`, the first process's are the ones that travel
+        own = data[:length].ljust(length)  # of a member with several processes, the first one's travel
         buffer = bytearray(own if self.index == chain[0] else length if self.index in chain else 1)
         self.relay(torch.frombuffer(buffer, dtype=torch.uint8), chain)
         return bytes(buffer) if self.index in chain[1:] else data
@@ -221,10 +218,6 @@ class Channel:
     def identities(self) -> list[str]:
         """Of the members. They stay the same while others come and go."""
         return list(map(str, range(self.size)))
-
-    def ranks_of_members(self) -> list[list[int]] | None:
-        """With `whole_nodes`, the ranks of each."""
-        return None
 
     def on_agreement(self, facts: Mapping[str, Any]) -> None:
         """All members have found that they hold these `facts`, which any that joins them must hold too."""

@@ -18,6 +18,7 @@ from ..config.validation import either
 from . import agreement, pairwise
 from .absence import Absence
 from .channel import Channel
+from .shard_link import ShardLink
 from .topology import Topology
 from .waiting import EVERYONE, OTHER_NODES, THIS_NODE, waiting_for
 
@@ -135,8 +136,9 @@ def connect_replica(topology: Topology, timeout_seconds: float, lane: str) -> Ch
 def _connect_topology(world: Channel, replicas: list[list[int]], timeout_seconds: float, lane: str) -> Topology:
     holders = [list(ranks) for ranks in zip(*replicas, strict=True)]
     replica = _connect(replicas, THIS_NODE, timeout_seconds, lane)
-    link = _connect(holders, OTHER_NODES, timeout_seconds, lane)
+    group = _connect(holders, OTHER_NODES, timeout_seconds, lane).group
     forget_addresses(world)
+    link = ShardLink(group, lambda: _connect_topology(world, replicas, timeout_seconds, "results").link)
     return Topology(world, replica, link, replicas)
 
 

@@ -129,7 +129,7 @@ class RollCall:
         rows = transfer.wait().view(-1, 2, len(Answer.__annotations__)).tolist()
         pairs = [[Answer(*row) for row in pair] for pair in rows]
         firsts = [first for first, _ in pairs]
-        if self._topology.link.whole_nodes and (others := [each for each in firsts if each.place != Place.FINISH]):
+        if not self._topology.link.is_fixed and (others := [each for each in firsts if each.place != Place.FINISH]):
             firsts, self.finishes_alone = others, transfer is self._finish
         return next(filter(None, map(_misfits, pairs)), None) or _misfits(firsts)
 

@@ -13,8 +13,8 @@ from ..optimizer.state.shared_state import SharedState
 from .exits import Exits
 from .figures import FIGURES
 from .founding import Founding
-from .gateway.channels import Link
 from .gateway.lanes import EXCHANGES
+from .gateway.node_link import NodeLink, NodeTopology
 from .joining.hooks import OpenRunHooks
 from .launching.run_record import finished_message
 from .launching.seat import IDENTITY, Seat
@@ -105,13 +105,16 @@ class OpenRun(OwnNode):
                 f"The model is not sharded over this node's {self.node_size} processes, which in an open run "
                 "form one replica. Use DetonationPlugin, or launch a node with --num_processes 1 for each."
             )
-        return self.connect_lane(Topology(world, world, world, []), timeout_seconds, lane)
+        return self._connect_topology(world, timeout_seconds, lane)
 
     def connect_lane(self, topology: Topology, timeout_seconds: float, lane: str) -> Topology:
+        return self._connect_topology(topology.world, timeout_seconds, lane)
+
+    def _connect_topology(self, world: Channel, timeout_seconds: float, lane: str) -> Topology:
         replica = Channel(self._lanes.inside(timeout_seconds, lane), THIS_NODE)
         exchanges = self._lanes.lane(EXCHANGES, timeout_seconds) if lane == _PAYLOADS else None
-        link = Link(self._lanes.lane(f"{lane} link", timeout_seconds), lane == _PAYLOADS, replica, exchanges)
-        return Topology(topology.world, replica, link, [])
+        link = NodeLink(self._lanes.lane(f"{lane} link", timeout_seconds), lane == _PAYLOADS, replica, exchanges)
+        return NodeTopology.of(world, link)
 
     def as_founded(self, name: str, own: Any) -> Any:
         return self.founding.as_founded(name, own)

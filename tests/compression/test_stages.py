@@ -10,10 +10,10 @@ from hf_detonation.compression.kernels.contract import Merge, Shard
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.stages.owners import Seats, owners_of
 from hf_detonation.compression.update_rules import TO_DIRECTION
+from hf_detonation.distributed.link import Contents
 from hf_detonation.distributed.waiting import NoAnswer
-from hf_detonation.elastic.gateway.screening import Screening
-from hf_detonation.elastic.protocol.roster import Member
-from hf_detonation.optimizer.exchange.node_staging import NodeStages
+from hf_detonation.elastic.gateway.node_link import NodeRoute
+from hf_detonation.optimizer.exchange.staging import StagedBucket
 
 pytestmark = pytest.mark.quick
 SHAPES, NOTES = {0: (300, 200), 1: (130,), 2: (64, 70)}, 21
@@ -48,19 +48,25 @@ def test_a_replica_of_256_sends_less_than_three_payloads():
     assert max(map(ranges.bytes_sent_by, range(256))) < 3 * (16384 * 123 + 200_000)
 
 
+def contents_of(parts):
+    nbytes = sum(part.nbytes for part in parts)
+    table = inspection.table_of(run for part in parts for run in inspection.runs_of(part))
+    return Contents([[((0,), nbytes)]], [[((0,), 8 * NOTES)]], [NOTES], [wire.payload_bytes(nbytes) + NOTES], table)
+
+
 class Nodes:
     """Each node's side of the stages, with the rounds played by hand. No process group is involved."""
 
     def __init__(self, count):
         self.kernel = CpuKernel()
         (self.bucket,) = plan_blocks(SHAPES, Block(64, 64, 30, 4), 640, 1 << 14)
-        table = inspection.table_of(run for part in self.bucket.parts for run in inspection.runs_of(part))
-        self.members = [Member(str(seat), "", 1, 1, "", seat) for seat in range(count)]
+        sent, merged = contents_of(self.bucket.parts), contents_of(list(map(stages.as_merged, self.bucket.parts)))
+        self.members = list(range(count))
+        """Their seats."""
         self.errors = [{} for _ in range(count)]
-        self.stages = [
-            NodeStages(table, NOTES, stages.Merger(self.kernel, Merge.ALL, e, ""), Screening(table))
-            for e in self.errors
-        ]
+        mergers = [stages.Merger(self.kernel, Merge.ALL, errors, "") for errors in self.errors]
+        runs = stages.runs_in(sent.table)
+        self.stages = [StagedBucket(runs, NodeRoute(None, "", sent, merged), merger) for merger in mergers]
 
     def message(self, seed):
         torch.manual_seed(seed)
@@ -71,27 +77,26 @@ class Nodes:
         payload = wire.new_payload(self.bucket.payload_bytes, torch.device("cpu"))
         self.kernel.encode_blocks(self.bucket, shards, payload, False, 0.0, 1.0)
         records = payload.numpy()[: sum(part.nbytes for part in self.bucket.parts)]
-        return np.concatenate([records, np.full(NOTES, 1 << seed % 8, np.uint8), np.zeros(8, np.uint8)])
+        return np.concatenate([records, np.full(NOTES, 1 << seed % 8, np.uint8), np.zeros(12, np.uint8)])
 
     def exchange(self, step, deaths=()):
         """`deaths` gives for some seats the round that they do not live to see."""
-        flows, seats = {}, Seats(tuple(each.seat for each in self.members), len(self.stages))
-        for each in self.members:
-            own = self.stages[each.seat]
-            flows[each] = own.stages(self.message(8 * step + each.seat), self.members, each.id, own.ranges_among(seats))
+        flows, seats = {}, Seats(tuple(self.members), len(self.stages))
+        for index, seat in enumerate(self.members):
+            flows[index] = self.stages[seat].among(seats, index).turns(self.message(8 * step + seat))
         turns, ends, round = {each: next(flow) for each, flow in flows.items()}, [], 0
         while not ends:
-            sent = {each: turn for each, turn in turns.items() if dict(deaths).get(each.seat, 99) > round}
+            sent = {each: turn for each, turn in turns.items() if dict(deaths).get(seats.taken[each], 99) > round}
             turns, round = {}, round + 1
             for each, turn in sent.items():
-                arrived = {o.id: theirs.bodies.get(each.id, b"") for o, theirs in sent.items() if o != each}
-                assert all(len(body) == turn.expected.get(sender, 0) for sender, body in arrived.items())
+                arrived = {o: theirs.bodies.get(each, b"") for o, theirs in sent.items() if o != each}
+                assert all(len(body) == turn.expected_bytes.get(sender, 0) for sender, body in arrived.items())
                 try:
                     turns[each] = flows[each].send(arrived)
                 except StopIteration as end:
                     ends.append(end.value)
         assert not turns and all(np.array_equal(end.message, ends[0].message) for end in ends)
-        self.members = list(sent)
+        self.members = [seats.taken[each] for each in sent]
         return ends[0].message
 
     def blocks(self, message):
@@ -111,16 +116,18 @@ def test_a_lost_owner_costs_its_error_memory_and_nothing_else(deaths):
     message, usual = struck.exchange(3, deaths), whole.blocks(whole.exchange(3))
     assert {n for n, block in enumerate(struck.blocks(message)) if block != usual[n]} <= lost
     # The first one's blocks are merged from the payloads of all who are left, without an error memory.
-    forgetful.members = [each for each in forgetful.members if each.seat != 1]
+    forgetful.members = [each for each in forgetful.members if each != 1]
     first = forgetful.errors[1]["/records"].tolist()
     for errors in forgetful.errors:
         errors.clear()
     anew = forgetful.blocks(forgetful.exchange(3))
     assert len(deaths) > 1 or all(struck.blocks(message)[record] == anew[record] for record in first)
-    assert all(any(block) for block in struck.blocks(message)) and (message[-8 - NOTES : -8] & 0b10101 == 0b10101).all()
+    assert (
+        all(any(block) for block in struck.blocks(message)) and (message[-12 - NOTES : -12] & 0b10101 == 0b10101).all()
+    )
 
     # The others go on with the error memory that they had, beside zeros for the blocks that they take over.
-    whole.members = [each for each in whole.members if each.seat not in deaths]
+    whole.members = [each for each in whole.members if each not in deaths]
     for seat in deaths:
         whole.errors[seat].clear()
     before = {seat: dict(whole.errors[seat]) for seat in (0, 2, 4)}

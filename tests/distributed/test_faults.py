@@ -18,7 +18,7 @@ from transformers import TrainingArguments
 from hf_detonation import DetonationConfig, FlexDeMo
 from hf_detonation.compression import wire
 from hf_detonation.data import parse_arguments
-from hf_detonation.distributed import pairwise
+from hf_detonation.distributed import checksums, pairwise
 from hf_detonation.distributed.parameters import local
 from hf_detonation.fsdp import full_state_dict
 from hf_detonation.optimizer.exchange import drift
@@ -111,11 +111,12 @@ def test_any_damage_to_a_gathered_payload_is_an_error_that_names_its_sender():
         payloads = torch.from_numpy(random.integers(0, 256, (3, size), dtype=np.uint8))
         for payload in payloads:
             wire.close(payload, 1, 77, summed=False)
-        assert wire.read_gathered(payloads) == (3, False)
+        checksums.check_seals(enumerate(payloads.numpy()))
+        assert wire.read_trailers(payloads) == (3, False)
         for place in random.choice(size, random.integers(1, 9), replace=False):
             payloads[sender, place] ^= random.integers(1, 256)
         with pytest.raises(RuntimeError, match=f"replica {sender} does not match its checksum"):
-            wire.read_gathered(payloads)
+            checksums.check_seals(enumerate(payloads.numpy()))
 
 
 def send_a_damaged_payload():

@@ -57,13 +57,13 @@ def test_a_payload_that_is_let_through_can_be_applied_and_moves_no_weight_far(en
         bucket, shard, payload, apply = encode(chance, kernels[0], chance.choice(VALUE_BITS))
         wire.close(payload, 0, chance.getrandbits(30), summed=False)
         screen = Screening(inspection.table_of(run for part in bucket.parts for run in inspection.runs_of(part)))
-        sound = payload.numpy()[:-4]  # an open run's messages have no checksum
-        other = np.frombuffer(damaged(chance, sound), np.uint8)
+        sound = payload.numpy()  # an open run does not read the checksum
+        other = np.concatenate([np.frombuffer(damaged(chance, sound[:-4]), np.uint8), sound[-4:]])
         assert not screen({"a": sound, "b": sound}, False)
         faults = screen({"a": sound, "b": sound, "c": other}, False)
         assert faults.keys() <= {"c"}
         verdicts.append(bool(faults))
-        payloads = torch.stack([payload, torch.cat([torch.from_numpy(other), payload[-4:]])])
+        payloads = torch.stack([payload, torch.from_numpy(other)])
         for kernel in () if faults else kernels:
             assert wire.read_trailers(payloads).dropped >= 0
             apply(kernel, payloads)

@@ -3,7 +3,6 @@
 import itertools
 import random
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,7 +43,7 @@ def take_step(model, optimizer):
 
 def fingerprint(optimizer):
     schedule = optimizer.controls.schedule
-    return drift.fingerprint_of(schedule.params, schedule.link, schedule.replica)
+    return drift.fingerprint_of(schedule.params, schedule.link.member)
 
 
 @contextmanager
@@ -60,15 +59,15 @@ def flipped(*places):
     flip()
 
 
-@pytest.fixture(params=["under a launcher", "in an open run"])
-def alone(request):
+@pytest.fixture
+def alone():
     """Gives the tensors that replicas share, and a function for their fingerprint."""
     model, optimizer = build("dense")
     take_step(model, optimizer)
-    params, link = optimizer.controls.schedule.params, SimpleNamespace(whole_nodes="open" in request.param)
+    params = optimizer.controls.schedule.params
     tensors = [tensor for param in params for tensor in param.shared_tensors()]
     assert len(tensors) == 3 * len(SHAPES)  # with AdamW's moments
-    return tensors, lambda: drift.fingerprint_of(params, link, Channel(None, ""))
+    return tensors, lambda: drift.fingerprint_of(params, Channel(None, ""))
 
 
 @pytest.mark.quick

@@ -19,7 +19,7 @@ from hf_detonation import FlexDeMo, Replicator
 from hf_detonation.compression import buckets
 from hf_detonation.config.settings import resolve
 from hf_detonation.distributed.parameters import local
-from hf_detonation.optimizer.exchange import drift, node_exchange
+from hf_detonation.optimizer.exchange import drift, layouts
 from hf_detonation.optimizer.share import Share
 
 SIZES = [3, 1, 2]
@@ -84,7 +84,7 @@ def take_step(model, optimizer, step):
 
 
 def node_mesh(is_open=True):
-    buckets.BUCKET_ENTRIES, node_exchange._CELL_ENTRIES, drift.STEPS_PER_CHECK = 9000, 4000, 1
+    buckets.BUCKET_ENTRIES, layouts._CELL_ENTRIES, drift.STEPS_PER_CHECK = 9000, 4000, 1
     if not is_open or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("gloo")
     return init_device_mesh("cpu", (dist.get_world_size(),)) if is_open and dist.is_initialized() else None

@@ -1,8 +1,9 @@
-"""In an open run, a node's first process is its gateway: all that crosses the link passes through it.
+"""Lanes carry a node's messages between its processes and the other nodes, through its first process, the gateway.
 
-A message is joined from what the node's processes hand in, and sent straight to the other nodes. What is committed is
-split among the processes again. Threads do the carrying, so that starting a round waits for nobody, and waiting for it
-is no collective.
+In a **round**, every member sends each other one a message, and all then agree on whose messages count. A **lane** is a
+sequence of rounds that never waits for another lane. The gateway joins its node's message from what the processes hand
+in, and splits what is committed among them again. Threads do the carrying, so that starting a round waits for nobody,
+and waiting for it is no collective.
 """
 
 import json
@@ -20,11 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...distributed.link import Merged, Turns
 from ...distributed.pairwise import posted
 from ...distributed.waiting import THIS_NODE, NoAnswer
 from ..protocol.roster import Member, Roster
 from ..protocol.rounds import Round
-from .staged_rounds import Merged, StagedRounds, Stages, is_merged
+from .staged_rounds import StagedRounds, is_merged, name_of
 
 EXCHANGES = "exchanges"
 """The lane whose commits make the run's history."""
@@ -36,61 +38,67 @@ _NOTICE_BYTES = 1 << 16
 _SPARE = timedelta(seconds=90)
 
 
-class Outside(Protocol):
-    """The gateway's way to the other nodes."""
+class Transport(Protocol):
+    """What the lanes need of the gateway to reach the other nodes."""
 
-    def start(self, round: Round, bodies: Mapping[str, np.ndarray]) -> None: ...
+    def start(self, round: Round, bodies: Mapping[str, np.ndarray]) -> None:
+        """Send each node its body. The round's `outcome` follows once it is committed."""
 
-    def cause_of(self, absent: str) -> str: ...
+    def cause_of(self, absent: str) -> str:
+        """Say why a member's message is missing."""
 
-    def leave_out(self, node: str, name: str, fault: str) -> None: ...
+    def leave_out(self, node: str, name: str, fault: str) -> None:
+        """Note that a node's message was unfit."""
 
     def record(self, messages: Mapping[str, np.ndarray]) -> None:
-        """The next commit of an exchange."""
+        """Add the messages of an exchange's next bucket to the run's history."""
 
     def recall(self, nbytes: int, merged_bytes: int) -> Mapping[str, np.ndarray] | None:
-        """For a node that is no member, that commit as a member has recorded it, if it is to be had."""
+        """Give a node that is no member those messages as a member has recorded them, if they are to be had."""
 
 
 @dataclass(frozen=True)
 class Connections:
-    """Those of one process."""
+    """What all lanes of one process share."""
 
     roster: Roster
     process: int
-    """Within the node."""
+    """This process's index within the node."""
     inside: Any
     """The gloo group of the node's processes, if there are several."""
-    outside: Outside | None
-    """On the gateway."""
+    transport: Transport | None
+    """Only the gateway has one."""
 
 
 @dataclass(frozen=True)
-class Route:
-    """What becomes of one round. Sizes are in bytes."""
+class RoundPlan:
+    """What a node sends and expects in one round, and what its processes get. Sizes are in bytes."""
 
     members: Sequence[Member]
     label: str
+    """All members must take the round for the same thing."""
     handed_in: Sequence[int]
-    """By each process of this node."""
+    """The size of what each process of this node hands in."""
     join: Callable[[list[Tensor]], Tensor]
-    """From those to this node's message."""
+    """Makes this node's message from what they have handed in."""
     size: int
     to: Collection[str]
-    """The nodes that get it. The others get an empty one."""
+    """The nodes that get the message. The others get an empty one."""
     expected: Mapping[str, int]
-    """From other nodes."""
+    """The sizes of the other nodes' messages."""
     split: Callable[[Mapping[str, Tensor], int], Tensor]
-    """From the messages that count, in the members' order and with this node's own, to the result of one process."""
+    """Makes one process's result from the messages that count. They are in the members' order, with this node's own."""
     screen: Callable[[Mapping[str, np.ndarray], bool], Mapping[str, str]] | None = None
-    """Of an exchange: what is wrong with which messages. It is told whether they are recalled ones."""
+    """In an exchange, finds what is wrong with which messages. It is told whether they come from the history."""
     merged_size: int = -1
-    """Of an exchange's one message, if it was merged in stages."""
-    stages: Callable[[np.ndarray], Stages] | None = None
-    """If it is to be: from this node's message, what travels in its place."""
+    """The size of an exchange's one message, if that was merged in stages."""
+    turns: Callable[[np.ndarray], Turns] | None = None
+    """If the message is to be merged in stages, gives the turns that take this round's place."""
 
 
 class Result(NamedTuple):
+    """What one process gets from a round."""
+
     data: Tensor
     senders: list[str]
     """The nodes whose messages count."""
@@ -101,7 +109,7 @@ class Result(NamedTuple):
 
 
 class Arrival:
-    """Stands where a `torch.distributed.Work` would."""
+    """A round's result that is still to come. It stands where a `torch.distributed.Work` would."""
 
     def __init__(self) -> None:
         self.future: Future[Result] = Future()
@@ -115,7 +123,9 @@ class Arrival:
 
 @dataclass
 class _Message:
-    route: Route
+    """One round on its way through a lane's threads."""
+
+    plan: RoundPlan
     own: Tensor
     sender: str
     round: Round | None
@@ -126,15 +136,15 @@ class _Message:
 
 
 class Lane:
-    """Rounds that all of their members start in the same order. One lane never waits for another."""
+    """Carries rounds that all of their members start in the same order."""
 
     def __init__(self, name: str, connections: Connections, timeout_seconds: float, paced: bool) -> None:
         self.name, self.connections, self.timeout_seconds, self._paced = name, connections, timeout_seconds, paced
         self.started = 0
-        """Its rounds so far; for the exchanges, counted from the run's first."""
+        """How many rounds it has started. Those of the exchanges count from the run's first."""
         self._tag, self._key = crc32(name.encode()) >> 1, (0, 0)
         self._latest: Arrival | None = None
-        self._staged = None if connections.outside is None else StagedRounds(connections.outside.start)
+        self._staged = None if connections.transport is None else StagedRounds(connections.transport.start)
         self._to_send: SimpleQueue[_Message | None] = SimpleQueue()
         self._to_receive: SimpleQueue[_Message | None] = SimpleQueue()
         # Daemons: a process that fails must not wait for the other nodes as it ends.
@@ -145,32 +155,33 @@ class Lane:
         for thread in self._threads:
             thread.start()
 
-    def start(self, own: Tensor, route: Route) -> Arrival:
+    def start(self, own: Tensor, plan: RoundPlan) -> Arrival:
         """Every process of the node must call this, with flat bytes on the host that it then leaves as they are."""
         ends, roster = self.connections, self.connections.roster
         self._latest, self.started = Arrival(), self.started + 1
-        message = _Message(route, own, roster.own.id, None, self._latest, {})
+        message = _Message(plan, own, roster.own.id, None, self._latest, {})
         if ends.process:
             message.inside = {0: (own, posted(ends.inside.send, own, 0, self._tag))} if len(own) else {}
             self._to_receive.put(message)
             return self._latest
-        buffers = {process: _buffer(size) for process, size in enumerate(route.handed_in) if process and size}
+        buffers = {process: _buffer(size) for process, size in enumerate(plan.handed_in) if process and size}
         message.inside = {at: (each, posted(ends.inside.recv, each, at, self._tag)) for at, each in buffers.items()}
         if not roster.following:
             self._key = roster.epoch, self._key[1] * (self._key[0] == roster.epoch) + 1
-            ids, paced = [each.id for each in route.members], self._paced and roster.paced
+            ids, paced = [each.id for each in plan.members], self._paced and roster.paced
             message.round = Round(
-                self.name, self._key, roster.own.id, ids, route.label, route.expected, self.timeout_seconds, paced
+                self.name, self._key, roster.own.id, ids, plan.label, plan.expected, self.timeout_seconds, paced
             )
         self._to_send.put(message)
         return self._latest
 
     def drain(self, seconds: float) -> None:
+        """Wait at most so long for the rounds in flight."""
         if self._latest is not None:
             wait([self._latest.future], seconds)
 
     def close(self) -> None:
-        """Once the groups are broken off, so that no thread still waits in them."""
+        """End the threads. Break off the node's group first, so that none still waits in it."""
         self._to_send.put(None)
         for thread in self._threads:
             thread.join(2)
@@ -188,17 +199,17 @@ class Lane:
         self._to_receive.put(None)
 
     def _send(self, message: _Message) -> None:
-        route, outside = message.route, self.connections.outside
-        handed_in = [message.own, *[_buffer(0)] * (len(route.handed_in) - 1)]
+        plan, transport = message.plan, self.connections.transport
+        handed_in = [message.own, *[_buffer(0)] * (len(plan.handed_in) - 1)]
         for process, (buffer, work) in message.inside.items():
             self._wait_inside(work)
             handed_in[process] = buffer
-        message.own = route.join(handed_in)
-        assert outside is not None and len(message.own) == route.size
-        if message.round is not None and route.stages is not None and self._staged is not None:
-            message.merged = self._staged.begin(route.stages(message.own.numpy()), message.round)
+        message.own = plan.join(handed_in)
+        assert transport is not None and len(message.own) == plan.size
+        if message.round is not None and plan.turns is not None and self._staged is not None:
+            message.merged = self._staged.begin(plan.turns(message.own.numpy()), message.round)
         elif message.round is not None:
-            outside.start(message.round, dict.fromkeys(route.to, message.own.numpy()))
+            transport.start(message.round, dict.fromkeys(plan.to, message.own.numpy()))
 
     def _keep_receiving(self) -> None:
         while message := self._to_receive.get():
@@ -221,7 +232,7 @@ class Lane:
         return Result(data, *notice["result"])
 
     def _hand_out(self, message: _Message) -> Result:
-        route, others = message.route, range(1, len(message.route.handed_in))
+        plan, others = message.plan, range(1, len(message.plan.handed_in))
         try:
             if message.failure is not None:
                 raise message.failure
@@ -231,14 +242,14 @@ class Lane:
                 for work in [work for process in others for work in self._tell(process, {"error": str(error)[:4000]})]:
                     work.wait(timedelta(seconds=2))
             raise
-        assert self.connections.outside is not None
-        absent = [each.id for each in route.members if each.id not in messages and not (out or is_merged(messages))]
-        told = list(messages), {each: self.connections.outside.cause_of(each) for each in absent}, out
+        assert self.connections.transport is not None
+        absent = [each.id for each in plan.members if each.id not in messages and not (out or is_merged(messages))]
+        told = list(messages), {each: self.connections.transport.cause_of(each) for each in absent}, out
         handing = []
         for process in others:
-            data = route.split(messages, process)
+            data = plan.split(messages, process)
             handing += self._tell(process, {"bytes": len(data), "result": told}, data)
-        result = Result(route.split(messages, 0), *told)
+        result = Result(plan.split(messages, 0), *told)
         for work in handing:
             self._wait_inside(work)
         return result
@@ -249,27 +260,29 @@ class Lane:
         return [posted(self.connections.inside.send, part, process, self._tag) for part in parts]
 
     def _take_from_nodes(self, message: _Message) -> tuple[dict[str, Tensor], bool]:
-        """The messages that count, and whether this node was no member."""
-        route, outside, own = message.route, self.connections.outside, {message.sender: message.own.numpy()}
-        assert outside is not None
+        """Give the messages that count, and whether this node was no member."""
+        plan, transport, own = message.plan, self.connections.transport, {message.sender: message.own.numpy()}
+        assert transport is not None
         arrived = None if message.round is None else (message.merged or message.round.outcome).result()
         messages: Mapping[str, np.ndarray]
+        faults: Mapping[str, str]
         if isinstance(arrived, Merged):
-            messages, faults = {arrived.name: arrived.message}, arrived.faults
+            messages = {name_of(plan.members[owner].id for owner in arrived.owners): arrived.message}
+            faults = {plan.members[member].id: fault for member, fault in arrived.faults.items()}
         else:
             if arrived is None:
-                messages = (route.screen and outside.recall(route.size, route.merged_size)) or own
+                messages = (plan.screen and transport.recall(plan.size, plan.merged_size)) or own
             else:
                 arrived |= own
-                messages = {each.id: arrived[each.id] for each in route.members if each.id in arrived}
-            faults = route.screen(messages, arrived is None) if route.screen else {}
+                messages = {each.id: arrived[each.id] for each in plan.members if each.id in arrived}
+            faults = plan.screen(messages, arrived is None) if plan.screen else {}
             if len(faults) == len(messages):
                 raise NoAnswer(f"No node has sent a payload that can be used: {next(iter(faults.values()))}.")
-        for member in (each for each in route.members if each.id in faults):
-            outside.leave_out(member.id, member.name, faults[member.id])
+        for member in (each for each in plan.members if each.id in faults):
+            transport.leave_out(member.id, member.name, faults[member.id])
         messages = {node: body for node, body in messages.items() if node not in faults}
-        if route.screen and arrived is not None:
-            outside.record(messages)
+        if plan.screen and arrived is not None:
+            transport.record(messages)
         return {sender: torch.from_numpy(body) for sender, body in messages.items()}, arrived is None
 
     def _wait_inside(self, work: Any) -> None:

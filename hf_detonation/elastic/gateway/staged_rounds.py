@@ -1,8 +1,8 @@
-"""Carries an exchange of an open run through several rounds, in which what a node sends follows from what it got."""
+"""Carries a bucket that is merged in stages through an open run: each of its turns is a round that is committed."""
 
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
@@ -10,49 +10,33 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...distributed.agreement import text_checksum
+from ...distributed.link import Merged, Turn, Turns
 from ..protocol.rounds import Round
 
-MERGED = "merged by"
-"""In place of its senders, such an exchange has one name that starts with this."""
-
-
-class Turn(NamedTuple):
-    """This node's share in a round. Both are by node, and leave out the empty messages."""
-
-    bodies: Mapping[str, np.ndarray]
-    expected: Mapping[str, int]
-
-
-class Merged(NamedTuple):
-    name: str
-    """The same on all nodes."""
-    message: np.ndarray
-    faults: Mapping[str, str]
-    """By node, what was wrong with its messages."""
-
-
-Stages = Generator[Turn, dict[str, np.ndarray], Merged]
-"""Gets the other nodes' committed messages for each turn. All members must take equally many turns."""
+_MERGED = "merged by"
 
 
 class _Passage(NamedTuple):
-    stages: Stages
+    """One bucket on its way through the turns."""
+
+    turns: Turns
     first: Round
     outcome: "Future[Merged | None]"
 
 
 class StagedRounds:
-    """The n-th rounds of all exchanges have a lane and a thread of their own, so that the exchanges overlap."""
+    """Takes the turns of all buckets. Each turn has a lane and a thread of its own, so that the buckets overlap."""
 
     def __init__(self, start: Callable[[Round, Mapping[str, np.ndarray]], None]) -> None:
         self._start = start
         self._queues: list[SimpleQueue[tuple[_Passage, Round] | None]] = []
         self._threads: list[threading.Thread] = []
 
-    def begin(self, stages: Stages, first: Round) -> "Future[Merged | None]":
-        """The result is `None` if this node was put out meanwhile."""
-        passage = _Passage(stages, first, Future())
-        self._take_turn(passage, next(stages), 0)
+    def begin(self, turns: Turns, first: Round) -> "Future[Merged | None]":
+        """Take the first turn in place of the round `first`. The result is `None` if this node is put out meanwhile."""
+        passage = _Passage(turns, first, Future())
+        self._take_turn(passage, next(turns), 0)
         return passage.outcome
 
     def close(self) -> None:
@@ -67,10 +51,12 @@ class StagedRounds:
             thread = threading.Thread(target=self._keep_going, args=[number], name="hf_detonation stage", daemon=True)
             self._threads.append(thread)
             thread.start()
-        round = replace(passage.first, expected=turn.expected, outcome=Future())
+        nodes = passage.first.members
+        expected = {nodes[member]: nbytes for member, nbytes in turn.expected_bytes.items()}
+        round = replace(passage.first, expected=expected, outcome=Future())
         if number:
             round.lane, round.began = f"{round.lane} {number}", time.monotonic()
-        self._start(round, turn.bodies)
+        self._start(round, {nodes[member]: body for member, body in turn.bodies.items()})
         self._queues[number].put((passage, round))
 
     def _keep_going(self, number: int) -> None:
@@ -83,12 +69,19 @@ class StagedRounds:
             if (arrived := round.outcome.result()) is None:
                 passage.outcome.set_result(None)
             else:
-                self._take_turn(passage, passage.stages.send(arrived), number + 1)
+                by_index = {index: arrived[node] for index, node in enumerate(round.members) if node in arrived}
+                self._take_turn(passage, passage.turns.send(by_index), number + 1)
         except StopIteration as end:
             passage.outcome.set_result(end.value)
         except Exception as error:
             passage.outcome.set_exception(error)
 
 
-def is_merged(senders: Mapping[str, object] | list[str]) -> bool:
-    return any(each.startswith(MERGED) for each in senders)
+def name_of(owners: Iterable[str]) -> str:
+    """Give the name that a merged message has in place of a sender. It is the same on all nodes."""
+    return f"{_MERGED} {text_checksum(' '.join(owners))}"
+
+
+def is_merged(senders: Iterable[str]) -> bool:
+    """Whether these are the senders of an exchange that was merged in stages."""
+    return any(each.startswith(_MERGED) for each in senders)

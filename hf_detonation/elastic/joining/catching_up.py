@@ -14,7 +14,7 @@ from ...distributed import json_values
 from ...distributed.channel import Channel
 from ...distributed.sigterm import EXIT_CODE
 from ...optimizer.terms import Terms
-from ..gateway.channels import Link
+from ..gateway.node_link import NodeLink
 from ..handover import HANDOVER
 from ..protocol.roster import Member
 from . import snapshot_file
@@ -25,7 +25,7 @@ from .participant import Participant, from_gateway
 class CatchingUp:
     """One attempt to become a member. Every process of the node must build this, and call `run`."""
 
-    def __init__(self, own: Participant, link: Link, replica: Channel) -> None:
+    def __init__(self, own: Participant, link: NodeLink, replica: Channel) -> None:
         self._own, self._node, self._link, self._replica = own, own.node, link, replica
         self._has_own_steps = not own.node.is_arriving
         """Whether the state is still the one that this node had as a member, which its script can save."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...distributed import json_values
 from ...distributed.channel import Channel
-from ..gateway.channels import Link
+from ..gateway.node_link import NodeLink
 from ..handover import HANDOVER
 from ..protocol.history import LEAST_BYTES
 from ..protocol.roster import Member
@@ -28,7 +28,7 @@ Requests = dict[str, dict[str, Any]]
 class JoinServer:
     """Every process of every member has one. A request comes to one member, and all of them answer it together."""
 
-    def __init__(self, own: Participant, link: Link, replica: Channel, log: TurnoverLog) -> None:
+    def __init__(self, own: Participant, link: NodeLink, replica: Channel, log: TurnoverLog) -> None:
         self._own, self._node, self._link, self._replica, self._log = own, own.node, link, replica, log
         self._followers: set[str] = set()
         """The nodes that follow this one from its snapshot."""

@@ -16,7 +16,8 @@ from ...distributed.sigterm import EXIT_CODE
 from ...distributed.topology import Topology
 from ...optimizer.announcement import say
 from ...optimizer.gradient_checks import MAX_DROPPED_IN_A_ROW
-from ..gateway.channels import Link, NodeTransfer, World
+from ..gateway.channels import NodeTransfer, World
+from ..gateway.node_link import NodeLink
 from ..handover import share_handover
 from ..protocol.roster import Member
 from .calls import Call
@@ -46,7 +47,7 @@ class Turnover:
 
     def __init__(self, own: Participant, topology: Topology, everyone: World) -> None:
         """`everyone` joins the processes of all members, for their reports."""
-        assert isinstance(topology.link, Link)
+        assert isinstance(topology.link, NodeLink)
         self._own, self._state, self._node, self._roster = own, own.state, own.node, own.node.roster
         self._topology, self._link, self._everyone = topology, topology.link, everyone
         self._log = TurnoverLog(own.node, topology, own.state.steps, own.state.is_delayed)

@@ -11,7 +11,7 @@ from ...distributed.topology import Topology
 from ...optimizer.announcement import say
 from ..coordinator.status import describe_event
 from ..figures import FIGURES
-from ..gateway.channels import Link
+from ..gateway.node_link import NodeLink
 from ..own_node import OwnNode
 
 _RECENT_STEPS = 20
@@ -22,7 +22,7 @@ class TurnoverLog:
     """Times the steps and counts each node's rows, to tell what an arrival or a loss has cost."""
 
     def __init__(self, own: OwnNode, topology: Topology, step: int, is_delayed: bool) -> None:
-        assert isinstance(topology.link, Link)
+        assert isinstance(topology.link, NodeLink)
         self._own, self._topology, self._link = own, topology, topology.link
         self._is_delayed = is_delayed
         self._known = {each.id: each for each in own.roster.members}

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class Member(NamedTuple):
+    """A node that takes part in the rounds."""
+
     id: str
     """A node that comes back has a new one."""
     name: str
@@ -30,7 +32,7 @@ class Departed(RuntimeError):
 
 
 class Roster:
-    """Every process has one. The eldest node comes first."""
+    """One process's list of the members, in which the eldest node comes first."""
 
     def __init__(self, members: Sequence[Member], own: Member, following: bool) -> None:
         self.members, self.own = list(members), own
@@ -39,7 +41,7 @@ class Roster:
         self.epoch = 0
         """Counts the admissions and the farewells. Rounds are numbered anew in each."""
         self.seats = len(members)
-        """How many the run has needed at its largest."""
+        """How many seats the run has needed at its largest."""
         self.version = 0
         """Counts this process's changes."""
         self.tolerant = False
@@ -70,7 +72,7 @@ class Roster:
         return (seat for seat in count() if all(each.seat != seat for each in self.members))
 
     def drop(self, absent: Collection[str], known_to_all: bool = True) -> None:
-        """Those of other cohorts do not know what this one's script has found."""
+        """Let go of some members. Unless that is `known_to_all`, they stay for the rounds with other cohorts."""
         if known_to_all or not self.is_mixed:
             self.members = [each for each in self.members if each.id not in absent]
         self._hidden = {each.id for each in self.members} & {*self._hidden, *absent}
@@ -83,6 +85,7 @@ class Roster:
         self._changed()
 
     def step_aside(self) -> None:
+        """Go on as a node that is no member."""
         if not self.following:
             self.members, self.following = [self.own], True
             self._changed()

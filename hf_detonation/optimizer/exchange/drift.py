@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ...distributed.agreement import checksum, equalise
 from ...distributed.channel import Channel
+from ...distributed.link import Link
 from ..trained_params import TrainedParam
 from .weighted_sums import MODULUS, gather_sums, weighted_sums
 
@@ -15,37 +16,33 @@ _REPAIR_ENTRIES = 1 << 20
 _NOT_FINITE = 0
 
 
-def fingerprint_of(params: Sequence[TrainedParam], link: Channel, replica: Channel) -> int:
-    """Gives 32 bits for the shared state that a member of `link` holds. They do not depend on how that is sharded.
+def fingerprint_of(params: Sequence[TrainedParam], member: Channel) -> int:
+    """Gives 32 bits for the shared state that these processes hold together, however it is sharded among them.
 
-    A launcher's link joins single processes. With `whole_nodes`, this is a collective of the node.
+    They must all call this.
     """
     shared = [(tensor, param) for param in params for tensor in param.shared_tensors()]
     starts, end = [], 0
     for _, param in shared:
-        first_row = param.held.start if link.whole_nodes else 0
-        starts.append(end + first_row * param.shape[1:].numel())
+        starts.append(end + param.held.start * param.shape[1:].numel())
         end += param.shape.numel()
     sums = weighted_sums([tensor for tensor, _ in shared], starts)
-    total = sum(sums)
-    if link.whole_nodes:
-        unsharded = sum(own for own, (_, param) in zip(sums, shared, strict=True) if not param.is_sharded)
-        totals, copies = zip(*gather_sums([total - unsharded, unsharded], replica), strict=True)
-        total = sum(totals) + sum(set(copies))  # equal copies count once
+    unsharded = sum(own for own, (_, param) in zip(sums, shared, strict=True) if not param.is_sharded)
+    totals, copies = zip(*gather_sums([sum(sums) - unsharded, unsharded], member), strict=True)
+    total = sum(totals) + sum(set(copies))  # equal copies count once
     return zlib.crc32((total % MODULUS).to_bytes(8, "little"))
 
 
-def repair(link: Channel, replica: Channel, params: Sequence[TrainedParam]) -> bool:
+def repair(link: Link, params: Sequence[TrainedParam]) -> bool:
     """Whether anything differed. Every member of `link` must call this.
 
     A part that differs takes its most common finite value; in a tie, that of the lowest replica.
     """
-    if link.size == 1 or len({own for (own,) in link.gather_numbers([fingerprint_of(params, link, replica)])}) == 1:
+    if link.size == 1 or len({own for (own,) in link.gather_numbers([fingerprint_of(params, link.member)])}) == 1:
         return False
     shared = [(tensor, param.is_sharded) for param in params for tensor in param.shared_tensors()]
-    if link.whole_nodes:  # of an unsharded tensor, only the copy of a node's first process has a vote
-        copies = [tensor for tensor, sharded in shared if not sharded]
-        equalise(replica, copies, [False] * len(copies))
+    copies = [tensor for tensor, sharded in shared if not sharded]
+    equalise(link.member, copies, [False] * len(copies))  # only the copy of a member's first process has a vote
     parts = link.common_parts([tensor for tensor, _ in shared], [sharded for _, sharded in shared], _REPAIR_ENTRIES)
     sums = link.gather_of_parts(parts, lambda part: checksum(part) if part.isfinite().all() else _NOT_FINITE)
     changed: set[int] = set()

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,18 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...compression import stages, wire
+from ...compression import inspection, stages, wire
 from ...compression.buckets import Bucket
 from ...compression.kernels.contract import Kernel, Shards
 from ...compression.kernels.portable import scaled_gradient
 from ...compression.tiling import Shape
-from ...distributed.channel import Channel, Transfer, gather_bytes, on_host, sum_bytes
+from ...distributed.channel import Transfer, gather_bytes, on_host, sum_bytes
+from ...distributed.link import Contents
 from ...distributed.parameters import local
 from ...distributed.topology import Topology
 from ...replicators import BucketReplicator
 from ..idle_weights.marks import Marks
 from ..trained_params import TrainedParam
 from .bands import Bands
+from .layouts import CellLayout, Layout, ShardLayout
 from .notes import News
 from .staging import StagedBucket, Staging
 
@@ -44,6 +46,8 @@ class Header(NamedTuple):
 
 
 class Arrived(NamedTuple):
+    """One bucket as it has come back from the link."""
+
     payloads: Tensor
     """On the host, with a row per replica, or one for their sum or for what was merged in stages."""
     report: wire.Report
@@ -78,9 +82,19 @@ class Sending:
 
 
 class Exchange:
-    def __init__(self, params: Mapping[int, TrainedParam], kernel: Kernel, topology: Topology, staging: Staging):
-        """Every process must call this."""
+    """Sends some parameters' payloads over the link, bucket by bucket, and applies what comes back."""
+
+    def __init__(
+        self,
+        params: Mapping[int, TrainedParam],
+        kernel: Kernel,
+        topology: Topology,
+        staging: Staging,
+        shard_sizes: Sequence[int] | None,
+    ) -> None:
+        """Every process must call this. Replicas have any of the `shard_sizes`, or with `None` this one's."""
         self.params, self.kernel, self.link, self._staging = params, kernel, topology.link, staging
+        self._layout: Layout = ShardLayout(topology.replica) if shard_sizes is None else CellLayout(params, shard_sizes)
         self.device = local(next(iter(params.values())).tensor).device
         shapes: dict[BucketReplicator, dict[int, Shape]] = defaultdict(dict)
         for number, param in params.items():
@@ -89,17 +103,12 @@ class Exchange:
         self.buckets: list[tuple[BucketReplicator, Bucket[Any]]] = [
             (replicator, bucket)
             for replicator in sorted(shapes, key=lambda each: (each.silent, each.summed))
-            for bucket in self._plan(replicator, shapes[replicator])
+            for bucket in self._layout.plan(replicator, shapes[replicator], kernel.piece_entries)
         ]
         self.bands, self.marks = Bands(params), Marks(params, self._is_summed(self.buckets[0][0]), topology.replica)
         self.looks_ahead = any(param.looks_ahead for param in params.values())
         self.wait_seconds = 0.0
         self.before_waiting: Callable[[], None] = lambda: None
-        self._merged = {
-            index: Bucket(tuple(map(stages.as_merged, bucket.parts)))
-            for index, (replicator, bucket) in enumerate(self.buckets)
-            if self._can_stage(replicator)
-        }
         wholes = [
             part
             for replicator in filter(self._can_stage, shapes)
@@ -107,27 +116,48 @@ class Exchange:
             for part in bucket.parts
         ]
         self._whole_bytes = stages.bytes_of(wholes)
-        self._staged = self._stage_buckets(topology.replica)
+        gathered = {
+            index: bucket
+            for index, (replicator, bucket) in enumerate(self.buckets)
+            if not (replicator.silent or self._is_summed(replicator))
+        }
+        self._merged = {
+            index: Bucket(tuple(map(stages.as_merged, bucket.parts)))
+            for index, bucket in gathered.items()
+            if self._can_stage(self.buckets[index][0]) and self.in_stages(self.link.most_members)
+        }
+        sent, merged = self._contents_of(gathered), self._contents_of(self._merged)
+        self.routes = {index: self.link.route(f"bucket {index}", sent[index], merged.get(index)) for index in gathered}
+        """By index, for the buckets that cross the link as messages, and are not added up by it."""
+        self._staged = {index: self._stage(index, sent[index]) for index in merged if self.link.member.index == 0}
 
     @property
     def mergers(self) -> list[stages.Merger]:
         return [each.merger for each in self._staged.values()]
 
     def in_stages(self, replicas: int) -> bool:
-        """The same on all processes, and for any `shard_size`."""
+        """Whether so many replicas merge in stages. All processes find the same, for any `shard_size`."""
         return stages.stages_pay(*self._whole_bytes, replicas, self._staging.chosen)
 
     def predicted_bytes(self, replicas: int) -> int:
         """What this process would send in one exchange among `replicas`."""
-        notes = self.marks.notes.nbytes
+        if self.link.member.index:
+            return 0
+        staged, total = self._staged if self.in_stages(replicas) else {}, 0
+        for index, (replicator, bucket) in enumerate(self.buckets):
+            if index in staged:
+                total += staged[index].among(stages.Seats.full(replicas), self.link.index).bytes_sent
+            elif index in self.routes:
+                total += gather_bytes(self.routes[index].message_bytes, replicas)
+            elif not replicator.silent:
+                total += sum_bytes(bucket.payload_bytes + self.marks.notes.nbytes * (index == 0), replicas)
+        return total
+
+    def applied_bytes(self, replicas: int) -> int:
+        """The size of the messages that a member applies in one exchange among `replicas`."""
+        merged = self._merged if self.in_stages(replicas) else {}
         return sum(
-            self._staged[index].bytes_sent
-            if index in self._staged and replicas == self.link.size
-            else (sum_bytes if replicator.summed else gather_bytes)(
-                bucket.payload_bytes + notes * (index == 0), replicas
-            )
-            for index, (replicator, bucket) in enumerate(self.buckets)
-            if not replicator.silent
+            own.merged_bytes if at in merged else own.message_bytes * replicas for at, own in self.routes.items()
         )
 
     def start(self, shards: Shards, header: Header) -> Sending:
@@ -160,7 +190,7 @@ class Exchange:
             report = wire.Report(max(report.dropped, own.dropped), report.drifted or own.drifted)
             payloads = wire.without_abstaining(payloads)
             on_device = payloads.to(self.device, non_blocking=True)
-            shards = self._shards_for(replicator, bucket, segments)
+            shards = self._layout.shards_for(replicator, bucket, segments)
             replicas = self.link.size if self._is_summed(replicator) else len(payloads)
             replicator.apply(self.kernel, bucket, shards, on_device, sending.exchange_index, replicas)
             sending.send(1)
@@ -170,46 +200,52 @@ class Exchange:
     def apply_own(self, sending: Sending, segments: Shards) -> None:
         """As if this replica were alone."""
         for (replicator, bucket), payload in zip(self.buckets, sending.own, strict=True):
-            shards = self._shards_for(replicator, bucket, segments)
+            shards = self._layout.shards_for(replicator, bucket, segments)
             replicator.apply(self.kernel, bucket, shards, payload[None], sending.exchange_index, 1)
 
-    def _plan(self, replicator: BucketReplicator, shapes: Mapping[int, Shape]) -> Iterable[Bucket[Any]]:
-        return replicator.plan(shapes, self.kernel.piece_entries)
-
-    def _shards_for(self, replicator: BucketReplicator, bucket: Bucket[Any], segments: Shards) -> Shards:
-        return segments
-
     def _is_summed(self, replicator: BucketReplicator) -> bool:
-        return replicator.summed
+        return replicator.summed and (self.link.can_sum or replicator.silent)
 
     def _can_stage(self, replicator: BucketReplicator) -> bool:
         return replicator.merge is not None and not self._is_summed(replicator)
 
-    def _stage_buckets(self, replica: Channel) -> dict[int, StagedBucket]:
-        """In an open run the gateway does that, whenever the members are many enough."""
-        if self.link.whole_nodes or not self.in_stages(self.link.size):
-            return {}
-        second_link, staged = self._staging.second_link(), {}
-        for index in self._merged:
-            replicator, bucket = self.buckets[index]
-            merger = self._staging.merger(replicator, (replica.index, replica.size, bucket.parts))
-            staged[index] = StagedBucket(bucket, self.marks.notes.nbytes * (not index), self.link, second_link, merger)
-        return staged
+    def _contents_of(self, buckets: Mapping[int, Bucket[Any]]) -> dict[int, Contents]:
+        """A collective of the link's member."""
+        notes, own = self.marks.notes, []
+        for index, bucket in buckets.items():
+            parts = list(zip(self._layout.keys_of(bucket), bucket.parts, strict=True))
+            records = [(key, part.nbytes) for key, part in parts]
+            runs = [(key, inspection.runs_of(part)) for key, part in parts if part.nbytes]
+            notes_runs, notes_bytes = ([], 0) if index else (notes.runs, notes.nbytes)
+            own.append((records, notes_runs, notes_bytes, bucket.payload_bytes + notes_bytes, runs))
+        contents = {}
+        for index, *processes in zip(buckets, *self.link.member.gather_json(own), strict=True):
+            *fields, all_runs = zip(*processes, strict=True)
+            in_order = sorted({tuple(key): each for held in all_runs for key, each in held}.items())
+            contents[index] = Contents._make(
+                [*fields, inspection.table_of(run for _, each in in_order for run in each)]
+            )
+        return contents
+
+    def _stage(self, index: int, contents: Contents) -> StagedBucket:
+        replicator, bucket = self.buckets[index]
+        merger = self._staging.merger(replicator, self._layout.identity(bucket, contents))
+        return StagedBucket(stages.runs_in(contents.table), self.routes[index], merger)
 
     def _start_transfer(self, index: int, payload: Tensor) -> Transfer:
-        if index in self._staged:
-            return self._staged[index].start(payload)
-        if self.buckets[index][0].summed:
-            return self.link.start_sum(payload.view(torch.float32))
-        return self.link.start_exchange_of(payload)
-
-    def _read_gathered(self, payloads: Tensor) -> wire.Report:
-        return wire.read_gathered(payloads)
+        link, staged = self.link, self._staged.get(index)
+        if index not in self.routes:
+            return link.start_sum(payload.view(torch.float32))
+        if staged and self.in_stages(link.size):
+            return self.routes[index].start(payload, staged.among(stages.Seats(*link.seats()), link.index))
+        if staged:
+            staged.merger.forget()  # it would be stale by the next exchange in stages
+        return self.routes[index].start(payload, None)
 
     def _send(self, segments: Shards, header: Header, notes: np.ndarray, own: list[Tensor]) -> Iterator[Transfer]:
         for index, (replicator, bucket) in enumerate(self.buckets):
             payload = wire.new_payload(bucket.payload_bytes, self.device, len(notes))
-            shards, summed = self._shards_for(replicator, bucket, segments), self._is_summed(replicator)
+            shards, summed = self._layout.shards_for(replicator, bucket, segments), self._is_summed(replicator)
             replicator.encode(self.kernel, bucket, shards, payload, header.exchange_index)
             if self.looks_ahead:
                 own.append(payload.clone() if summed else payload)  # a sum is taken in place
@@ -229,4 +265,5 @@ class Exchange:
         if self._is_summed(replicator):
             report = wire.read_summed(payloads, 1 if replicator.silent else self.link.size)
             return Arrived(payloads[None], report, bucket)
-        return Arrived(payloads, self._read_gathered(payloads), bucket)
+        self.routes[index].check(payloads)
+        return Arrived(payloads, wire.read_trailers(payloads), bucket)

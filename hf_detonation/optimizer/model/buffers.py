@@ -216,10 +216,10 @@ class Buffers:
         return values
 
     def _take(self, topology: Topology, values: Values) -> None:
-        """An open run outlives a main node whose numbers are no longer finite, so its NaNs stay with it."""
-        self._model.write({n: v for n, v in values.items() if not (topology.link.whole_nodes and v.isnan().any())})
+        """A link that is not fixed outlives a main node that is no longer finite, so its NaNs stay with it."""
+        self._model.write({n: v for n, v in values.items() if topology.link.is_fixed or not v.isnan().any()})
 
 
 def _link_of(topology: Topology) -> Channel:
-    """Under a launcher, the first process speaks for its node."""
-    return topology.link if topology.link.whole_nodes or not topology.replica.index else Channel(None, OTHER_NODES)
+    """Only the link's member that has the node's first process speaks for the node."""
+    return topology.link if topology.replica.index < topology.link.member.size else Channel(None, OTHER_NODES)

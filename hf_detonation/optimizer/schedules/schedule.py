@@ -18,7 +18,6 @@ from ...distributed.parameters import local
 from ...distributed.topology import Topology
 from ..exchange import drift
 from ..exchange.exchange import Exchange, Header, Sending
-from ..exchange.node_exchange import NodeExchange
 from ..exchange.notes import News
 from ..exchange.staging import Staging
 from ..model.buffers import FRAGMENT, Buffers
@@ -68,9 +67,9 @@ class Schedule(ABC):
         self._before: Progress | None = None
         self.weights = Weights.of(Share.by_processes(topology), topology.link.size)
         """What this replica counted for in the latest step."""
-        kind: Callable[..., Exchange] = partial(NodeExchange, sizes=terms.sizes) if terms else Exchange
+        sizes = terms.sizes if terms else None
         self.exchanges = [
-            kind({number: params[number] for number in fragment}, kernel, topology, staging)
+            Exchange({number: params[number] for number in fragment}, kernel, topology, staging, sizes)
             for fragment in split_evenly([param.shape.numel() for param in params], settings.get("fragments", 1))
         ]
         self.buffers, self._topology = buffers, topology
@@ -120,7 +119,7 @@ class Schedule(ABC):
         progress.exchange_counts[fragment] += 1
         progress.unreported_steps = progress.unreported_drops = 0
         checked = self.link.size > 1 and index % max(1, drift.STEPS_PER_CHECK // self.sync_every) == 0
-        fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link, self.replica) if checked else 0
+        fingerprint = drift.fingerprint_of(list(exchange.params.values()), self.link.member) if checked else 0
         fingerprint += self.buffers.send(self._topology, index) if fragment == FRAGMENT else 0
         notes = exchange.marks.write(present, index)
         sending = exchange.start(dict(shards), Header(index, drops, fingerprint, present, notes, weights.rests))
@@ -143,7 +142,7 @@ class Schedule(ABC):
 
     def repair_drift(self, numbers: Iterable[int]) -> None:
         params = [self.params[number] for number in numbers]
-        self.repairs += self.link.retry_on_departure(partial(drift.repair, self.link, self.replica, params))
+        self.repairs += self.link.retry_on_departure(partial(drift.repair, self.link, params))
         self._drifted = False
 
     def await_pending(self) -> None:

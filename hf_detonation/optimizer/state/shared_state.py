@@ -11,7 +11,6 @@ from torch import Tensor
 from ...distributed.parameters import local
 from ..engine import Engine
 from ..exchange import drift
-from ..exchange.node_exchange import NodeExchange
 from ..schedules.local_steps import LocalSteps
 from ..schedules.schedule import Schedule
 from ..share import Weights
@@ -57,7 +56,7 @@ class SharedState:
             "steps": self.steps,
             "progress": schedule.progress.state_dict(),
             "params": [[p.state["step"], "anchor" in p.state, _marking_kinds(p)] for p in schedule.params],
-            "peaks": [[each.peak for each in own.screenings] for own in self._node_exchanges()],
+            "peaks": [route.peaks for exchange in schedule.exchanges for route in exchange.routes.values()],
         }
 
     @torch.no_grad()
@@ -80,9 +79,9 @@ class SharedState:
         engine.progress.load_state_dict(snapshot["progress"] | private)
         engine.meter.steps = snapshot["steps"]
         engine.set_terms(Terms(*snapshot["terms"]))
-        for exchange, peaks in zip(self._node_exchanges(), snapshot["peaks"], strict=True):
-            for screening, peak in zip(exchange.screenings, peaks, strict=True):
-                screening.peak = peak
+        routes = [route for exchange in self._schedule.exchanges for route in exchange.routes.values()]
+        for route, peaks in zip(routes, snapshot["peaks"], strict=True):
+            route.peaks = peaks
         self._schedule.updater.note_change()
         self._schedule.await_pending()
 
@@ -106,7 +105,7 @@ class SharedState:
     def fingerprint(self) -> int:
         """Give a number that is the same for equal states, however they are sharded. A collective of the node."""
         topology, schedule = self._engine.planned
-        return drift.fingerprint_of(schedule.params, topology.link, topology.replica)
+        return drift.fingerprint_of(schedule.params, topology.replica)
 
     def frozen_fingerprint(self) -> int:
         """Give the like for the weights that are not trained. A collective of the node."""
@@ -152,16 +151,16 @@ class SharedState:
 
     def rounds_in_flight(self) -> int:
         """Count the link's rounds that have begun, and are not applied yet."""
-        return sum(self._node_exchanges()[each.fragment].rounds for each in self._engine.progress.pending)
+        return sum(len(self._schedule.exchanges[each.fragment].routes) for each in self._engine.progress.pending)
 
     def most_rounds_in_flight(self) -> int:
         """Give a bound on those that holds until the next step has ended."""
         exchanges = len(self._engine.progress.pending) + self.is_delayed
-        return exchanges * max(each.rounds for each in self._node_exchanges())
+        return exchanges * max(len(each.routes) for each in self._schedule.exchanges)
 
     def replayed_bytes_per_step(self, replicas: int) -> float:
         """Give what a replica must receive to replay one step of so many others."""
-        return sum(each.history_bytes(replicas) for each in self._node_exchanges()) / self._schedule.sync_every
+        return sum(each.applied_bytes(replicas) for each in self._schedule.exchanges) / self._schedule.sync_every
 
     # As replicas come and go
 
@@ -190,9 +189,6 @@ class SharedState:
     @property
     def _schedule(self) -> Schedule:
         return self._engine.planned[1]
-
-    def _node_exchanges(self) -> list[NodeExchange]:
-        return [each for each in self._schedule.exchanges if isinstance(each, NodeExchange)]
 
 
 def _marking_kinds(param: TrainedParam) -> list[str]:

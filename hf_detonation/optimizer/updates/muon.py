@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...compression import determinism
-from ...distributed.channel import Channel
+from ...distributed.link import Link
 from ...distributed.parameters import all_to_all
 
 # The quintic Newton-Schulz iteration of Jordan et al. It brings singular values near 1, not to 1.
@@ -67,13 +67,13 @@ def fastest_dtype(device_type: str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def shared_dtype(link: Channel, device: torch.device) -> torch.dtype:
+def shared_dtype(link: Link, device: torch.device) -> torch.dtype:
     """Give the type in which all replicas get the same result. Every process must call this.
 
     On one model of GPU with one cuBLAS, a product has the same bits in any type, and fp32 would idle the tensor cores.
-    Between other GPUs, fp32 keeps the difference small. A node of any kind may join an open run.
+    Between other GPUs, fp32 keeps the difference small. A node of any kind may join a link that is not fixed.
     """
-    if link.whole_nodes:
+    if not link.is_fixed:
         return torch.float32
     own = None
     if device.type == "cuda" and fastest_dtype("cuda") == torch.bfloat16:

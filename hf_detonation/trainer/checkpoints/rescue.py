@@ -11,9 +11,8 @@ from transformers import Trainer
 from ... import checkpoint
 from ...checkpoint.random_state import get_random_state
 from ...distributed import launcher
-from ...distributed.channel import Channel
 from ...distributed.topology import Topology
-from ...distributed.waiting import OTHER_NODES, is_silence
+from ...distributed.waiting import is_silence
 from ..batches.choice import AnyBatches
 from ..callbacks import flexdemo_in
 from .checkpointing import Checkpointing
@@ -39,7 +38,7 @@ class Rescue:
         self._flexdemo: Any = flexdemo_in(trainer.optimizer)
         self._timeout_seconds, self._first_step = trainer._accelerator_setup.timeout_seconds, trainer.state.global_step
         replica = launcher.connect_replica(topology, self._timeout_seconds, "rescue")
-        self._alone = Topology(replica, replica, Channel(None, OTHER_NODES), [list(range(replica.size))])
+        self._alone = Topology.alone(replica)
         self._began = topology.world.least(time.time_ns())
         self._mark: _Mark | None = None
 

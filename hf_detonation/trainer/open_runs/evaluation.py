@@ -15,7 +15,6 @@ from ..._upstream.patching import changed
 from ...distributed import agreement
 from ...distributed.channel import Channel
 from ...distributed.topology import Topology
-from ...distributed.waiting import OTHER_NODES
 from ...elastic.figures import FIGURES
 from ...plugin.data_samples import compare_rows
 from ...plugin.streams.shares import ListedStream
@@ -73,7 +72,7 @@ def _evaluate_on(node: int, trainer: Trainer, topology: Topology, loader: Any, l
 
 @contextmanager
 def _as_whole_run(trainer: Trainer, replica: Channel, loader: Any) -> Iterator[None]:
-    alone = Topology(replica, replica, Channel(None, OTHER_NODES), [list(range(replica.size))])
+    alone = Topology.alone(replica)
     accelerate_dealing.deal(loader, replica.index, replica.size)
     with (
         accelerate_internals.showing_node_alone(replica.size, replica.index),
