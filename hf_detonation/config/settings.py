@@ -150,7 +150,9 @@ def as_in_first_release(replicator: Any) -> Settings:
 
 def looks_like_setting(key: Any) -> bool:
     """A parameter group may hold keys of the user's own. A misspelt setting must not pass for one."""
-    return bool(get_close_matches(str(key).lower(), (*SETTING_NAMES, "shard_size"), cutoff=0.85))
+    exact = (*LATER_SETTINGS, "merge_in_stages")  # a script's own key may resemble these, as `lookahead` does
+    others = [name for name in (*SETTING_NAMES, "shard_size") if name not in exact]
+    return key in exact or bool(get_close_matches(str(key).lower(), others, cutoff=0.85))
 
 
 def takes_local_steps(resolved: Mapping[str, Any]) -> bool:

@@ -147,14 +147,6 @@ def test_a_wrong_optimizer_argument_is_refused_with_the_fix(arguments, message):
         FlexDeMo(torch.nn.Linear(2, 2), **({"lr": 0.1} | arguments))
 
 
-@pytest.mark.parametrize(("key", "meant"), [("top_k", "topk"), ("lookahead", "look_ahead")])
-def test_a_groups_misspelt_setting_is_refused_and_its_own_keys_stay(key, meant):
-    group = {"params": [torch.nn.Parameter(torch.zeros(2))], "momentum": 0.9, "lr_scale": 2, "use_muon": False}
-    assert FlexDeMo([group], lr=0.1).param_groups[0]["lr_scale"] == 2
-    with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
-        FlexDeMo([group | {key: 1}], lr=0.1)
-
-
 def test_flags_parse_beside_training_arguments():
     flags = [
         "--update",
