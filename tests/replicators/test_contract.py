@@ -24,6 +24,7 @@ SHAPES = [(131, 67), (1, 200), (200, 1), (7, 3, 5, 5), (200,), (3,), (), (0, 5)]
 INDEX_FREE = ["random", "striding", "slicing"]
 BUILT_IN = [*REPLICATOR_SETTINGS, "demo at 1", "topk at 2", "random at 4", "striding at 8", "full at 16", "full at 1"]
 SCHEDULES = [{}, {"update": "muon", "delay": 2}, {"sync_every": 4, "fragments": 2, "delay": 1, "outer_momentum": 0.5}]
+SCHEDULES += [{"method": "adaptive_demo"}]
 
 
 def pytest_generate_tests(metafunc):
@@ -85,16 +86,16 @@ def test_what_was_sent_plus_what_remains_is_what_there_was(name, kernel):
 @pytest.mark.parametrize("others", [{"update": "adamw"}, {"update": "sign"}, *SCHEDULES[1:]], ids=str)
 def test_zero_gradients_give_no_nan_and_no_movement(name, kernel, others):
     model = nn.ParameterList(torch.full(shape, 0.5) for shape in SHAPES)
-    flexdemo = FlexDeMo(model, lr=0.1, **settings_of(name), **others)
+    flexdemo = FlexDeMo(model, lr=0.1, **settings_of(name) | others)
     for step in range(5):
         for parameter in model:
             parameter.grad = torch.zeros_like(parameter) if step % 2 else None
         flexdemo.step()
     flexdemo.finish()
     assert all((parameter == 0.5).all() for parameter in model)
-    assert not any(
-        value.any() for state in flexdemo.state.values() for value in state.values() if torch.is_tensor(value)
-    )
+    for kind, value in (each for state in flexdemo.state.values() for each in state.items()):
+        if torch.is_tensor(value):  # the scales also count the steps
+            assert value.isfinite().all() if kind == "scales" else not value.any()
 
 
 def positions_sent(exchanges, shapes, **settings):
@@ -166,7 +167,7 @@ def train(accelerator, settings):
     return {"straight": straight, "resumed": weights(model), "counted": counted, "predicted": predicted}
 
 
-@pytest.fixture(scope="module", params=[(3, 2, SCHEDULES[::2]), (2, 3, SCHEDULES[1:2])], ids=["3x2", "2x3"])
+@pytest.fixture(scope="module", params=[(3, 2, SCHEDULES[::2]), (2, 3, SCHEDULES[1::2])], ids=["3x2", "2x3"])
 def trained(request):
     replicas, shard_size, schedules = request.param
     results = run(train_all, names(request.config), schedules, nodes=replicas, per_node=shard_size, timeout=280)
