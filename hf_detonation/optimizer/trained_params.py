@@ -74,6 +74,11 @@ class TrainedParam:
         return held_rows(self.tensor)
 
     @cached_property
+    def first_row(self) -> int:
+        """Where this process's shard begins on the first axis, along whichever axis the weight is sharded."""
+        return self.held.start if isinstance(self.tensor, DTensor) and self.tensor.placements[0].is_shard(0) else 0
+
+    @cached_property
     def ownerships(self) -> list[Ownership]:
         """That of each process of the replica, if a band straddles their shards."""
         tensor = self.tensor

@@ -13,6 +13,7 @@ from processes import assert_all_refuse, rank, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 from training import assert_identical, assert_trained, batch, language_model, use_kernel, weights
 
 from hf_detonation import FlexDeMo
@@ -170,6 +171,24 @@ def peak_temporaries(kernel, method, rows):
 def test_temporaries_do_not_grow_with_the_model_but_for_its_marks(kernel, method, bits_per_row):
     small, large = (run(peak_temporaries, kernel, method, rows)[0] for rows in (2048, 16384))
     assert small > 0 and large - small == bits_per_row * (16384 - 2048) / 8
+
+
+def train_sharded_by_columns():
+    torch.manual_seed(0)
+    model, mesh = nn.Linear(96, 80, bias=False), init_device_mesh("cpu", (2, 2), mesh_dim_names=("link", "shard"))
+    fully_shard(model, mesh=mesh["shard"], shard_placement_fn=lambda _: Shard(1))
+    optimizer, start = FlexDeMo(model, lr=0.01), model.weight.full_tensor().detach()
+    torch.manual_seed(rank())
+    for _ in range(2):
+        model(torch.randn(4, 96)).square().mean().backward()
+        optimizer.step()
+    optimizer.finish()
+    return start, model.weight.full_tensor().detach(), optimizer.metrics()["drift_repairs"]
+
+
+def test_a_launchers_replicas_may_be_sharded_along_another_axis():
+    starts, ends, repairs = zip(*run(train_sharded_by_columns, nodes=2, per_node=2), strict=True)
+    assert all(torch.equal(each, ends[0]) for each in ends) and not torch.equal(starts[0], ends[0]) and not any(repairs)
 
 
 def test_zero_gradients_move_nothing_but_by_weight_decay():

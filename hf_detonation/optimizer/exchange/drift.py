@@ -24,7 +24,7 @@ def fingerprint_of(params: Sequence[TrainedParam], member: Channel) -> int:
     shared = [(tensor, param) for param in params for tensor in param.shared_tensors()]
     starts, end = [], 0
     for _, param in shared:
-        starts.append(end + param.held.start * param.shape[1:].numel())
+        starts.append(end + param.first_row * param.shape[1:].numel())
         end += param.shape.numel()
     sums = weighted_sums([tensor for tensor, _ in shared], starts)
     unsharded = sum(own for own, (_, param) in zip(sums, shared, strict=True) if not param.is_sharded)

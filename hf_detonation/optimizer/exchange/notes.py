@@ -43,8 +43,8 @@ class Notes:
 
     @property
     def runs(self) -> Runs:
-        """Tells an open run where this process's bits lie among those of its node."""
-        rows = [((n, self._params[n].held.start), own.stop - own.start) for n, own in self._rows.items()]
+        """Tells the link where this process's bits lie among those of its node."""
+        rows = [((n, self._params[n].first_row), own.stop - own.start) for n, own in self._rows.items()]
         share = (-2, self._share.start), self._bits - self._first_shared
         return [((-1,), len(self._params) + _FLAGS), *rows, share]
 
