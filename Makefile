@@ -17,10 +17,10 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(READY),
 demo: .venv/has-package
 	$(BIN)/hf-detonation demo
 
-demo-open: .venv/has-open
+demo-open: .venv/has-package
 	$(BIN)/hf-detonation demo --open
 
-doctor-gpu: $(if $(READY),,.venv/has-open)
+doctor-gpu: $(if $(READY),,.venv/has-package)
 	$(GPU_PYTHON) -m hf_detonation.cli doctor --gpu $(FLAGS)
 
 test: .venv/has-dev
@@ -51,7 +51,7 @@ benchmark-gpu: $(if $(READY),,.venv/has-benchmarks)
 	$(GPU_PYTHON) -m torch.distributed.run --standalone --nproc-per-node 2 \
 		benchmarks/optimizer_step.py --device cuda --blocks 141 $(FLAGS)
 
-benchmark-open: .venv/has-open
+benchmark-open: .venv/has-package
 	$(BIN)/python benchmarks/open_runs.py $(FLAGS)
 
 benchmark-layouts benchmark-turnover benchmark-open_soak: benchmark-%: .venv/has-dev
@@ -71,6 +71,6 @@ $(BIN)/pip:
 	$(INSTALL) .
 	@touch $@
 
-.venv/has-dev .venv/has-open .venv/has-benchmarks: .venv/has-%: .venv/has-package
+.venv/has-dev .venv/has-benchmarks: .venv/has-%: .venv/has-package
 	$(INSTALL) '.[$*]'
 	@touch $@

@@ -17,6 +17,7 @@ ALL_QUICK = {"_upstream", "config", "data", "test_coordinator.py", "test_launche
 # Two cores run up to six processes, and forked workers must not inherit a thread pool.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["XDG_STATE_HOME"] = os.devnull  # so that no key is read that a coordinator has kept, and none is kept
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
 # Inductor would start a pool of interpreters, and one more to try each instruction set that the processor reports.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

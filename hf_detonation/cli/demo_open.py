@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 from . import this_machine
-from .extras import require_open
 
 # Each node's processes, and the seconds that it sleeps for each row. A node of two processes would need two GPUs.
 ON_CPU = {"slow-pair": (2, 0.02), "fast-single": (1, 0.0)}
@@ -14,7 +13,6 @@ _STATUS_SECONDS = 15
 
 
 def run(steps: int, gpus: int) -> None:
-    require_open()
     with tempfile.TemporaryDirectory() as folder:
         nodes = {
             name: this_machine.Node(processes, (str(steps), str(Path(folder, name)), str(sleep)))

@@ -1,6 +1,7 @@
 """`hf-detonation doctor`: starts the examination on this machine's processes, through `accelerate launch`."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ..distributed.sigterm import exit_at_stop_signals
+from ..elastic.transport.addresses import Address
 from . import doctor_gpu, this_machine
-from .extras import require_open
-from .launch import count_processes
+from .launch import count_processes, name_from
 from .launch_config import check_for_accelerate, read_launch_config
+from .node_paths import PortFlags, add_port_flags
 from .node_processes import node_command
 
 VERDICTS = ("These machines can train together.", "These machines cannot train together yet.")
@@ -27,7 +29,7 @@ def add_command(commands: Any) -> None:
         "For an open run, give --join instead, on one machine at a time. "
         "With --gpu it tries this machine's GPU: the kernels, training, checkpoints and the speed of a step.",
         usage="hf-detonation doctor [--timeout_seconds N] --config_file FILE --machine_rank RANK [launch flags]\n"
-        "       hf-detonation doctor --join ADDRESS [--num_processes N]\n"
+        "       hf-detonation doctor --join ADDRESS [--num_processes N] [--port N] [--announce HOST:PORT]\n"
         "       hf-detonation doctor --gpu [--device cpu]",
         allow_abbrev=False,
     )
@@ -91,14 +93,14 @@ def _examine_gpu(arguments: Namespace) -> bool:
 
 def _examine_node(arguments: Namespace, config: dict[str, Any] | None, examination: list[str]) -> bool:
     """The link to the coordinator, and then this machine's processes by themselves."""
-    require_open()
-    from ..elastic.transport.calls import Address
     from .doctor_join import examine_link
 
     parser = ArgumentParser(prog="hf-detonation doctor --join ADDRESS", allow_abbrev=False)
     parser.add_argument("--num_processes", type=int)
-    processes = count_processes(parser.parse_args(arguments.flags).num_processes)
-    lines, healthy = examine_link(Address.parse(arguments.join))
+    add_port_flags(parser)
+    flags = parser.parse_args(arguments.flags)
+    processes = count_processes(flags.num_processes)
+    lines, healthy = examine_link(Address.parse(arguments.join), PortFlags.of(flags), name_from(socket.gethostname()))
     print("\n".join(lines), flush=True)
     if healthy:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,41 +1,60 @@
-"""`hf-detonation doctor --join`: whether this machine and a coordinator reach each other. It takes no seat."""
+"""`hf-detonation doctor --join`: how this machine reaches a coordinator and its nodes. It takes no seat."""
 
+import secrets
 import time
+from collections.abc import Iterator
 
-from ..distributed import network
-from ..elastic.transport.calls import MOST_BYTES, Address, Client
-from .launch import link_interface
+from ..elastic.coordinator.paths import describe_rate, describe_trip
+from ..elastic.transport.addresses import Address
+from ..elastic.transport.calls import MOST_BYTES, Client
+from ..elastic.transport.node import NodeTransport
+from .node_paths import PortFlags, check_line, examine_paths
 
 _ENOUGH_SECONDS = 0.5
 
 
-def examine_link(address: Address) -> tuple[list[str], bool]:
+def examine_link(address: Address, flags: PortFlags, name: str) -> tuple[list[str], bool]:
     """The findings, and whether all is well."""
+    lines: list[str] = []
     try:
-        client = Client(address)
-        status = client.call("status")
+        for finding in _findings(Client(address), flags, name):
+            lines.append(f"ok      {finding}")
     except (OSError, ValueError) as error:
-        return [f"FAILED  {error}"], False
-    trip = min(_seconds(client, 0) for _ in range(5))
-    lines = [f"ok      The coordinator at {address} takes this key; its run is {status['state']}"]
-    interface = link_interface(address.host)
-    if not (own := next(iter(network.interfaces().get(interface or "", [])), None)):
-        return [*lines, f"FAILED  The interface {interface} has no address. Name another in GLOO_SOCKET_IFNAME."], False
-    with network.listen(own) as listener:
-        answer = client.call("call_back", host=own, port=listener.getsockname()[1])
-    if answer["seen"] != own:
-        problem = f"It sees this machine as {answer['seen']}, while the other nodes would look for it at {own}"
-    else:
-        problem = answer["error"] and f"It cannot connect back to a port at {own}: {answer['error']}"
-    if problem:
-        way_out = "Put all machines in one VPN, join by the coordinator's address there, and let all TCP ports through"
-        return [*lines, f"FAILED  {problem} ({interface}). {way_out}."], False
-    lines.append(f"ok      It reaches this machine at {own} ({interface}), as the other nodes must")
-    size = 1 << 16
+        return [*lines, f"FAILED  {error}"], False
+    return lines, True
+
+
+def _findings(client: Client, flags: PortFlags, name: str) -> Iterator[str]:
+    yield f"The coordinator at {client.address} takes this key; its run is {client.call('status')['state']}"
+    with NodeTransport(secrets.token_hex(8), client.address, *flags) as transport:
+        check_line(transport, client)
+        yield _link_to_coordinator(client)
+        yield _own_port(client, transport, flags)
+        yield from (line.removesuffix(".") for line in examine_paths(transport, client, name))
+
+
+def _link_to_coordinator(client: Client) -> str:
+    trip, size = min(_seconds(client, 0) for _ in range(5)), 1 << 16
     while (seconds := _seconds(client, size) - trip) < _ENOUGH_SECONDS and 4 * size < MOST_BYTES:
         size *= 4
-    mbit = 8 * size / max(seconds, 1e-6) / 1e6
-    return [*lines, f"ok      Link to it: {mbit:,.0f} Mbit/s upwards, {1000 * trip:.1f} ms per round trip"], True
+    return f"Link to it: {describe_rate(size / max(seconds, 1e-6))} upwards, {describe_trip(trip)} per round trip"
+
+
+def _own_port(client: Client, transport: NodeTransport, flags: PortFlags) -> str:
+    own = [Address(host or client.address.host, port) for host, port in transport.addresses]
+    answers = client.call("call_back", launch=transport.launch, addresses=own)
+    reached = [each for each, leads_here in zip(own, answers, strict=True) if leads_here]
+    if flags.announced is not None and not reached:
+        raise ValueError(
+            f"--announce {flags.announced} does not lead to port {transport.port} of this machine. Map it to that "
+            "port, or name the port that it is mapped to with --port. Without --announce, this node is relayed."
+        )
+    if reached:
+        return f"It reaches this machine at {reached[0]}, so paths to this node are direct"
+    return (
+        "It cannot dial this machine, so paths to other such nodes are relayed. To make them direct, let TCP port "
+        f"{transport.port} be reached from outside, with --announce HOST:PORT if the outside number differs"
+    )
 
 
 def _seconds(client: Client, size: int) -> float:

@@ -13,18 +13,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.validation import check_whole
-from ..distributed import network
 from ..distributed.sigterm import exit_at_stop_signals
 from ..elastic.launching.run_record import FINISHED_ELSEWHERE, finished_message
 from ..elastic.launching.seat import Seat
 from ..elastic.launching.status_files import StatusFiles
-from .extras import require_open
+from ..elastic.transport.addresses import Address
 from .finished_commands import Command, Note
 from .launch_config import read_launch_config
+from .node_paths import PortFlags, add_port_flags, check_line, examine_paths
 from .node_processes import FINISHED, LEFT, Outcome, node_command, run_node
 
 if TYPE_CHECKING:
     from ..elastic.launching.applicant import Applicant
+    from ..elastic.transport.node import NodeTransport
 
 # In this time the other nodes fail too, if the cause is the script's.
 _SETTLING_SECONDS = 2.0
@@ -47,6 +48,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--fresh", action="store_true", help="start anew where an earlier run could go on, or has ended"
     )
+    add_port_flags(parser)
     parser.add_argument("--config_file", help="a config of `accelerate launch`; its layout is ignored")
     parser.add_argument("--mixed_precision", choices=("no", "fp16", "bf16"), help="as for `accelerate launch`")
     parser.add_argument("-m", "--module", action="store_true", help="run the script as `python -m` would")
@@ -56,7 +58,6 @@ def add_command(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    require_open()
     node = _Node(arguments)
     exit_at_stop_signals()
     sys.exit(node.take_part())
@@ -66,7 +67,7 @@ class _Node:
     """Starts the script, and again as long as that may help."""
 
     def __init__(self, arguments: Namespace) -> None:
-        from ..elastic.transport.calls import Address, Client
+        from ..elastic.transport.calls import Client
 
         self._arguments, self._name = arguments, arguments.name or name_from(socket.gethostname())
         if not re.fullmatch(_NAME, self._name):
@@ -81,6 +82,7 @@ class _Node:
         self._nodes = max(
             check_whole(f"--{flag}", getattr(arguments, flag), 1) for flag in ("start_nodes", "min_nodes")
         )
+        self._port_flags = PortFlags.of(arguments)
         self._client, self._is_fresh = Client(Address.parse(arguments.join)), arguments.fresh
         self._command = Command(self._name, [arguments.script, *arguments.script_flags], arguments.module)
 
@@ -119,17 +121,18 @@ class _Node:
     def _attempt(self, applicant: "Applicant", founds: str, earlier: str) -> tuple[Outcome, int, bool]:
         """Also gives the run's step, and whether this node had taken some steps."""
         outcome, name, has_model = Outcome(1, LEFT), self._name, founds == "with others"
-        with tempfile.TemporaryDirectory() as folder:
+        with self._transport(applicant) as transport, tempfile.TemporaryDirectory() as folder:
             files = StatusFiles(folder)
             try:
                 seat = applicant.wait_for_seat(_say, founds, earlier)
-                seat = replace(seat, interface=link_interface(self._client.address.host), has_model=has_model)
+                seat = replace(seat, has_model=has_model)
                 name = seat.names[seat.node]
                 place = ". It joins the run once its script is ready" if seat.late else f", of {', '.join(seat.names)}"
-                _say(f"This is node {name}{place}. The link uses {seat.interface}.")
+                _say(f"This is node {name}{place}.")
+                self._test_paths(transport, name)
                 if not has_model:
                     self._command.note_seat(seat)
-                outcome = self._run_script(seat, Path(folder))
+                outcome = self._run_script(seat, Path(folder), transport)
             except OSError as error:
                 outcome = Outcome(1, f"gave up: {error}")
                 raise
@@ -153,20 +156,30 @@ class _Node:
             _say(finished_message("This command's run"))
             return Outcome(0, FINISHED)
         _say("This command has finished a run before. Its script now checks whether there is more to train.")
-        with tempfile.TemporaryDirectory() as folder:
-            return self._run_script(applicant.trial_seat(note.first_rank, note.founding), Path(folder))
+        with self._transport(applicant) as transport, tempfile.TemporaryDirectory() as folder:
+            return self._run_script(applicant.trial_seat(note.first_rank, note.founding), Path(folder), transport)
 
-    def _run_script(self, seat: Seat, folder: Path) -> Outcome:
+    def _transport(self, applicant: "Applicant") -> "NodeTransport":
+        from ..elastic.transport.node import NodeTransport
+
+        return NodeTransport(applicant.id, self._client.address, *self._port_flags)
+
+    def _test_paths(self, transport: "NodeTransport", name: str) -> None:
+        from ..elastic.transport.calls import Unreachable
+
+        with suppress(Unreachable):  # the coordinator has just gone, and the script waits for the next
+            check_line(transport, self._client)
+            for line in examine_paths(transport, self._client, name):
+                _say(line)
+
+    def _run_script(self, seat: Seat, folder: Path, transport: "NodeTransport") -> Outcome:
         arguments = self._arguments
         seat = replace(seat, folder=str(folder), fresh=self._is_fresh, command=self._command.checksum)
         command, environment = node_command(self._processes, self._config, folder)
         command += ["--mixed_precision", arguments.mixed_precision] if arguments.mixed_precision else []
         command += [*["--module"] * arguments.module, arguments.script, *arguments.script_flags]
-
-        def is_asked_to_leave() -> bool:
-            return not seat.is_trial and self._client.call("alive", node=seat.id)
-
-        return run_node(command, environment | seat.as_environment(), StatusFiles(folder), is_asked_to_leave, _say)
+        environment |= seat.as_environment()
+        return run_node(command, environment, StatusFiles(folder), lambda: transport.asked_to_leave, _say)
 
     def _tell_end(self, node: str, name: str, ending: str, sure: bool) -> dict[str, Any]:
         failed = {} if ending in (FINISHED, LEFT) else {"name": name, "processes": self._processes}
@@ -211,10 +224,6 @@ def count_processes(asked: int | None) -> int:
     if 0 < gpus < processes and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true"):
         raise ValueError(f"--num_processes {processes} needs as many GPUs, and this machine has {gpus}; lower it.")
     return processes
-
-
-def link_interface(host: str) -> str | None:
-    return os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_towards(host)
 
 
 def _say(text: str) -> None:

@@ -5,8 +5,8 @@ import time
 from argparse import Namespace
 from typing import Any
 
+from ..elastic.transport.addresses import Address
 from .coordinate import DEFAULT_ADDRESS
-from .extras import require_open
 from .launch import name_from
 
 _POLL_SECONDS = 0.3
@@ -24,8 +24,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    require_open()
-    from ..elastic.transport.calls import Address, Client
+    from ..elastic.transport.calls import Client
 
     client, name = Client(Address.parse(arguments.address)), arguments.name or name_from(socket.gethostname())
     node = client.call("leave", name=name)

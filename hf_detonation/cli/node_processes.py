@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from ..distributed import network
 from ..distributed.sigterm import EXIT_CODE, stop_signals
 from ..elastic.launching.status_files import StatusFiles
 
-_BEAT_SECONDS, _POLL_SECONDS = 1.0, 0.05
+_POLL_SECONDS = 0.05
 FINISHED, LEFT = "finished", "left"
 
 
@@ -68,7 +67,7 @@ def run_node(
     is_asked_to_leave: Callable[[], bool],
     say: Callable[[str], None],
 ) -> Outcome:
-    """`is_asked_to_leave` is called every second, and so tells the coordinator that this node lives."""
+    """Runs the command to its end. A signal, or a request to leave, is passed on once the node's work is safe."""
     received: list[int] = []
     was_stopped = False
 
@@ -81,20 +80,14 @@ def run_node(
             child.terminate()  # torchrun then kills the processes after 30 seconds
         received.append(number)
 
-    def keep_calling() -> None:
-        while child.poll() is None:
-            with suppress(OSError, ValueError):
-                if is_asked_to_leave() and not received:
-                    stop(signal.SIGTERM)
-            time.sleep(_BEAT_SECONDS)
-
     with files.holding_leash():
         # In a session of its own, so that the terminal's signals reach this process alone.
         child = subprocess.Popen(command, env=environment, start_new_session=True)
         before, has_told = {number: signal.signal(number, stop) for number in stop_signals()}, False
-        threading.Thread(target=keep_calling, daemon=True).start()
         while child.poll() is None and not files.again.exists():
             time.sleep(_POLL_SECONDS)
+            if is_asked_to_leave() and not received:
+                stop(signal.SIGTERM)
             if received and not was_stopped and not files.finished.exists():  # or it is about to save its model
                 was_stopped = True
                 for pid in files.processes or [child.pid]:

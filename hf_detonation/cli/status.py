@@ -9,9 +9,10 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from ..elastic.coordinator.paths import describe_rate, describe_trip
 from ..elastic.coordinator.status import as_text, describe_event
+from ..elastic.transport.addresses import Address
 from .coordinate import DEFAULT_ADDRESS
-from .extras import require_open
 
 _WATCH_SECONDS, _LATEST_EVENTS = 2, 10
 _CLEAR = "\033[H\033[J"
@@ -36,6 +37,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Compute": ("compute_seconds", _duration),
     "Waiting": ("wait_seconds", _duration),
     "Sent": ("bytes_sent", _size),
+    "Path": ("path", str),
+    "Round trip": ("round_trip_seconds", describe_trip),
+    "Rate": ("bytes_per_second", describe_rate),
     "Last heard": ("heard_seconds_ago", lambda seconds: f"{_duration(seconds)} ago"),
     "State": ("state", str),
 }
@@ -50,8 +54,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    require_open()
-    from ..elastic.transport.calls import Address, Client, Unreachable
+    from ..elastic.transport.calls import Client, Unreachable
 
     client, show = Client(Address.parse(arguments.address)), json.dumps if arguments.json else describe
     if not arguments.watch:
@@ -82,6 +85,7 @@ def describe(status: dict[str, Any]) -> str:
         for name, *figures, state in rows
     ]
     lines = lines * (len(lines) > 1) + [_describe_outlier(node) for node in status["nodes"] if node["stands_out"]]
+    lines += [as_text(status["relay_limit"])] if status["relay_limit"] else []
     lines += map(describe_event, status["events"][-_LATEST_EVENTS:])
     return "\n".join([as_text(f"{status['state'].capitalize()}: {', '.join(facts)}"), *lines])
 

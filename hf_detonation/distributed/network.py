@@ -1,11 +1,14 @@
-"""The address at which gloo will listen, and whether a peer's can be reached."""
+"""This machine's addresses, the one at which gloo will listen, and whether a peer's can be reached."""
 
+import ipaddress
 import os
 import socket
 import time
 from contextlib import suppress
 
 import psutil
+
+_NOBODY = "192.0.2.1"  # an address that is kept for examples, so only the default route leads there
 
 
 def interfaces() -> dict[str, list[str]]:
@@ -35,12 +38,24 @@ def gloo_address() -> str | None:
 
 
 def interface_towards(host: str) -> str | None:
+    return interface_of(_address_towards(host))
+
+
+def own_address() -> str:
+    """The one that other machines are likeliest to reach: a public one, or else that of the default route."""
+    found = [ipaddress.ip_address(each) for own in interfaces().values() for each in own if ":" not in each]
+    public = (str(each) for each in found if each.is_global)
+    other = next((str(each) for each in found if not each.is_loopback), "127.0.0.1")
+    return next(public, None) or _address_towards(_NOBODY) or other
+
+
+def _address_towards(host: str) -> str | None:
     """By the routing table; nothing is sent."""
     with suppress(OSError):
         family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(address)
-            return interface_of(probe.getsockname()[0])
+            return probe.getsockname()[0]
     return None
 
 

@@ -12,9 +12,10 @@ from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
-_TAG = 1
+_TAG, _UNUSED_TAG = 1, 0
 _GLANCE_SECONDS = 0.05
 # A group's later messages would wait for ever behind one that was freed on its way, as when a script loads a state.
 _UNFINISHED: WeakKeyDictionary[Any, deque["Pairwise"]] = WeakKeyDictionary()
@@ -90,3 +91,12 @@ def posted(operation: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -
         return operation([tensor], peer, tag)
     except RuntimeError as error:
         return _Failed(error)
+
+
+def break_off(group: Any) -> None:
+    """Wake every thread that waits in `group`. gloo has no abort, but a timeout closes all of its connections."""
+    for peer in range(group.size()):
+        with suppress(RuntimeError):
+            if peer != group.rank():
+                unsent = torch.empty(1, dtype=torch.uint8, device="cpu")
+                group.recv([unsent], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 from ..distributed import agreement, launcher
 from ..distributed.channel import Channel
+from ..distributed.pairwise import break_off
 from ..distributed.waiting import THIS_NODE, NoAnswer, waiting_for
 from .gateway.lanes import Connections, Lane
 from .own_node import OwnNode
+from .protocol.peer import FINISHED
 from .protocol.roster import Departed
-from .transport.frames import break_off
 
 FAREWELL_SECONDS = 10.0
 # In these a script may keep the others waiting for as long as it likes.
@@ -62,8 +63,6 @@ class NodeLanes:
         node = self._node
         if self._closed or self._connections is None:
             return
-        from .transport.peer import FINISHED
-
         self._closed, error = True, getattr(sys, "last_value", None)  # which an uncaught error leaves
         ending = "its script has failed" if error else FINISHED if node.notes.is_finished else "its script has stopped"
         self.disconnect(cause or ending, 0.5 if error else FAREWELL_SECONDS)

@@ -11,6 +11,7 @@ from .launching.launch_notes import LaunchNotes
 from .launching.seat import Seat
 from .launching.status_files import StatusFiles
 from .protocol.roster import Member, Roster
+from .transport.launch_client import CoordinatorCalls
 
 if TYPE_CHECKING:
     from .gateway.gateway import Gateway
@@ -20,8 +21,6 @@ class OwnNode:
     """The state that the parts of an `OpenRun` share. Each process of the node has its own."""
 
     def __init__(self, seat: Seat) -> None:
-        from .transport.calls import Address, Client  # these need the extra `open`
-
         self.seat, self.process = seat, int(os.environ.get("LOCAL_RANK", "0"))
         members = [Member.of(each, place) for place, each in enumerate(seat.nodes)]
         self.roster = Roster(members, members[seat.node], following=seat.late)
@@ -42,7 +41,7 @@ class OwnNode:
         """Whether an optimizer has begun its first step."""
         self.is_over = False
         """Whether the run has ended, while this node's own loop has not."""
-        self.client = Client(Address.parse(seat.coordinator))
+        self.client = CoordinatorCalls(seat.id)
         self.files = StatusFiles(seat.folder) if seat.folder else None
         """A process that no `launch` has started has none."""
         self.notes = LaunchNotes(self.files, self.process)

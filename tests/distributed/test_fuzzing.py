@@ -17,7 +17,7 @@ from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.positions import RANDOM
 from hf_detonation.config.settings import VALUE_BITS
 from hf_detonation.elastic.gateway.screening import Screening
-from hf_detonation.elastic.transport.frames import FRAME_BYTES, Assembler, frames_of
+from hf_detonation.elastic.transport.mail import SMALL_BYTES, Contents
 
 SCALE = int(os.environ.get("FUZZ", 1))
 ODD_VALUES = [None, True, -1, 0, 1, 2**70, 0.5, float("nan"), "", "text", [], [[]], [-1, 2**40], {}, {"a": None}]
@@ -73,16 +73,15 @@ def test_a_payload_that_is_let_through_can_be_applied_and_moves_no_weight_far(en
 
 
 @pytest.mark.quick
-def test_frames_give_a_message_or_a_value_error():
+def test_any_bytes_give_a_message_or_a_value_error():
     chance, outcomes = random.Random(0), set()
     for _ in range(1000 * SCALE):
-        body = np.zeros(chance.choice([0, 5, FRAME_BYTES + 5]), np.uint8)
-        first, *rest = frames_of({"kind": "data", "key": [1, [2]]}, [body])
-        first = chance.choice([damaged(chance, first), first[: chance.randrange(len(first))], first + b"more"])
+        body = np.zeros(chance.choice([0, 5, SMALL_BYTES + 5]), np.uint8)
+        raw = bytes(Contents.of({"kind": "data", "key": [1, [2]]}, body).view())
+        raw = chance.choice([damaged(chance, raw), raw[: chance.randrange(len(raw))], raw + b"more"])
         try:
-            for message in filter(None, map(Assembler().take, [bytes(first), *rest])):
-                outcomes.add(type(message[0]))
-        except (ValueError, MemoryError):
+            outcomes.add(type(Contents(bytes(raw)).open()[0]))
+        except ValueError:
             outcomes.add(ValueError)
     assert outcomes == {dict, ValueError}
 
@@ -101,18 +100,18 @@ def mutated(chance, value):
 
 def garble(seed, kinds, times):
     """Some of the messages of those kinds that this node sends."""
-    from hf_detonation.elastic.transport.frames import Pipe
+    from hf_detonation.elastic.transport.launch_client import LaunchClient
 
-    chance, send, left = random.Random(seed), Pipe.send, [None] * times
+    chance, send, left = random.Random(seed), LaunchClient.send, [None] * times
 
-    def garbled(pipe, header, *bodies):
+    def garbled(client, peers, header, *bodies, **options):
         is_idle = header.get("what") == "history" and not (header["calls"] or header["welcome"])
         if left and header["kind"] in kinds and not is_idle and chance.random() < 0.3:
             header = mutated(chance, json.loads(json.dumps(header)))
             print("garbled", left.pop(), str(header)[:300])
-        send(pipe, header, *bodies)
+        send(client, peers, header, *bodies, **options)
 
-    Pipe.send = garbled
+    LaunchClient.send = garbled
 
 
 def garbling(seed, *args):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from itertools import product
 
@@ -11,36 +12,27 @@ from cluster_scripts import assert_learned, play, with_optimizer
 
 # The lane, the kind of message, and to how many of its two peers the node has sent that.
 POINTS = [*product(["exchanges"], ["data", "confirm"], [0, 1, 2]), *product(["steps"], ["data", "confirm"], [1])]
-HALF_A_PAYLOAD = "exchanges", "frames", 1
+HALF_A_PAYLOAD = "exchanges", "part of data", 1
 
 
 def stop_at(lane, kind, sent, number):
-    from hf_detonation.elastic.transport import frames
-    from hf_detonation.elastic.transport.peer import Peer
+    from hf_detonation.elastic.transport.launch_client import LaunchClient
 
-    original, frames_of, seen = Peer.send, frames.frames_of, []
+    original = LaunchClient.send
 
-    def stop():
-        time.sleep(0.05)  # for what it has sent to get there
-        os.kill(os.getpid(), number)
+    def send(client, peers, header, *bodies, **options):
+        if (header.get("lane"), header["kind"]) != (lane, kind.removeprefix("part of ")):
+            return original(client, peers, header, *bodies, **options)
+        if kind == "part of data":  # the link then needs seconds for the payload, and its first chunk passes at once
+            limit = "tc qdisc replace dev link0 root tbf rate 100kbit burst 200kb latency 100s"
+            subprocess.run(limit.split(), check=True)
+        original(client, peers[: sent - len(seen)], header, *bodies, **options)
+        seen.extend(peers)
+        if len(seen) >= sent:
+            time.sleep(0.05)  # for what it has sent to get there
+            os.kill(os.getpid(), number)
 
-    def send(peer, header, *bodies):
-        if (header.get("lane"), header["kind"]) != (lane, kind):
-            return original(peer, header, *bodies)
-        if len(seen) < sent:
-            original(peer, header, *bodies)
-            seen.append(peer)
-        return stop() if len(seen) == sent else None
-
-    def first_frame(header, bodies):
-        for frame in frames_of(header, bodies):
-            yield frame
-            if len(frame) == frames.FRAME_BYTES:
-                stop()
-
-    Peer.send = send
-    if kind == "frames":
-        frames.frames_of = first_frame
+    LaunchClient.send, seen = send, []
 
 
 def die_at_each(points, settings, width=70):

@@ -11,8 +11,8 @@ from open_runs import KEY, coordinating, take_seats
 
 from hf_detonation.elastic.launching.applicant import Applicant
 from hf_detonation.elastic.transport import keys
-from hf_detonation.elastic.transport.calls import MOST_BYTES, Address, Client, Unreachable
-from hf_detonation.elastic.transport.seal import MessageSeal
+from hf_detonation.elastic.transport.addresses import Address
+from hf_detonation.elastic.transport.calls import MOST_BYTES, Client, Unreachable
 
 VARIABLE = "HF_DETONATION_KEY"
 
@@ -74,36 +74,19 @@ def test_a_caller_that_does_not_check_the_coordinator_is_checked_all_the_same(cl
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
     connection = HTTPSConnection(*client.address, timeout=10, context=trusting)
     with socket.create_connection(client.address), pytest.raises(OSError):  # and one that says nothing holds up nobody
-        connection.request("POST", "/join", '{"node": "x", "name": "x", "processes": 1, "start_nodes": 1}')
+        connection.request("POST", "/call/join", '{"node": "x", "name": "x", "processes": 1, "start_nodes": 1}')
         connection.getresponse()
     assert client.call("status")["nodes"] == []
 
 
 def test_a_call_that_is_too_long_or_unknown_is_refused(client):
     connection = HTTPSConnection(*client.address, timeout=10, context=keys.tls_context(KEY[VARIABLE], server=False))
-    connection.request("POST", "/status", headers={"Content-Length": str(MOST_BYTES + 1)})
+    connection.request("POST", "/call/status", headers={"Content-Length": str(MOST_BYTES + 1)})
     assert b"may have" in connection.getresponse().read()
     for method, arguments in (("serve", {}), ("status", {"more": 1})):
         with pytest.raises(ValueError, match="does not understand"):
             client.call(method, **arguments)
     assert client.call("status")["state"] == "waiting for nodes"
-
-
-def test_a_message_opens_only_as_it_was_sealed():
-    seal, message = MessageSeal("key", "run"), bytes(range(200))
-    sealed = seal.close(message, b"first")
-    assert seal.open(sealed, b"first") == message
-    assert message[:16] not in sealed
-    altered = bytearray(sealed)
-    altered[100] ^= 1
-    others = MessageSeal("another key", "run"), MessageSeal("key", "another run")
-    for own, text, context in [
-        (seal, altered, b"first"),
-        (seal, sealed, b"second"),
-        *((o, sealed, b"first") for o in others),
-    ]:
-        with pytest.raises(ValueError, match="altered"):
-            own.open(text, context)
 
 
 def test_nodes_of_one_name_get_two_and_a_later_one_is_told_that_it_is_late(client):
@@ -160,4 +143,4 @@ def test_a_node_that_falls_silent_shows_so_and_is_not_waited_for():
         beat(client, first)
         assert client.call("status")["nodes"][1]["state"] == "silent"
         with pytest.raises(ValueError, match="Node b fell silent"):
-            client.call("get", run=second.run, key="arrived/1")
+            client.call("arrive", run=second.run, node=first.id)

@@ -1,12 +1,11 @@
 """Whom a gateway blames for a round that has long been open. These moments last milliseconds in a real run."""
 
 import threading
-import time
-from types import SimpleNamespace
 
 import pytest
 
 from hf_detonation.elastic.protocol import failure_detector
+from hf_detonation.elastic.protocol.peer import Peer
 from hf_detonation.elastic.protocol.rounds import NOTHING, Ledger, Round
 
 LONG = 400
@@ -15,7 +14,8 @@ LONG = 400
 def blamed(monkeypatch, heard, was_occupied, timeout_seconds=1800):
     """By node a, whose round with b and c began `LONG` seconds ago."""
     monkeypatch.setattr(failure_detector, "HOLDING_UP_SECONDS", 300)
-    waiting, began = failure_detector.FailureDetector(), time.monotonic()
+    now = began = 0.0
+    waiting = failure_detector.FailureDetector(lambda: now)
     waiting.note_steps([1.0])
     ledger = Ledger("a", lambda *_: None, pytest.fail, lambda: True, threading.Condition())
     ledger.install(0, "abc", {})
@@ -23,8 +23,7 @@ def blamed(monkeypatch, heard, was_occupied, timeout_seconds=1800):
     for name in heard:
         ledger.receive(name, {"kind": "data", "lane": "steps", "key": (0, 1), "label": "step"}, NOTHING)
     now = began + LONG
-    monkeypatch.setattr(failure_detector, "time", SimpleNamespace(monotonic=lambda: now))
-    peers = {name: SimpleNamespace(id=name, goodbye=None, moved=began, was_occupied=0.0) for name in "bc"}
+    peers = {name: Peer(name, name, began) for name in "bc"}
     for name in was_occupied:
         peers[name].was_occupied = now - 1
     return [name for name, _ in waiting.holding_up(ledger, peers)]

@@ -52,9 +52,10 @@ def test_a_node_with_a_full_disk_is_named_and_trains_on_while_the_others_save(on
 
 
 def be_slow():
-    from hf_detonation.elastic.protocol import failure_detector, peer_table
+    from hf_detonation.elastic.gateway import gateway
+    from hf_detonation.elastic.protocol import failure_detector
 
-    failure_detector.HOLDING_UP_SECONDS, peer_table._NAMING_SECONDS = 1.5, 0.5
+    failure_detector.HOLDING_UP_SECONDS, gateway._NAMING_SECONDS = 1.5, 0.5
     with Cluster(with_trainer, {}, EVERY_FIVE) as cluster:
         a, b = nodes = cluster.found(1, 1)
         cluster.go_on(*nodes, steps=5)

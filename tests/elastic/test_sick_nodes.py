@@ -98,11 +98,11 @@ def test_the_range_of_a_sick_owner_is_merged_by_the_others():
     assert_learned(play(merge_badly))
 
 
-def change_key():
-    from hf_detonation.elastic.transport.seal import MessageSeal
+def cut_messages_short():
+    from hf_detonation.elastic.transport import mail
 
-    close, other = MessageSeal.close, MessageSeal("another key", "run")
-    MessageSeal.close = lambda _, *args: close(other, *args)
+    send = mail.send
+    mail.send = lambda to, envelope, own=None: send(to, envelope, mail.Contents(b"!") if "pairs" in envelope else own)
 
 
 def spoil_gradients():
@@ -120,7 +120,7 @@ def break_down():
         cluster.go_on(a, b, c, d)
         a.order(spoil_gradients)
         assert a.wait() == 1 and "has not been finite" in a.log
-        b.order(change_key)
+        b.order(cut_messages_short)
         cluster.go_on(c, d)
         assert "damaged message" in cluster.status()["events"][1]["cause"]
         results = cluster.finish(c, d)
@@ -128,5 +128,5 @@ def break_down():
         return results
 
 
-def test_a_node_whose_gradients_or_frames_are_all_bad_is_gone_soon():
+def test_a_node_whose_gradients_or_messages_are_all_bad_is_gone_soon():
     assert_learned(play(break_down))

@@ -152,7 +152,7 @@ MIXED_CASES = [name for name in ALL_CASES if name not in ("demo with muon", "ful
 
 @pytest.mark.parametrize("kernels", [("cpu", "torch"), pytest.param(("cpu", "cuda"), marks=pytest.mark.gpu)], ids=str)
 def test_nodes_with_unequal_back_ends_keep_one_model(kernels):
-    for name in ("cryptography", "torchft") if "cuda" in kernels else ():
+    for name in ("aiohttp", "cryptography", "uvloop") if "cuda" in kernels else ():
         pytest.importorskip(name)
     results = run_open(record_cases, MIXED_CASES, True, kernels, sizes=[2, 1], cuda=[1] * ("cuda" in kernels))
     for case in MIXED_CASES:

@@ -28,11 +28,13 @@ _NEW_USER, _NEW_NET, _DIE_WITH_PARENT = 0x10000000, 0x40000000, 1
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _TIMES = {
     "protocol.failure_detector": ("SILENCE_SECONDS", "_CONFIRMING_SECONDS"),
-    "protocol.peer_table": ("_TICK_SECONDS", "_PULSE_SECONDS", "_OVERSLEPT_SECONDS"),
+    "protocol.peer_table": ("_OVERSLEPT_SECONDS",),
     "protocol.views": ("LEASE_SECONDS", "SILENT_SECONDS", "_FOR_OUTVOTED", "_FOR_SUSPECT", "_FOR_ANY"),
-    "gateway.reporter": ("LEASE_SECONDS", "_RETRY_SECONDS"),
+    "gateway.reporter": ("_RETRY_SECONDS",),
     "coordinator.coordinator": ("BEAT_SECONDS", "_REGATHERING_SECONDS"),
-    "gateway.gateway": ("_CALL_SECONDS",),
+    "transport.node": ("TICK_SECONDS", "CALL_SECONDS"),
+    "transport.pair": ("BEAT_SECONDS", "REDIALLING_SECONDS", "_LONGEST_URGENT_PAUSE", "_LONGEST_PAUSE"),
+    "transport.sockets": ("CONNECTING_SECONDS", "UNANSWERED_SECONDS"),
 }
 
 
@@ -141,7 +143,8 @@ class Cluster:
     """Call `isolate` first. `script(*args)` runs on each process of each node, in that node's own folder."""
 
     def __init__(self, script, *args, places=6, folder=None):
-        from hf_detonation.elastic.transport.calls import Address, Client
+        from hf_detonation.elastic.transport.addresses import Address
+        from hf_detonation.elastic.transport.calls import Client
 
         self._script, self._args, self._numbers = script, args, count()
         self._folder = tempfile.TemporaryDirectory(dir=folder)
@@ -186,9 +189,9 @@ class Cluster:
 
     def start_coordinator(self, listening_seconds=1):
         def serve():
-            from hf_detonation.elastic.coordinator.coordinator import Coordinator
+            from hf_detonation.elastic.coordinator.server import Server
 
-            Coordinator(self.client.address, print, listening_seconds).serve()
+            Server(self.client.address, print, listening_seconds).serve()
 
         self._coordinator = fork(serve, self.folder / "log")
         wait_until(self.status, "the coordinator's start")
@@ -230,7 +233,7 @@ class Cluster:
 
     def found(self, *sizes, **options):
         nodes = [self.start("abcdefgh"[at], size, len(sizes), **options) for at, size in enumerate(sizes)]
-        wait_until(lambda: self.status()["state"] != "waiting for nodes", "the start")
+        wait_until(lambda: self.status()["state"] != "waiting for nodes", "the start", 30)
         return nodes
 
     def connect(self, *nodes):
@@ -319,32 +322,46 @@ class Cluster:
         client, files = Client(self.client.address, 5), StatusFiles(node.folder)
         for attempt in count():
             applicant = Applicant(client, node.name, processes, start_nodes, min_nodes)
-            seat = replace(applicant.wait_for_seat(print), interface="link0", folder=str(node.folder), fresh=fresh)
+            transport = self._start_transport(node, applicant.id)
+            seat = replace(applicant.wait_for_seat(print), folder=str(node.folder), fresh=fresh)
             client.close()
             port = 20000 + (os.getpid() + attempt) % 9000
             work = [lambda rank=rank, s=seat, p=port: self._work(s, rank, p, args) for rank in range(processes)]
             pids, codes = [fork(each, node.folder / "log", leader=False) for each in work], []
-            called = time.monotonic()
             while pids and not files.again.exists():
-                if (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                    pids.remove(ended[0])
-                    codes.append(os.waitstatus_to_exitcode(ended[1]))
+                for pid, status in [each for pid in pids if (each := os.waitpid(pid, os.WNOHANG))[0]]:
+                    pids.remove(pid)
+                    codes.append(os.waitstatus_to_exitcode(status))
                 time.sleep(0.05)
-                if time.monotonic() > called + 0.5 and not files.connected.exists():
-                    called = time.monotonic()
-                    with suppress(OSError):
-                        client.call("alive", node=seat.id)
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
             outcome = Outcome.of(next(filter(None, codes), 0) % 256, files)
             with suppress(OSError):
                 client.call("end", node=seat.id, ending=outcome.ending, sure=files.finished.exists())
+            os.kill(transport, signal.SIGKILL)
+            os.waitpid(transport, 0)
             if not outcome.again:
                 return outcome.code
             fresh &= not files.member.exists()
             for sign in (files.again, *node.folder.glob("running-*")):
                 sign.unlink()
+
+    def _start_transport(self, node, launch):
+        """In a process of its own, since one that has a transport's threads could not safely fork the script."""
+        from hf_detonation.elastic.transport.node import NodeTransport
+
+        def serve():
+            with NodeTransport(launch, self.client.address):
+                os.close(ready)
+                signal.pause()
+
+        started, ready = os.pipe()
+        pid = fork(serve, node.folder / "log", leader=False)
+        os.close(ready)
+        os.read(started, 1)
+        os.close(started)
+        return pid
 
     def _work(self, seat, rank, port, args):
         import hf_detonation

@@ -5,7 +5,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -17,18 +16,19 @@ KEY = {"HF_DETONATION_KEY": "the key of the tests"}
 @contextmanager
 def coordinating(silent_seconds=600):
     """Gives a client of the coordinator."""
-    from hf_detonation.elastic.coordinator.coordinator import Coordinator
-    from hf_detonation.elastic.transport.calls import Address, Client
+    from hf_detonation.elastic.coordinator.server import Server
+    from hf_detonation.elastic.transport.addresses import Address
+    from hf_detonation.elastic.transport.calls import Client
 
-    # These nodes have no `launch`, which would call the coordinator while they start.
+    # These nodes have no `launch`, which would call the coordinator while they wait to be run.
     with patch.dict(os.environ, KEY), patch("hf_detonation.elastic.protocol.views.SILENT_SECONDS", silent_seconds):
-        coordinator = Coordinator(Address("127.0.0.1", 0))
-        serving = threading.Thread(target=coordinator.serve)
+        server = Server(Address("127.0.0.1", 0))
+        serving = threading.Thread(target=server.serve)
         serving.start()
         try:
-            yield Client(coordinator.address)
+            yield Client(server.address)
         finally:
-            coordinator.stop()
+            server.stop()
             serving.join()
 
 
@@ -37,15 +37,22 @@ def take_seats(client, sizes, names="abcdefgh"):
 
     applicants = [Applicant(client, names[node], size, len(sizes)) for node, size in enumerate(sizes)]
     with ThreadPoolExecutor(len(sizes)) as pool:
-        return list(pool.map(lambda each: replace(each.wait_for_seat(print), interface="lo"), applicants))
+        return list(pool.map(lambda each: each.wait_for_seat(print), applicants))
 
 
 def run_seats(seats, function, *args, may_fail=False, cuda=(), timeout=150):
     """What `function(*args)` returned on each process, node after node. `cuda` names the nodes that have a GPU."""
+    from hf_detonation.elastic.transport.addresses import Address
+    from hf_detonation.elastic.transport.node import NodeTransport
+
+    def run(seat, workers):
+        with NodeTransport(seat.id, Address.parse(seat.coordinator)):
+            return workers.call(_as_launched, (function, *args), timeout, last=True)
+
     nodes = [Workers([seat.sizes[seat.node]], seat.node in cuda, KEY | seat.as_environment()) for seat in seats]
     try:
         with ThreadPoolExecutor(len(nodes)) as pool:
-            of_nodes = list(pool.map(lambda own: own.call(_as_launched, (function, *args), timeout, last=True), nodes))
+            of_nodes = list(pool.map(run, seats, nodes))
     finally:
         for own in nodes:
             own.close()

@@ -19,7 +19,8 @@ MODULES = (
     *("hf_detonation.trainer", "hf_detonation.data", "datasets", "evaluate", "peft", "pytest", "scipy.fft"),
     *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
     *("torch.distributed.checkpoint", "torch.utils.serialization"),
-    *("hf_detonation.elastic.gateway.gateway", "hf_detonation.plugin.open_runs.world", "training", "scripts"),
+    *(f"hf_detonation.elastic.{name}" for name in ("gateway.gateway", "transport.node", "coordinator.server")),
+    *("hf_detonation.plugin.open_runs.world", "training", "scripts"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")

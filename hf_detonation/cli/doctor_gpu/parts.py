@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import this_machine
-from ..extras import require_open
 from .report import FAILED, OK, SKIPPED, Row
 from .running import first_error, output_of
 
@@ -130,10 +130,9 @@ def sharded(setting: Setting) -> Iterator[Row]:
 
 
 def open_run(setting: Setting) -> Iterator[Row]:
-    try:
-        require_open()
-    except ValueError as error:
-        yield Row(OPEN_RUN, SKIPPED, str(error))
+    # A machine with no network may run a clone with whatever libraries it has.
+    if missing := [name for name in ("aiohttp", "cryptography", "urllib3", "uvloop") if find_spec(name) is None]:
+        yield Row(OPEN_RUN, SKIPPED, f"Open runs need {' and '.join(missing)}, which `pip install .` brings.")
         return
     folders = {name: setting.folder / name for name in ("first", "second")}
     nodes = {name: this_machine.Node(1, (str(setting.steps), str(folder))) for name, folder in folders.items()}

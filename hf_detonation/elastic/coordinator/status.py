@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from . import paths
 from .node_losses import compare_losses
 
 OF_NODE = ("share", "tokens_per_second", "data_seconds", "compute_seconds", "wait_seconds", "bytes_sent")
@@ -17,10 +18,17 @@ def describe_run(state: str, nodes: list[dict[str, Any]], events: list[dict[str,
     losses = [(node["loss"], node["share"]) for node in nodes if node.get("loss") is not None and node["share"]]
     loss = sum(own * share for own, share in losses) / sum(share for _, share in losses) if losses else None
     compared = compare_losses([node.get("losses") or [] for node in nodes])
+    between = paths.paths_between([node for node in nodes if node.get("launch")])
+    ports = {node["name"]: (node.get("paths") or {}).get("port") for node in nodes}
+    described = [
+        _describe_node(node) | own._asdict() | paths.summary_of(between.get(node["name"], {}))
+        for node, own in zip(nodes, compared, strict=True)
+    ]
     return (
         {"state": state, "step": newest.get("step", 0), "loss": loss}
         | {name: newest.get(name) for name in _OF_RUN}
-        | {"nodes": [_describe_node(node) | own._asdict() for node, own in zip(nodes, compared, strict=True)]}
+        | {"nodes": [own | {"port": ports[own["name"]]} for own in described]}
+        | {"relay_limit": paths.relay_limit(between, ports)}
         | {"events": [{name: event[name] for name in _OF_EVENT} for event in events]}
     )
 

@@ -1,7 +1,6 @@
 """Carries a bucket that is merged in stages through an open run: each of its turns is a round that is committed."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -55,7 +54,7 @@ class StagedRounds:
         expected = {nodes[member]: nbytes for member, nbytes in turn.expected_bytes.items()}
         round = replace(passage.first, expected=expected, outcome=Future())
         if number:
-            round.lane, round.began = f"{round.lane} {number}", time.monotonic()
+            round.lane = f"{round.lane} {number}"
         self._start(round, {nodes[member]: body for member, body in turn.bodies.items()})
         self._queues[number].put((passage, round))
 

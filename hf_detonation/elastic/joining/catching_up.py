@@ -64,7 +64,7 @@ class CatchingUp:
     def _next_event(self) -> dict[str, Any]:
         """Ask the gateway's follower what to do next."""
         from ..launching.applicant import RunOver
-        from .follower import TurnedAway  # these need the extra `open`
+        from .follower import TurnedAway
 
         node, gateway = self._node, self._node.gateway
         assert gateway is not None

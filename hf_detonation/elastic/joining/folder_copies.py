@@ -14,9 +14,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..protocol.peer import Header, Peer
 from ..protocol.peer_table import PeerTable
-from ..transport.frames import Header
-from ..transport.peer import Peer
 from .download import Download
 from .source import PART_BYTES
 
@@ -94,7 +93,7 @@ class FolderCopies:
 
     def _fetch(self, folders: Folders, name: str, peer: Peer) -> None:
         request = {"kind": "folder request", "number": next(self._numbers), "name": name}
-        peer.send(request)
+        self._peer_table.send(peer, request)
         sizes = self._answer(peer, request)[0]["sizes"]
         for stale in folders.root.glob(f"{self._scratch}*"):  # of a process that was killed
             shutil.rmtree(stale, ignore_errors=True)
@@ -109,7 +108,7 @@ class FolderCopies:
                 download = Download({"bytes": size}, path)
                 while download.received < size:
                     for offset in download.to_ask_for():
-                        peer.send(request | {"file": file, "offset": offset})
+                        self._peer_table.send(peer, request | {"file": file, "offset": offset})
                     download.take(*self._answer(peer, request))
             folders.place(copy, name)
 
@@ -132,7 +131,7 @@ class FolderCopies:
                 told, body = self._read(header)
             except (LookupError, TypeError, ValueError, OSError):
                 told, body = {}, np.empty(0, np.uint8)
-            peer.pipes["large"].send(answer | told | {"held": time.monotonic() - came}, body)
+            self._peer_table.send(peer, answer | told | {"held": time.monotonic() - came}, body, large=True)
 
     def _read(self, request: Header) -> tuple[dict[str, Any], np.ndarray]:
         folders, name = self._folders, request["name"]

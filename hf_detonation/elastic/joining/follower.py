@@ -15,11 +15,10 @@ import numpy as np
 from ..launching.applicant import RunOver
 from ..launching.seat import Seat
 from ..protocol.history import Commit, History
+from ..protocol.peer import Header, Peer
 from ..protocol.peer_table import PeerTable
 from ..protocol.views import launch_of
-from ..transport.calls import Client
-from ..transport.frames import Header
-from ..transport.peer import Peer
+from ..transport.calls import Caller
 from .download import Download
 
 Event = dict[str, Any]
@@ -40,7 +39,7 @@ class Follower:
 
     def __init__(
         self,
-        client: Client,
+        client: Caller,
         seat: Seat,
         peer_table: PeerTable,
         history: History,
@@ -217,7 +216,8 @@ class Follower:
         if peer is not self._source:
             return None
         self._answered = time.monotonic()
-        self._peer_table.catching_up |= header["what"] != "history" or bool(header["calls"] or header["commits"])
+        if header["what"] != "history" or header["calls"] or header["commits"]:
+            self._peer_table.note_catching_up()
         if header["what"] == "not me":
             self._declined.add(peer.id)
             if self._download is not None:
@@ -231,9 +231,9 @@ class Follower:
         assert source is not None
         if not self._asked:
             self._asked, self._answered = True, time.monotonic()
-            source.send({"kind": "ask", **request})
+            self._peer_table.send(source, {"kind": "ask", **request})
         for offset in download.to_ask_for() if download else ():
-            source.send({"kind": "pull", "offset": offset, "near": self._hurried and self._how()})
+            self._peer_table.send(source, {"kind": "pull", "offset": offset, "near": self._hurried and self._how()})
         if (answer := self._answer()) is None:
             return None
         header, body = answer
@@ -296,7 +296,9 @@ class Follower:
             first += 1
         wanted = first if first == self._history.commits else None  # it has some in stock
         near = calls is not None and (self._hurried or (bool(self._gaps) and self._gaps[-1][2] <= _NEAR_CALLS))
-        source.send({"kind": "recall", "calls": calls, "commits": wanted, "near": near and self._how()})
+        self._peer_table.send(
+            source, {"kind": "recall", "calls": calls, "commits": wanted, "near": near and self._how()}
+        )
         self._answered = time.monotonic()
         while (answer := self._answer()) is None:
             if self._source is None or not self._is_fit(source):

@@ -12,9 +12,8 @@ import numpy as np
 
 from ..gateway.lanes import EXCHANGES
 from ..protocol.history import History
+from ..protocol.peer import Header, Peer
 from ..protocol.peer_table import PeerTable
-from ..transport.frames import Header
-from ..transport.peer import Peer
 
 PART_BYTES = 120 << 10
 _BATCH_BYTES, _MOST_AHEAD = 1 << 22, 1 << 16
@@ -65,7 +64,7 @@ class Source:
     def tell(self, nodes: Collection[str], answer: Mapping[str, Any]) -> None:
         with self._peer_table.lock:
             for peer in (self._peer_table.peers[node] for node in nodes if node in self._peer_table.peers):
-                peer.send({"kind": "answer", **answer})
+                self._peer_table.send(peer, {"kind": "answer", **answer})
 
     def tidy(self, done: str | None = None) -> None:
         """Forget those that have gone."""
@@ -88,7 +87,7 @@ class Source:
             peer, header, came = request
             try:
                 if not self._peer_table.holds:
-                    peer.send({"kind": "answer", "what": "not me"})
+                    self._peer_table.send(peer, {"kind": "answer", "what": "not me"})
                 elif header["kind"] == "ask":
                     self._consider(peer, header)
                 else:
@@ -100,7 +99,7 @@ class Source:
     def _consider(self, peer: Peer, header: Header) -> None:
         ours, theirs = dict(self._facts), header["facts"]
         if (name := next((name for name in theirs if ours.get(name, theirs[name]) != theirs[name]), None)) is not None:
-            peer.send({"kind": "answer", "what": "difference", "name": name, "value": ours[name]})
+            self._peer_table.send(peer, {"kind": "answer", "what": "difference", "name": name, "value": ours[name]})
             return
         sizes, backend, threads = header["terms"]
         terms = [[_whole(size, 1, 1 << 12) for size in sizes], backend and str(backend), _whole(threads, 1, 1 << 16)]
@@ -117,7 +116,7 @@ class Source:
         self._admit_if_near(peer, header)
         part = np.fromfile(self._snapshots[peer.id], np.uint8, PART_BYTES, offset=offset)
         answer = {"kind": "answer", "what": "part", "offset": offset, "held": time.monotonic() - came}
-        peer.pipes["large"].send(answer, part)
+        self._peer_table.send(peer, answer, part, large=True)
 
     def _send_history(self, peer: Peer, header: Header, came: float) -> None:
         history = self._history
@@ -128,14 +127,14 @@ class Source:
         wanted = None if header["commits"] is None else _whole(header["commits"], 0, history.commits + _MOST_AHEAD)
         found = history.since(first, *((history.commits, 0) if wanted is None else (wanted, _BATCH_BYTES)))
         if found is None:
-            peer.send({"kind": "answer", "what": "forgotten"})
+            self._peer_table.send(peer, {"kind": "answer", "what": "forgotten"})
             return
         calls, commits = found
         described = [[each.before, list(each.messages), len(next(iter(each.messages.values())))] for each in commits]
         # After the calls were read: a welcome is there before the call that follows it.
         welcome = None if header["calls"] is None else history.welcomes.get(peer.id)
         answer = {"kind": "answer", "what": "history", "calls": calls, "commits": described, "welcome": welcome}
-        peer.send(answer, *(body for each in commits for body in each.messages.values()))
+        self._peer_table.send(peer, answer, *(body for each in commits for body in each.messages.values()))
 
     def _admit_if_near(self, peer: Peer, header: Header) -> None:
         if header["near"] and peer.id not in self._history.welcomes:

@@ -19,6 +19,7 @@ from ...optimizer.gradient_checks import MAX_DROPPED_IN_A_ROW
 from ..gateway.channels import NodeTransfer, World
 from ..gateway.node_link import NodeLink
 from ..handover import share_handover
+from ..protocol.peer import FINISHED
 from ..protocol.roster import Member
 from .calls import Call
 from .catching_up import CatchingUp
@@ -162,8 +163,6 @@ class Turnover:
 
         A plain loop that came late counts its steps from another start, so the eldest member says what each call is.
         """
-        from ..transport.peer import FINISHED  # this needs the extra `open`
-
         round, members = self._rounds[-1], self._roster.members
         if round.outcome().out:
             self._roster.step_aside()

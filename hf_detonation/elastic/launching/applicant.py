@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..protocol.views import Node, Run
 from ..transport.calls import Client, Unreachable
 from .seat import Seat
 
@@ -21,6 +20,8 @@ class RunOver(RuntimeError):
 
 
 class Applicant:
+    """Asks for one seat. Its `id` is that of the node's `launch`, for this one start of the script."""
+
     def __init__(self, client: Client, name: str, processes: int, start_nodes: int, min_nodes: int = 1) -> None:
         self._client, self.id = client, secrets.token_hex(8)
         self._own: dict[str, Any] = {
@@ -32,8 +33,8 @@ class Applicant:
 
     def trial_seat(self, first_rank: int, founding: int) -> Seat:
         """For a script that is to run by itself, unknown to the coordinator."""
-        view = Run.found([Node(self.id, **self._own)]).view
-        return Seat(str(self._client.address), view["run"], view["members"], 0, founding, trial_rank=first_rank)
+        own = {"id": self.id} | {name: self._own[name] for name in ("name", "processes", "min_nodes")}
+        return Seat(str(self._client.address), secrets.token_hex(8), [own], 0, founding, trial_rank=first_rank)
 
     def wait_for_seat(self, say: Callable[[str], None], founds: str = "always", earlier: str = "") -> Seat:
         """For as long as it takes: the coordinator and the other nodes may be started later.

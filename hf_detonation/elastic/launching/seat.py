@@ -5,6 +5,8 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..protocol import views
+
 VARIABLE = "HF_DETONATION_SEAT"
 IDENTITY = "the identity of the run"
 """A fact: the `identity` that its checkpoints hold, the time at which it `began`, and checksums of its `setup` and
@@ -31,8 +33,6 @@ class Seat:
     """Set if the script runs by itself, only to find out if its run has finished. No coordinator hears of it."""
     command: str = ""
     """A checksum of what `launch` was told to run."""
-    interface: str | None = None
-    """That of the link."""
     folder: str | None = None
     """Where the processes leave their `StatusFiles` for `launch`."""
 
@@ -64,11 +64,9 @@ class Seat:
         return self.nodes[self.node]["id"]
 
     @property
-    def first_view(self) -> dict[str, Any]:
+    def first_view(self) -> views.View:
         """That of a founding node."""
-        own = {name: getattr(self, name) for name in ("run", "founding")}
-        members = {"members": self.nodes, "holders": [each["id"] for each in self.nodes]}
-        return own | members | {"number": 0, "doubted": [], "reports": {}, "gone": {}}
+        return views.first_view(self.run, self.nodes)
 
     def as_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}

@@ -1,19 +1,19 @@
 """Receive, commit, apply: no node uses the messages of a round until every member holds them all.
 
-`docs/protocol.md` explains it, and `tests/distributed/commit.pml` is a model of it.
+`docs/protocol.md` explains it.
 """
 
 import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from ..transport.frames import Header
+from .peer import Header
 
 Key = tuple[int, int]
 """A round's place in its lane: the roster's epoch, and its number within that."""
@@ -38,14 +38,18 @@ class Round:
     timeout_seconds: float
     paced: bool
     """Whether it belongs to a step, so that a node that is far behind the others' pace may be put out."""
-    began: float = field(default_factory=time.monotonic)
+    began: float = 0.0
+    """Set as it starts."""
     outcome: "Future[dict[str, np.ndarray] | None]" = field(default_factory=Future)
     """The messages of the others that count, by sender; `None` if this node is out."""
     confirmed: bool = False
 
 
 class Ledger:
-    """Of one node, for as long as it is in the view. `accuse` hears of a message that does not fit its round."""
+    """Keeps one node's open rounds, for as long as it is in the view.
+
+    `send` takes some nodes, a header and a body. `accuse` hears of a message that does not fit its round.
+    """
 
     def __init__(
         self,
@@ -72,8 +76,9 @@ class Ledger:
                 return
             self._open[round.lane].append(round)
             header = {"kind": "data", "lane": round.lane, "key": round.key, "label": round.label}
-            for other in self._others(round):
-                self._send(other, header, bodies.get(other, NOTHING))
+            for _, alike in groupby(self._others(round), lambda other: id(bodies.get(other))):
+                others = list(alike)
+                self._send(others, header, bodies.get(others[0], NOTHING))
             self._advance(round.lane)
 
     def receive(self, sender: str, header: Header, body: np.ndarray) -> None:
@@ -147,14 +152,14 @@ class Ledger:
         return (each for each in round.members if each in self._members and each != self._own)
 
     def _advance(self, lane: str) -> None:
-        rounds, told = self._open.get(lane, ()), set[str]()
+        rounds, told = self._open.get(lane, ()), dict[str, None]()
         for round in () if self.frozen else (each for each in rounds if not each.confirmed):
             if self.unheard(round) or not self._fits(round):
                 break
             round.confirmed, self._held[lane] = True, max(round.key, self._held.get(lane, _BEFORE_ALL))
-            told.update(self._others(round))
-        for other in told:
-            self._send(other, {"kind": "confirm", "lane": lane, "key": self._held[lane], "view": self._view})
+            told.update(dict.fromkeys(self._others(round)))
+        if told:
+            self._send(list(told), {"kind": "confirm", "lane": lane, "key": self._held[lane], "view": self._view})
         while rounds and rounds[0].confirmed and not self.unconfirmed(rounds[0]) and self._may_commit():
             self._commit(rounds[0])
 

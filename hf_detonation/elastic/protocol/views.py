@@ -1,11 +1,9 @@
 """Who is in a run, as its coordinator decides it. `docs/protocol.md` gives the reasons for these rules."""
 
-import secrets
-import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 LEASE_SECONDS = 8.0
 """While a node that was put out may still be alive, the others commit for this long after they last called."""
@@ -19,16 +17,28 @@ _MANY = "many"
 View = dict[str, Any]
 
 
+class Clocks(NamedTuple):
+    """Both count seconds."""
+
+    now: Callable[[], float]
+    """It never jumps."""
+    wall: Callable[[], float]
+    """It is roughly the same on all machines."""
+
+
 @dataclass
 class Node:
+    """What the coordinator knows of one node."""
+
+    clocks: Clocks
     id: str
     """That of its `launch`, and then after a dot the number of times that it has entered."""
     name: str
     processes: int
     start_nodes: int = 1
     min_nodes: int = 1
-    heard: float = field(default_factory=time.monotonic)
-    """From its `launch`, or its gateway."""
+    is_fresh: bool = False
+    """Whether it waits to start a run anew."""
     figures_heard: float | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     ending: str | None = None
@@ -38,8 +48,19 @@ class Node:
     """For each, the cause and whether it is sick."""
     report: Mapping[str, Any] | None = None
     asked_to_leave: bool = False
-    is_fresh: bool = False
-    """Whether it waits to start a run anew."""
+    paths: Mapping[str, Any] = field(default_factory=dict)
+    """What its `launch` has told of its paths to the others."""
+
+    def __post_init__(self) -> None:
+        self.hear()
+
+    def hear(self) -> None:
+        """Its `launch` or its gateway has called."""
+        self._heard = self.clocks.now()
+
+    @property
+    def silence(self) -> float:
+        return self.clocks.now() - self._heard
 
     @property
     def step(self) -> int:
@@ -47,7 +68,7 @@ class Node:
 
     @property
     def is_gone(self) -> bool:
-        return self.ending is not None or time.monotonic() - self.heard > SILENT_SECONDS
+        return self.ending is not None or self.silence > SILENT_SECONDS
 
     def describe(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("id", "name", "processes", "min_nodes")}
@@ -57,15 +78,26 @@ def launch_of(node: str) -> str:
     return node.partition(".")[0]
 
 
-class Run:
-    """`view` is what all its nodes know. A coordinator that has not made that itself is not `sure` of it at first."""
+def first_view(run: str, founders: Sequence[Mapping[str, Any]]) -> View:
+    """Each founder is given as `Node.describe` has it."""
+    own = {"run": run, "founding": sum(each["processes"] for each in founders), "number": 0}
+    members = {"members": list(founders), "holders": [each["id"] for each in founders]}
+    return own | members | {"doubted": [], "reports": {}, "gone": {}}
 
-    def __init__(self, view: View, sure: bool) -> None:
-        self.id, self.sure = str(view["run"]), sure
+
+class Run:
+    """The coordinator's side of the protocol: it gathers the nodes' reports, and decides on the next view.
+
+    `view` is what all its nodes know. A coordinator that has not made that itself is not `sure` of it at first.
+    """
+
+    def __init__(self, clocks: Clocks, view: View, sure: bool) -> None:
+        self._clocks, self.id, self.sure = clocks, str(view["run"]), sure
         self.nodes: dict[str, Node] = {}
         self.late: dict[str, Node] = {}
         """By their `launch`, the nodes that have come since the start and are not in the view."""
-        self.store: dict[str, str] = {}
+        self.arrived: set[str] = set()
+        """The founding nodes whose scripts are ready to connect."""
         self.facts: dict[str, Any] = {}
         self.events: dict[str, dict[str, Any]] = {}
         self.gone: dict[str, Sequence[Any]] = {}
@@ -76,23 +108,12 @@ class Run:
         """The highest step at which a member's script has ended well, by whether its optimizer had finished."""
         self.changing_since: float | None = None
         self._entering: dict[str, Node] = {}
-        self._known_since = time.monotonic()
+        self._known_since = self._clocks.now()
         self.adopt(view)
-
-    @classmethod
-    def found(cls, nodes: Sequence[Node]) -> "Run":
-        view = {
-            "run": secrets.token_hex(8),
-            "founding": sum(each.processes for each in nodes),
-            "number": 0,
-            "doubted": [],
-        }
-        members = {"members": [each.describe() for each in nodes], "holders": [each.id for each in nodes]}
-        return cls(view | members | {"reports": {}, "gone": {}}, sure=True)
 
     def adopt(self, view: View) -> None:
         self.view, self.doubted, self.changing_since = view, set(view["doubted"]), None
-        self.nodes = {each["id"]: self.nodes.get(each["id"]) or Node(**each) for each in view["members"]}
+        self.nodes = {each["id"]: self.nodes.get(each["id"]) or Node(self._clocks, **each) for each in view["members"]}
         self._in_view: dict[str, bool] = {}
         """The nodes that have called in this view, and whether they could still commit then."""
         for node in self.nodes.values():
@@ -126,8 +147,8 @@ class Run:
         return list(new.values())
 
     def note_figures(self, node: Node, figures: Mapping[str, Any]) -> None:
-        node.heard = node.figures_heard = time.monotonic()
-        node.figures = dict(figures)
+        node.hear()
+        node.figures, node.figures_heard = dict(figures), self._clocks.now()
         self.furthest = max(self.furthest, node.step)
 
     def hear(self, node: Node, leased: bool, holds: bool, suspects: Mapping[str, Any], report: Any) -> None:
@@ -158,15 +179,25 @@ class Run:
             self._entering[node.id] = node
             self._begin_change()
 
-    def may_lease(self, node: Node) -> bool:
-        """A lease that has never lapsed shows that no other coordinator can have put this view aside."""
-        return self._is_settled() or self._in_view.get(node.id, False)
+    def answer(self, node: str, view: int) -> dict[str, Any]:
+        """What a node that has the view of that number must hear."""
+        if node not in self.nodes:
+            self.doubted.discard(node)
+            return {"out": self.gone.get(node, ["the others have gone on without it", False])}
+        return {
+            "view": None if view == self.view["number"] else self.view,
+            "changing": self.changing_since is not None,
+            "doubted": sorted(self.doubted),
+            # A lease that has never lapsed shows that no other coordinator can have put this view aside.
+            "lease": self._is_settled() or self._in_view.get(node, False),
+            "leave": self.nodes[node].asked_to_leave,
+        }
 
     def decide(self) -> bool:
         """Whether there is a new view."""
         if self.changing_since is None or not self._is_settled():
             return False
-        waited, nodes = time.monotonic() - self.changing_since, self.nodes.values()
+        waited, nodes = self._clocks.now() - self.changing_since, self.nodes.values()
         staying = {each.id: each for each in nodes if each.report is not None and each.ending is None}
         witnesses = [each for each in staying.values() if each.holds]
         outvoted = 2 * len(witnesses) >= sum(each.holds for each in nodes)
@@ -185,12 +216,13 @@ class Run:
         return True
 
     def _begin_change(self) -> None:
-        self.changing_since = self.changing_since or time.monotonic()
+        if self.changing_since is None:
+            self.changing_since = self._clocks.now()
 
     def _is_settled(self) -> bool:
         """Whether no node can be committing in a view that follows this one, unknown to this coordinator."""
         self.sure |= self._in_view.keys() == self.nodes.keys() and all(self._in_view.values())
-        return self.sure or time.monotonic() - self._known_since > LEASE_SECONDS * _LEASE_MARGIN
+        return self.sure or self._clocks.now() - self._known_since > LEASE_SECONDS * _LEASE_MARGIN
 
     def _grant(self, staying: Mapping[str, Node]) -> None:
         leaving = [each for each in self.nodes.values() if each.id not in staying]
@@ -199,7 +231,7 @@ class Run:
         self.late = {key: each for key, each in self.late.items() if key not in map(launch_of, self.nodes)}
         changes = {
             # By the clock, so that of two coordinators' views the later wins.
-            "number": max(self.view["number"] + 1, time.time_ns() // 1_000_000),
+            "number": max(self.view["number"] + 1, int(1000 * self._clocks.wall())),
             "members": [each.describe() for each in self.nodes.values()],
             "holders": [each.id for each in staying.values() if each.holds],
             "reports": {each.id: each.report for each in staying.values()},
@@ -208,7 +240,6 @@ class Run:
         }
         self.sure, self._entering = True, {}
         self.adopt(self.view | changes)
-        self.store = {key: value for key, value in self.store.items() if key.partition(" ")[0] in self.nodes}
 
 
 def _most_at_odds(nodes: Mapping[str, Node]) -> Node | None:
