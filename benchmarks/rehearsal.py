@@ -153,7 +153,7 @@ def _take_the_path_of_cuda(gpu, back_end):
     metrics.Meter.measuring = lambda *args, **options: torch.gpu.synchronize() or measuring(*args, **options)
 
 
-def _notes_alone(merger, ranges, owner, parts):
+def _notes_alone(merger, ranges, owner, parts, remember):
     """A fake device's records hold nothing that the host could merge."""
     result = np.zeros(ranges.result_sizes[owner], np.uint8)
     ranges.notes_in(result, owner)[:] = ranges.notes_in(parts[0], owner)

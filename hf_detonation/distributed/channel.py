@@ -57,7 +57,7 @@ class Transfer:
         return self.result.to(self.device, non_blocking=True)
 
     def is_merged(self) -> bool:
-        """After `wait`: whether the result is one payload that was merged in stages."""
+        """Tell, after `wait`, whether the result is one payload that was merged in stages."""
         return False
 
     def real_rows(self) -> Tensor:
@@ -216,7 +216,7 @@ class Channel:
         return True
 
     def identities(self) -> list[str]:
-        """Of the members. They stay the same while others come and go."""
+        """Give a name for each member, which stays the same while others come and go."""
         return list(map(str, range(self.size)))
 
     def on_agreement(self, facts: Mapping[str, Any]) -> None:
@@ -237,7 +237,7 @@ def _within(size: int, most: int) -> int:
 
 
 def goes_in_pairs(payload_bytes: int, members: int) -> bool:
-    """Of `start_exchange_of`. A small payload leaves so soon that no request waits behind it."""
+    """Whether `start_exchange_of` sends pair by pair. A small payload leaves before a request can wait behind it."""
     return members > 1 and payload_bytes >= _LEAST_BUSY_BYTES
 
 

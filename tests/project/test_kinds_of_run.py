@@ -9,7 +9,9 @@ pytestmark = pytest.mark.quick
 
 PACKAGE = ROOT / "hf_detonation"
 ABOVE_ELASTIC = ["_upstream", "fsdp", "plugin", "trainer", "data"]
-QUESTION = re.compile(r"isinstance\(.*\b(OpenRun|LaunchedRun)\b|open_run\.current|Seat\.taken|\.wanted\b|\.whole_nodes")
+QUESTION = re.compile(
+    r"isinstance\(.*\b(OpenRun|LaunchedRun)\b|open_run\.current|Seat\.taken|\.wanted\b|link\.is_fixed"
+)
 
 
 def test_the_kind_of_run_is_asked_in_one_place_for_the_plugin_and_one_for_the_trainer():

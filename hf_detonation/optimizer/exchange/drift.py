@@ -34,7 +34,7 @@ def fingerprint_of(params: Sequence[TrainedParam], member: Channel) -> int:
 
 
 def repair(link: Link, params: Sequence[TrainedParam]) -> bool:
-    """Whether anything differed. Every member of `link` must call this.
+    """Make the shared state alike again, and tell whether anything differed. Every member of `link` must call this.
 
     A part that differs takes its most common finite value; in a tie, that of the lowest replica.
     """

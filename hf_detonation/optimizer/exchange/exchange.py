@@ -1,4 +1,4 @@
-"""One exchange over the buckets of some parameters: encode and send, then merge and update."""
+"""The exchange, for both kinds of run: encode each bucket and send it over the link, then merge and update."""
 
 import time
 from collections import defaultdict, deque
@@ -69,10 +69,11 @@ class Sending:
     """The first payloads, once they are checked."""
 
     def send(self, buckets: int | None = None) -> None:
+        """Encode and send so many more buckets, or all that are left."""
         self.transfers.extend(islice(self.unsent, buckets))
 
     def has_arrived(self, buckets: int) -> bool:
-        """Whether all its `buckets` have, and none has failed."""
+        """Whether so many `buckets` have arrived, and none has failed."""
         if len(self.transfers) + (self.first is not None) < buckets:
             return False
         try:
@@ -156,12 +157,11 @@ class Exchange:
     def applied_bytes(self, replicas: int) -> int:
         """The size of the messages that a member applies in one exchange among `replicas`."""
         merged = self._merged if self.in_stages(replicas) else {}
-        return sum(
-            own.merged_bytes if at in merged else own.message_bytes * replicas for at, own in self.routes.items()
-        )
+        routes = self.routes.items()
+        return sum(own.merged_bytes if index in merged else own.message_bytes * replicas for index, own in routes)
 
     def start(self, shards: Shards, header: Header) -> Sending:
-        """A collective of the node. It sends the first few buckets."""
+        """Begin an exchange, and send its first few buckets. A collective of the node."""
         own = dict(shards)
         for number, param in self.params.items():
             shard = shards[number]
@@ -176,13 +176,13 @@ class Exchange:
         return sending
 
     def read_notes(self, sending: Sending) -> News:
-        """Waits for the first bucket."""
+        """Wait for the first bucket, and give what the replicas' notes say together."""
         payloads, _, bucket = sending.first = sending.first or self._receive(0, sending.transfers.popleft())
         start = bucket.payload_bytes - wire.TRAILER_BYTES
         return self.marks.notes.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES])
 
     def apply(self, sending: Sending, segments: Shards, again: bool = False) -> wire.Report:
-        """After `read_notes`. With `again`, the payloads are kept for another call."""
+        """Update `segments` with each bucket as it arrives, after `read_notes`. `again` keeps it for another call."""
         report, transfers = wire.Report(0, False), sending.transfers.copy() if again else sending.transfers
         assert sending.first is not None
         for index, (replicator, _) in enumerate(self.buckets):
@@ -198,7 +198,7 @@ class Exchange:
         return report
 
     def apply_own(self, sending: Sending, segments: Shards) -> None:
-        """As if this replica were alone."""
+        """Update `segments` with this replica's payloads, as if it were alone."""
         for (replicator, bucket), payload in zip(self.buckets, sending.own, strict=True):
             shards = self._layout.shards_for(replicator, bucket, segments)
             replicator.apply(self.kernel, bucket, shards, payload[None], sending.exchange_index, 1)
@@ -210,7 +210,7 @@ class Exchange:
         return replicator.merge is not None and not self._is_summed(replicator)
 
     def _contents_of(self, buckets: Mapping[int, Bucket[Any]]) -> dict[int, Contents]:
-        """A collective of the link's member."""
+        """Describe the message that each bucket becomes. A collective of the link's member."""
         notes, own = self.marks.notes, []
         for index, bucket in buckets.items():
             parts = list(zip(self._layout.keys_of(bucket), bucket.parts, strict=True))
@@ -222,9 +222,8 @@ class Exchange:
         for index, *processes in zip(buckets, *self.link.member.gather_json(own), strict=True):
             *fields, all_runs = zip(*processes, strict=True)
             in_order = sorted({tuple(key): each for held in all_runs for key, each in held}.items())
-            contents[index] = Contents._make(
-                [*fields, inspection.table_of(run for _, each in in_order for run in each)]
-            )
+            table = inspection.table_of(run for _, each in in_order for run in each)
+            contents[index] = Contents._make([*fields, table])
         return contents
 
     def _stage(self, index: int, contents: Contents) -> StagedBucket:
