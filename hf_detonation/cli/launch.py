@@ -183,6 +183,7 @@ class _Node:
 
     def _tell_end(self, node: str, name: str, ending: str, sure: bool) -> dict[str, Any]:
         failed = {} if ending in (FINISHED, LEFT) else {"name": name, "processes": self._processes}
+        self._client.close()  # its connections have lain idle, and a NAT may have forgotten them
         with suppress(OSError, ValueError):
             return self._client.call("end", node=node, ending=ending, sure=sure, **failed)
         return {}

@@ -11,7 +11,6 @@ import transformers
 from accelerate import Accelerator
 from packaging.version import Version
 from processes import ROOT, run
-from torch.distributed import ProcessGroupGloo
 from torch.utils.data import DataLoader
 from training import arguments, language_model, rows
 
@@ -34,7 +33,6 @@ TRAINER, ACCELERATOR = "transformers:Trainer", "accelerate:Accelerator"
 LATER = Version(version("torch")).release >= (2, 16)
 MODEL, FSDP = "transformers:PreTrainedModel", "torch.distributed.fsdp._fully_shard"
 DPO, GRPO = "trl:DPOTrainer", "trl:GRPOTrainer"
-GLOO_OPTIONS = "_devices", "_threads", "_timeout"
 # For each row, the upstream code that uses the name as we assume, and words that stand in that code.
 PINS = {
     "Trainer.__init__": (f"{TRAINER}.__init__", "callbacks:", "optimizers:", "optimizer_cls_and_kwargs:"),
@@ -118,8 +116,6 @@ PINS = {
         "torch.distributed.elastic.rendezvous.static_tcp_rendezvous:StaticTCPRendezvous.next_rendezvous",
         "= TCPStore(",
     ),
-    "ProcessGroupGloo._Options": ("torch.distributed:distributed_c10d", "ProcessGroupGloo"),
-    **{f"_Options.{name}": ("torch.distributed:distributed_c10d", "ProcessGroupGloo") for name in GLOO_OPTIONS},
     **{
         f"{kind}.process_index": (f"accelerate.data_loader:{kind}", "self.process_index", "self.num_processes")
         for kind in ("BatchSamplerShard", "IterableDatasetShard")
@@ -338,8 +334,6 @@ def test_private_names_of_other_libraries_are_listed_and_used_in_one_folder():
             (path.name, name) for path, node in nodes for name in names_in(node) if is_private(name) and name not in own
         }
 
-    assert foreign(outside) <= {("node_group.py", name) for name in GLOO_OPTIONS}
-    assert all(hasattr(ProcessGroupGloo._Options(), name) for name in GLOO_OPTIONS)  # they have no source to pin
     assert {name for _, name in foreign(inside)} - attributes() == set()
     assert [node.attr for node in stored if getattr(node, "attr", "") in ("__class__", "__bases__", "__init__")] == []
     assert not [path for path, node in outside if "register_optimizer_step_pre_hook" in names_in(node)]

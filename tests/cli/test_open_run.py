@@ -13,6 +13,7 @@ from processes import ROOT, succeed
 
 from hf_detonation.cli import main
 from hf_detonation.cli.doctor_join import examine_link
+from hf_detonation.cli.node_paths import PortFlags
 from hf_detonation.cli.status import describe
 
 COMMAND = [sys.executable, "-m", "hf_detonation.cli"]
@@ -57,7 +58,8 @@ def test_nodes_train_although_one_that_differs_came_between_them(tmp_path, capsy
     status = json.loads(capsys.readouterr().out)
     assert (status["state"], status["step"], [node["name"] for node in status["nodes"]]) == ("finished", 30, [*"abx"])
     assert "differ in topk" in status["nodes"][2]["state"]
-    assert re.search(r"\nb +1 +50% .* kB .* ago  finished", describe(status))
+    assert re.search(r"\nb +1 +50% .* kB +direct .* ms .* Mbit/s .* ago  finished", describe(status))
+    assert re.search(r"The path to node a is direct, [\d.]+ ms per round trip, [\d,.]+ Mbit/s", said[1])
 
 
 def test_the_open_demo_ends_with_one_model_that_has_learned():
@@ -71,7 +73,7 @@ def test_the_doctor_examines_one_machine_against_a_coordinator(monkeypatch):
         (said,) = succeed([*COMMAND, "doctor", "--join", client.address, "--num_processes", 1], cwd=ROOT)
         assert client.call("status")["nodes"] == []
         monkeypatch.setenv(*KEY, "another key than the run's")
-        lines, healthy = examine_link(client.address)
+        lines, healthy = examine_link(client.address, PortFlags(None, None), "here")
     assert all(words in said for words in ("takes this key", "Mbit/s", "Back end", "This machine can join"))
     assert not healthy and "another key" in lines[0]
 
@@ -84,6 +86,9 @@ def test_the_doctor_examines_one_machine_against_a_coordinator(monkeypatch):
         ("launch --join 127.0.0.1:1 --name a/b Makefile", "--name 'a/b'"),
         ("launch --join 127.0.0.1:1 --start_nodes 0 Makefile", "--start_nodes=0"),
         ("launch --join 127.0.0.1:port Makefile", "is no address"),
+        ("launch --join 127.0.0.1:1 --port 70000 Makefile", "--port 70000 is no TCP port"),
+        ("launch --join 127.0.0.1:1 --announce 0.0.0.0:1 Makefile", "no address that others can dial"),
+        ("launch --join 127.0.0.1:1 --port {taken.port} Makefile", "it is in use. Give --port another"),
         ("coordinate --bind {taken}", "Cannot listen on"),
     ],
 )

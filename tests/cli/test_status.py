@@ -60,3 +60,30 @@ def test_what_nodes_send_stays_text():
     lines = describe(describe_run("training", [{"name": text, "state": text}], [event])).split("\n")
     assert len(lines) == 4 and all(line.isprintable() for line in lines)
     assert lines[2].endswith(r"gave up: \x1b[2J\x9b1m\u202e\r\nné")
+
+
+def status_with(relayed_mbit):
+    """Node a is public, and b and c are behind NAT. Only the later node of a pair has measured its rate."""
+
+    def path(direct, mbit=None):
+        return {"direct": direct, "round_trip_seconds": 0.04} | ({"bytes_per_second": mbit / 8e-6} if mbit else {})
+
+    told = {"a": {"b": path(True)}, "b": {"a": path(True, 900)}, "c": {"a": path(True, 800)}}
+    told["c"]["b"] = path(False, relayed_mbit)
+    nodes = [
+        {"name": n, "launch": n, "state": "training", "paths": {"port": 29511, "to": to}} for n, to in told.items()
+    ]
+    return describe_run("training", nodes, [])
+
+
+def test_each_node_s_path_is_shown_and_the_relay_is_named_only_when_it_is_the_limit():
+    status = status_with(relayed_mbit=95)
+    assert [(node["path"], node["relayed_to"]) for node in status["nodes"]] == [
+        ("direct", []),
+        ("partly relayed", ["c"]),
+        ("partly relayed", ["b"]),
+    ]
+    *_, a, b, _, limit = (" ".join(line.split()) for line in describe(status).splitlines())
+    assert "direct 40 ms 800 Mbit/s" in a and "partly relayed 40 ms 95 Mbit/s" in b
+    assert all(words in limit for words in ("is the limit", "95 Mbit/s", "port 29511 of node b", "--announce"))
+    assert status_with(relayed_mbit=790)["relay_limit"] is None

@@ -306,4 +306,4 @@ def _describe(node: Node, state: str, furthest: int = 0) -> dict[str, Any]:
     ending = "left" if node.ending == "finished" and node.step < furthest else node.ending
     state = ending or ("silent" if silence > views.SILENT_SECONDS else node.figures.get("state") or state)
     own = {"name": node.name, "processes": node.processes, "state": state, "heard_seconds_ago": silence}
-    return node.figures | own | ({} if node.is_gone else {"launch": launch_of(node.id), "paths": node.paths})
+    return node.figures | own | {"launch": launch_of(node.id), "paths": node.paths}

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from ..transport import sockets
 
+_MOST_PATHS = 1024
 _ENDS = ("peername", "sockname")
 
 
@@ -61,7 +62,9 @@ class Lines:
         paths: dict[str, Any] = {}
         while True:
             said = json.loads(await sockets.receive(socket))
-            paths = said.get("paths", paths)
+            if "paths" in said:  # those to nodes that have ended stay, for `status`
+                known = paths.get("to", {}) | said["paths"]["to"]
+                paths = said["paths"] | {"to": dict(list(known.items())[-_MOST_PATHS:])}
             line.tell(leave=self._alive(launch, paths))
             if other := self._lines.get(said.get("test")):
                 other.tell(testers=list({launch, *other.news.get("testers", ())}))

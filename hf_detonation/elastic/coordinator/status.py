@@ -28,7 +28,7 @@ def describe_run(state: str, nodes: list[dict[str, Any]], events: list[dict[str,
         {"state": state, "step": newest.get("step", 0), "loss": loss}
         | {name: newest.get(name) for name in _OF_RUN}
         | {"nodes": [own | {"port": ports[own["name"]]} for own in described]}
-        | {"relay_limit": paths.relay_limit(between, ports)}
+        | {"relay_limit": paths.relay_limit(between, ports) if state in ("starting", "training") else None}
         | {"events": [{name: event[name] for name in _OF_EVENT} for event in events]}
     )
 

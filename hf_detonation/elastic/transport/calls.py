@@ -35,11 +35,12 @@ class Client:
         try:
             response = self._post(method, json.dumps(arguments).encode())
         except urllib3.exceptions.HTTPError as error:
+            self.close()
             cause = error.__cause__ or error.__context__ or error
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise PermissionError(
                     f"The coordinator at {self.address} has another key, so it does not let this machine in. Export "
-                    f"the same {keys.VARIABLE} here as there."
+                    f"the same {keys.VARIABLE} here as there, and install the same version."
                 ) from None
             raise Unreachable(
                 f"No coordinator answers at {self.address} ({cause}). Start `hf-detonation coordinate --bind "

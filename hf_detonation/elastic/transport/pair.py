@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from . import sockets
 from .addresses import Address
 from .meter import Meter
-from .streams import Chunk
+from .streams import Chunk, Outbox
 from .traffic import Traffic
 
 BEAT_SECONDS = 1.0
@@ -116,6 +116,7 @@ class Pair:
                     await asyncio.sleep(0.01)
         for task in self._tasks:
             task.cancel()
+        self.traffic.outboxes = Outbox(), Outbox()  # now, since the collector knows nothing of shared memory
 
     def _is_broken(self) -> bool:
         now, traffic = time.monotonic(), self.traffic
