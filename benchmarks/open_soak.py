@@ -153,7 +153,7 @@ class Burst:
     def cut(self, nodes=1):
         victims = [self._victims.pop() for _ in range(nodes)]
         self._cluster.cut(*victims)
-        fired = all(self._cluster.is_cut(each) for each in victims)
+        fired = all(each.machine.is_cut for each in victims)
         self._mending.insert(0, lambda: self._cluster.connect(*victims))
         return lambda: fired
 

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,8 +20,9 @@ from itertools import count, pairwise
 from pathlib import Path
 
 import torch
+from internet import HOST, PUBLIC, Internet
 
-COORDINATOR = "10.78.0.254:29510"
+COORDINATOR = f"{HOST}:29510"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NEW_USER, _NEW_NET, _DIE_WITH_PARENT = 0x10000000, 0x40000000, 1
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -90,7 +90,7 @@ class Node:
 
     def __init__(self, cluster, name, place, folder):
         self.name, self.place, self.folder, self.pid, self._code = name, place, folder, None, None
-        self._cluster, self._entries, self._read = cluster, [], 0
+        self.machine, self._entries, self._read = cluster.machines[place], [], 0
 
     @property
     def code(self):
@@ -140,7 +140,10 @@ class Node:
 
 
 class Cluster:
-    """Call `isolate` first. `script(*args)` runs on each process of each node, in that node's own folder."""
+    """Call `isolate` first. `script(*args)` runs on each process of each node, in that node's own folder.
+
+    `places` is the number of machines, or the kind of each as `internet.py` names it. A node takes the first free one.
+    """
 
     def __init__(self, script, *args, places=6, folder=None):
         from hf_detonation.elastic.transport.addresses import Address
@@ -151,15 +154,8 @@ class Cluster:
         self.folder, self.nodes, self._coordinator = Path(self._folder.name), [], None
         os.environ.update(HF_DETONATION_KEY="the cluster's key", GLOO_SOCKET_IFNAME="lo", CLUSTER=str(self.folder))
         self.client = Client(Address.parse(COORDINATOR), 2)
-        holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-        self._holders = [subprocess.Popen(holder, stdin=-1, stdout=-1) for _ in range(places)]
-        bridges = [f"link add {name} up type bridge" for name in ("hub", "island")]
-        self._ip(None, *bridges, f"address add {COORDINATOR.partition(':')[0]}/24 dev hub", "link set lo up")
-        self._ip(None, "link set hub address 02:00:00:00:00:01")
-        for place, each in enumerate(self._holders):
-            each.stdout.readline()
-            self._ip(None, f"link add port{place} up master hub type veth peer name link0 netns {each.pid}")
-            self._ip(place, f"address add 10.78.0.{place + 1}/24 dev link0", "link set link0 up", "link set lo up")
+        self._internet = Internet([PUBLIC] * places if isinstance(places, int) else places)
+        self.machines = self._internet.machines
         self.start_coordinator(listening_seconds=0)
 
     def __enter__(self):
@@ -178,9 +174,7 @@ class Cluster:
             node.kill()
         self.kill_coordinator()
         self.client.close()
-        self._ip(None, *(f"link delete {name}" for name in ("hub", "island", *self._ports)))
-        for each in self._holders:
-            each.communicate()
+        self._internet.close()
         self._folder.cleanup()
 
     @property
@@ -220,7 +214,7 @@ class Cluster:
 
     def start(self, name, processes=1, start_nodes=1, min_nodes=1, args=None, disk=None, fresh=False):
         """`disk` is a node whose `out` folder this one has."""
-        place = min(set(range(len(self._holders))) - {node.place for node in self.alive})
+        place = min(set(range(len(self.machines))) - {node.place for node in self.alive})
         (folder := self.folder / f"{name}-{next(self._numbers)}").mkdir()
         (folder / "log").touch()
         if disk is not None:
@@ -236,26 +230,25 @@ class Cluster:
         wait_until(lambda: self.status()["state"] != "waiting for nodes", "the start", 30)
         return nodes
 
+    def paths(self):
+        """By each node's name, what `status` says of its paths."""
+        return {each["name"]: each["path"] for each in self.status()["nodes"]}
+
     def connect(self, *nodes):
-        self._ip(None, *(f"link set port{node.place} master hub" for node in nodes))
-        for place in (None, *range(len(self._holders))):  # or a failed look-up would still be remembered
-            if any(node.pid for node in nodes):
-                self._ip(place, "neigh flush all nud failed nud incomplete")
+        for node in nodes:
+            node.machine.plug_into("hub")
+        if any(node.pid for node in nodes):
+            self._internet.forget_failed_lookups()
 
     def cut(self, *nodes):
         """They then reach each other alone."""
-        self._ip(None, *(f"link set port{node.place} master island" for node in nodes))
-
-    def is_cut(self, node):
-        return "master island" in subprocess.check_output(["ip", "link", "show", f"port{node.place}"], text=True)
+        for node in nodes:
+            node.machine.plug_into("island")
 
     def limit(self, mbit, places=None, inward=False):
         """What the nodes at those places can send, or receive."""
-        for place in range(len(self._holders)) if places is None else places:
-            self._ip(place, "link set link0 gso_max_size 15000")
-            rule = f"root tbf rate {mbit}mbit burst {max(30000, 125 * mbit):.0f} latency 400ms"
-            device, place = (f"port{place}", None) if inward else ("link0", place)
-            self._ip(place, f"qdisc replace dev {device} {rule}", program="tc")
+        for place in range(len(self.machines)) if places is None else places:
+            self.machines[place].limit(mbit, inward)
 
     def go_on(self, *nodes, steps=3, seconds=100):
         """Until these have taken so many more steps together, and no other has been a member of the last."""
@@ -292,19 +285,11 @@ class Cluster:
         assert len(set(weights.values())) > 1, "the weights have not moved"
         return max(weights)
 
-    @property
-    def _ports(self):
-        return [f"port{place}" for place in range(len(self._holders))]
-
     def _tail(self, node):
         """The end of its log, and where its main threads stand."""
         text, *stacks = re.split("(?:Current t|T)hread 0x", node.log)
         places = ["\n".join(re.findall("hf_detonation/.*", each)[:8]) for each in stacks if " in _work" in each]
         return "\n\n".join([text[-3500:], *places])
-
-    def _ip(self, place, *commands, program="ip"):
-        inside = [] if place is None else ["nsenter", f"--target={self._holders[place].pid}", "--net"]
-        subprocess.run([*inside, program, "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
     def _launch(self, node, processes, start_nodes, min_nodes, args, fresh):
         from hf_detonation.cli.node_processes import Outcome
@@ -312,10 +297,7 @@ class Cluster:
         from hf_detonation.elastic.launching.status_files import StatusFiles
         from hf_detonation.elastic.transport.calls import Client
 
-        with open(f"/proc/{self._holders[node.place].pid}/ns/net") as namespace:
-            assert not _LIBC.setns(namespace.fileno(), 0)
-        for each in self._holders:
-            each.stdin.close()
+        node.machine.enter()
         os.chdir(node.folder)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -349,10 +331,12 @@ class Cluster:
 
     def _start_transport(self, node, launch):
         """In a process of its own, since one that has a transport's threads could not safely fork the script."""
+        from hf_detonation.elastic.transport.addresses import Address
         from hf_detonation.elastic.transport.node import NodeTransport
 
         def serve():
-            with NodeTransport(launch, self.client.address):
+            announced = node.machine.announced and Address(*node.machine.announced)
+            with NodeTransport(launch, self.client.address, announced=announced):
                 os.close(ready)
                 signal.pause()
 
