@@ -7,10 +7,10 @@ import tempfile
 import threading
 import time
 from argparse import ArgumentParser
-from dataclasses import replace
 from unittest.mock import patch
 
 import network
+import node_transport
 import torch
 from ranks import english, llama, on_ranks
 from team import Team
@@ -20,9 +20,10 @@ import hf_detonation
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.kernels.portable.exact import ExactKernel
-from hf_detonation.elastic.coordinator.coordinator import Coordinator
+from hf_detonation.elastic.coordinator.server import Server
 from hf_detonation.elastic.launching.applicant import Applicant
-from hf_detonation.elastic.transport.calls import Address, Client
+from hf_detonation.elastic.transport.addresses import Address
+from hf_detonation.elastic.transport.calls import Client
 
 SECONDS_PER_ROW = (0.03, 0.045, 0.09)
 ROWS, LENGTH, HELD_OUT, WARM_UP = 36, 64, 256, 3
@@ -37,9 +38,10 @@ def open_run():
     del os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]
     os.environ["HF_DETONATION_KEY"] = "the key of the benchmark"
     if rank == 0:
-        threading.Thread(target=Coordinator(address).serve, daemon=True).start()
-    seat = Applicant(Client(address), str(rank), 1, nodes).wait_for_seat(lambda _: None)
-    os.environ.update(replace(seat, interface=os.environ["GLOO_SOCKET_IFNAME"]).as_environment())
+        threading.Thread(target=Server(address).serve, daemon=True).start()
+    applicant = Applicant(Client(address), str(rank), 1, nodes)
+    node_transport.start(applicant.id, address)
+    os.environ.update(applicant.wait_for_seat(lambda _: None).as_environment())
     hf_detonation._prepare_for_open_run()
 
 

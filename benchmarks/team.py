@@ -12,7 +12,7 @@ from ranks import CONTEXT, become, calm_gloo
 _PORTS = itertools.count(20000)
 _PATIENCE_SECONDS = 600
 _QUIET_SECONDS = 0.25  # more than the longest round trip
-_IDLE_BYTES = 3000  # torchft's heartbeats never stop
+_IDLE_BYTES = 3000  # an open run's heartbeats never stop
 
 
 class Stretch(NamedTuple):

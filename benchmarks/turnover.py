@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from argparse import ArgumentParser
+from contextlib import suppress
 from importlib import import_module
 from itertools import count, pairwise
 from pathlib import Path
@@ -231,6 +232,17 @@ def churn(arguments):
     print(f"With a launcher's restarts, the rows are {rows / ready / rate:.3f} and {rows / running / rate:.3f}.")
 
 
+def holdings(process):
+    """A message that waits is in a file of shared memory, which the resident set may leave out."""
+    files = []
+    for each in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            files.append(os.readlink(each))
+    sockets, messages = (sum(kind in each for each in files) for kind in ("socket", "memfd:hf-detonation"))
+    memory, threads = process.memory_info().rss, process.num_threads()
+    return f"{memory / 1e6:.0f} MB, {threads} threads, {sockets} sockets and {messages} messages"
+
+
 def flat(changes):
     """The payloads are large, so that the history is soon as long as it gets."""
     with Cluster(with_optimizer, {"method": "dense"}, 200, 0.005) as cluster:
@@ -243,10 +255,9 @@ def flat(changes):
             cluster.go_on(*nodes)
             if change in (20, changes // 2, changes):
                 time.sleep(3)
-                (own,) = psutil.Process(nodes[0].pid).children()
-                sockets = sum("socket" in os.readlink(each) for each in Path(f"/proc/{own.pid}/fd").iterdir())
-                figures = f"{own.memory_info().rss / 1e6:.0f} MB, {own.num_threads()} threads and {sockets} sockets"
-                print(f"After {change} changes of membership, a node has {figures}.", flush=True)
+                transport, script = sorted(psutil.Process(nodes[0].pid).children(), key=psutil.Process.create_time)
+                figures = f"a node's script has {holdings(script)}, and its transport {holdings(transport)}"
+                print(f"After {change} changes of membership, {figures}.", flush=True)
         cluster.check_journals()
 
 
@@ -257,10 +268,11 @@ def main():
     parser.add_argument("--steps", type=int, default=300, help="of a run whose nodes are replaced")
     parser.add_argument("--seconds_per_row", type=float, default=0.03)
     parser.add_argument("--start_seconds", type=float, default=5, help="until a new node's script trains")
+    parser.add_argument("--changes", type=int, default=200, help="of membership, while memory is watched")
     arguments = parser.parse_args()
     network.isolate()
     import_module("preload")  # so that a new node has nothing left to import
-    parts = pauses, lambda: loaded_link(120), joining, lambda: churn(arguments), lambda: flat(200)
+    parts = pauses, lambda: loaded_link(120), joining, lambda: churn(arguments), lambda: flat(arguments.changes)
     for name, part in zip(PARTS, parts, strict=True):
         if name in arguments.only:
             part()
