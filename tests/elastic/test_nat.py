@@ -17,7 +17,7 @@ LARGE_PAYLOADS = {"method": "dense"}
 
 
 def wait_for_paths(cluster, *kinds):
-    wait_until(lambda: list(cluster.paths().values()) == list(kinds), f"the paths {kinds}", 30)
+    wait_until(lambda: cluster.paths() == dict(zip("abcd", kinds, strict=False)), f"the paths {kinds}", 30)
 
 
 def finish(cluster, *nodes):
@@ -34,7 +34,8 @@ def outlast_silence():
 def drop_mappings():
     with Cluster(with_optimizer, LARGE_PAYLOADS, places=[PUBLIC, MAPPED, NAT, NAT]) as cluster:
         nodes = cluster.found(1, 1, 1, 1)
-        for resets, victims in ((True, nodes[1:]), (False, nodes[2:3]), (False, nodes[1:])):
+        # A reset races with the redialling, so it gets several chances.
+        for resets, victims in (*[(True, nodes[1:])] * 4, (False, nodes[2:3]), (False, nodes[1:])):
             cluster.go_on(*nodes)
             wait_for_paths(cluster, "direct", "direct", "partly relayed", "partly relayed")
             for node in victims:

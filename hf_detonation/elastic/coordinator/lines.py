@@ -10,7 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ..transport import sockets
+from ..transport import pair, sockets
 
 _MOST_PATHS = 1024
 _ENDS = ("peername", "sockname")
@@ -47,10 +47,15 @@ class Lines:
                 await self._keep_listening(launch, line, socket)
             finally:
                 telling.cancel()
-                if self._lines.get(launch) is line:
-                    del self._lines[launch]
-                    self._send_directory()
+                # A NAT may reset all of a node's connections at once. Its peers must not take it for dead meanwhile.
+                redialling_seconds = pair.REDIALLING_SECONDS if sockets.has_failed(request) else 0
+                asyncio.get_running_loop().call_later(redialling_seconds, self._forget, launch, line)
         return socket
+
+    def _forget(self, launch: str, line: _Line) -> None:
+        if self._lines.get(launch) is line:
+            del self._lines[launch]
+            self._send_directory()
 
     def _welcome(self, request: web.Request) -> dict[str, Any]:
         seen, own = (str(request.get_extra_info(end, [""])[0]).removeprefix("::ffff:") for end in _ENDS)

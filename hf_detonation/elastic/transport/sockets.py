@@ -7,6 +7,7 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -50,7 +51,8 @@ async def serve(listening: socket.socket, application: web.Application) -> None:
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     assert runner.server is not None
-    loop, strangers = asyncio.get_running_loop(), _Strangers(runner.server)
+    loop = asyncio.get_running_loop()
+    strangers = _Strangers(partial(_Handler, runner.server, loop=loop, access_log=None))
     listening.setblocking(False)
     loop.add_reader(listening, strangers.accept, listening)
     try:
@@ -60,6 +62,21 @@ async def serve(listening: socket.socket, application: web.Application) -> None:
         listening.close()
         strangers.close()
         await runner.cleanup()
+
+
+class _Handler(web.RequestHandler):
+    """aiohttp does not tell a WebSocket how its connection has ended."""
+
+    has_failed = False
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.has_failed = exc is not None
+        super().connection_lost(exc)
+
+
+def has_failed(request: web.Request) -> bool:
+    """Whether its connection was reset or has timed out. That of a process which dies is closed in good order."""
+    return isinstance(request.protocol, _Handler) and request.protocol.has_failed
 
 
 class _Strangers:
