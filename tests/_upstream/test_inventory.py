@@ -334,6 +334,7 @@ def test_private_names_of_other_libraries_are_listed_and_used_in_one_folder():
             (path.name, name) for path, node in nodes for name in names_in(node) if is_private(name) and name not in own
         }
 
+    assert foreign(outside) == set()
     assert {name for _, name in foreign(inside)} - attributes() == set()
     assert [node.attr for node in stored if getattr(node, "attr", "") in ("__class__", "__bases__", "__init__")] == []
     assert not [path for path, node in outside if "register_optimizer_step_pre_hook" in names_in(node)]
