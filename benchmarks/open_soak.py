@@ -1,8 +1,9 @@
-"""Seeded faults in open runs, often several at once: `make benchmark-open_soak`. Needs Linux and iproute2.
+"""Seeded faults in open runs, often several at once: `make benchmark-open_soak`. Needs iproute2 and nftables.
 
 No node may hang or fail by itself. At every step all nodes must have the same weights, and no step may be lost or taken
 twice. A slow node must be waited for, one that leaves must save, and another run's checkpoints must stay. The seed
-fixes the faults and their victims; the moment within a step also depends on the machine.
+fixes the faults and their victims; the moment within a step also depends on the machine. The runs take turns
+among layouts of public nodes and nodes behind NAT, so that some pairs are direct and others relayed.
 """
 
 import ctypes
@@ -25,6 +26,7 @@ import network
 import psutil
 from cluster import Cluster, hasten, wait_until
 from cluster_scripts import stall_in, with_optimizer, with_plugin, with_trainer
+from internet import MAPPED, NAT, PUBLIC
 from training import assert_identical
 
 RUNS = [
@@ -42,7 +44,14 @@ RUNS = [
     (with_trainer, {"merge_in_stages": True, "delay": 1}),
     (with_optimizer, {"method": "muon_demo", "sync_every": 4, "fragments": 2, "delay": 1, "merge_in_stages": True}),
 ]
-FAULTS_PER_RUN, LEAST_NODES, MOST_NODES = 50, 3, 5
+LEAST_NODES, MOST_NODES = 3, 5
+# Each has a machine more than `MOST_NODES`. Their number shares no factor with that of the `RUNS`.
+LAYOUTS = {
+    "mixed": [NAT, PUBLIC, NAT, MAPPED, NAT, PUBLIC],
+    "relayed": [NAT] * 6,
+    "public": [PUBLIC] * 6,
+    "mapped": [MAPPED, NAT] * 3,
+}
 SAVE_STEPS, _NEW_MOUNTS = 10, 0x20000
 SAVING = {"save_strategy": "steps", "save_steps": SAVE_STEPS, "save_total_limit": 2}
 SAVING |= {"eval_strategy": "steps", "eval_steps": 3 * SAVE_STEPS}
@@ -69,7 +78,7 @@ class Burst:
 
     NAMES = (
         *("kill", "leave", "ctrl_c", "pause", "cut", "partition", "join", "restart_coordinator"),
-        *("slow_callback", "full_disk", "foreign_checkpoints"),
+        *("slow_callback", "full_disk", "foreign_checkpoints", "mappings_reset", "mappings_lost"),
     )
 
     def __init__(self, cluster, chance, new_node, foreign, stall_seconds):
@@ -83,7 +92,8 @@ class Burst:
         nodes, saves = len(self._cluster.alive), self._foreign is not None
         spare, room = nodes > LEAST_NODES, nodes < MOST_NODES
         weights = [3 * (nodes >= LEAST_NODES), spare, spare, 2, 2, 2, 5 * room, 2, 1, 2 * saves, 4 * saves * room]
-        needed = [1, 1, 1, 1, 1, 2, 0, 0, 1, 1, 0]
+        weights += [2 * any(node.machine.router for node in self._cluster.alive)] * 2
+        needed = [1, 1, 1, 1, 1, 2, 0, 0, 1, 1, 0, 0, 0]
         weights = [weight * (len(self._victims) >= own) for weight, own in zip(weights, needed, strict=True)]
         return self._chance.choices(self.NAMES, weights)[0]
 
@@ -160,6 +170,18 @@ class Burst:
     def partition(self):
         return self.cut(self._chance.randint(2, len(self._victims)))
 
+    def mappings_reset(self, resets=True):
+        """Some NATs forget all their connections. That is to put nobody out, so the spared member may be behind one."""
+        routers = [node.machine.router for node in self._cluster.alive if node.machine.router]
+        victims = self._chance.sample(routers, self._chance.randint(1, len(routers)))
+        for router in victims:
+            router.drop_mappings(resets)
+        return lambda: bool(victims)
+
+    def mappings_lost(self):
+        """And the packets of those connections vanish."""
+        return self.mappings_reset(resets=False)
+
     def join(self):
         node = self._new_node()
         return lambda: bool(node.journal)
@@ -181,11 +203,15 @@ class Burst:
             each()
 
 
-def soak(script, settings, chance, wanted, stall_seconds):
+def count_returns(cluster):
+    return sum(node.log.count("coming back") for node in cluster.nodes)
+
+
+def soak(script, settings, layout, chance, wanted, stall_seconds):
     fired, names, saves = Counter(), count(), script is with_trainer
     with ExitStack() as stack:
         foreign = foreign_checkpoint(stack, settings) if saves else None
-        cluster = stack.enter_context(Cluster(script, settings, *[SAVING] * saves, places=MOST_NODES + 1))
+        cluster = stack.enter_context(Cluster(script, settings, *[SAVING] * saves, places=LAYOUTS[layout]))
 
         def new_node(fill=lambda out: None, start_nodes=1):
             fill((disk := new_disk(stack)).folder / "out")
@@ -195,6 +221,7 @@ def soak(script, settings, chance, wanted, stall_seconds):
         cluster.go_on(*(new_node(start_nodes=4) for _ in range(4)))
         while fired.total() < wanted:
             burst, checks, before = Burst(cluster, chance, new_node, foreign, stall_seconds), [], set(cluster.alive)
+            returns = count_returns(cluster)
             for _ in range(chance.choice([1, 2, 2, 3])):
                 time.sleep(chance.random() * 0.3)
                 name = burst.choose()
@@ -205,20 +232,22 @@ def soak(script, settings, chance, wanted, stall_seconds):
             struck = sum(name in ("kill", "leave", "ctrl_c") for name, _ in checks)
             assert len(before - set(cluster.alive)) == struck, "a node has ended by itself"
             assert all(has_fired() for _, has_fired in checks), f"one of {[name for name, _ in checks]} has not fired"
+            if all(name.startswith("mappings") for name, _ in checks):
+                assert count_returns(cluster) == returns, "a dropped mapping has put a node out"
             fired.update(name for name, _ in checks)
         assert_identical([each["weights"] for each in cluster.finish(*cluster.alive)])
         assert not any("drift" in node.log.replace("drift_repairs", "") for node in cluster.nodes)
         for node in (node for node in cluster.nodes if hasattr(node, "foreign")):
             held = [path.read_bytes() for path in (node.folder / "out").resolve().rglob("manifest.json")]
             assert held.count((foreign / "manifest.json").read_bytes()) == node.foreign, "a checkpoint is lost"
-        returns = sum(node.log.count("coming back") for node in cluster.nodes)
-        return fired, cluster.check_journals(), returns
+        return fired, cluster.check_journals(), count_returns(cluster)
 
 
 def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--faults_per_run", type=int, default=50)
     parser.add_argument("--haste", type=float, default=0.2, help="the protocol's waits, over their defaults")
     parser.add_argument("--first", type=int, default=0, help="the number of the first run")
     arguments = parser.parse_args()
@@ -227,13 +256,15 @@ def main():
     import_module("preload")  # so that a new node has nothing left to import
     hasten(arguments.haste)
     fired, steps, returns = Counter(), 0, 0
-    for number, (script, settings) in enumerate(cycle(RUNS)):
+    for number, ((script, settings), layout) in enumerate(zip(cycle(RUNS), cycle(LAYOUTS))):
         if number < arguments.first:
             continue
-        wanted = min(FAULTS_PER_RUN, arguments.faults - fired.total())
-        own = soak(script, settings, random.Random(f"{arguments.seed} {number}"), wanted, 15 * arguments.haste)
+        wanted = min(arguments.faults_per_run, arguments.faults - fired.total())
+        chance = random.Random(f"{arguments.seed} {number}")
+        own = soak(script, settings, layout, chance, wanted, 15 * arguments.haste)
         fired, steps, returns = fired + own[0], steps + own[1], returns + own[2]
-        print(f"Run {number} ({script.__name__}, {settings}) is right; {fired.total()} faults have fired.", flush=True)
+        run = f"{script.__name__}, {settings}, {layout}"
+        print(f"Run {number} ({run}) is right; {fired.total()} faults have fired.", flush=True)
         if fired.total() >= arguments.faults:
             break
     print(f"\n{fired.total()} faults in {steps} steps. A node was put out and came back {returns} times.")
