@@ -86,6 +86,11 @@ class Network:
             self._run(node, "tc", f"qdisc replace dev {device} root {limit}")
             self._run(node, "ip", f"route replace 10.77.0.0/24 dev {device} src {address_of(node)}")
 
+    def separate(self, first, second):
+        """Those two nodes can then send each other nothing."""
+        for node, other in ((first, second), (second, first)):
+            self._run(node, "ip", f"route add blackhole {address_of(other)}/32")
+
     def _run(self, node, program, *commands):
         inside = [] if node is None else ["nsenter", f"--target={self.holders[node]}", "--net"]
         subprocess.run([*inside, program, "-batch", "-"], input="\n".join(commands), text=True, check=True)

@@ -1,0 +1,37 @@
+"""Measures the transport of open runs, and prints each figure beside its target."""
+
+from argparse import ArgumentParser
+from importlib import import_module
+
+import network
+
+from . import commands, rates, steps
+
+# Each gives the table's rows: what it has measured, the figure and the target.
+PARTS = {
+    "layouts": commands.train_in_layouts,
+    "bytes": steps.bytes_through_coordinator,
+    "rate": rates.rates_of_a_pair,
+    "pause": steps.step_after_a_pause,
+    "nodes": steps.step_by_nodes,
+}
+
+
+def main():
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--layouts", nargs="+", choices=commands.LAYOUTS, default=list(commands.LAYOUTS))
+    parser.add_argument("--nodes", nargs="+", type=int, default=[2, 8, 32], help="for the step's time")
+    parser.add_argument("--seconds", type=float, default=10, help="of each measurement, after its warm-up")
+    parser.add_argument("--idle_scripts", action="store_true", help="measure the rate with no Python running beside it")
+    arguments = parser.parse_args()
+    network.isolate()
+    import_module("preload")  # so that a new node has nothing left to import
+    print("| What | Measured | Target |\n|---|---|---|", flush=True)
+    for name in arguments.only:
+        for row in PARTS[name](arguments):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
