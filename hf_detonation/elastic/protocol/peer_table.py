@@ -28,7 +28,7 @@ class PeerTable:
     """
 
     def __init__(self, transport: Transport, clock: Callable[[], float], timeout_seconds: float) -> None:
-        self.transport, self._clock, self.timeout_seconds = transport, clock, timeout_seconds
+        self.transport, self.clock, self.timeout_seconds = transport, clock, timeout_seconds
         self.lock, self.detector = threading.Condition(), FailureDetector(clock)
         self.handlers: dict[str, Callable[[Peer, Header, np.ndarray], None]] = {}
         self.on_view: Callable[[], None] = lambda: None
@@ -50,7 +50,7 @@ class PeerTable:
 
     @property
     def may_commit(self) -> bool:
-        return self.view is not None and (not self.view["doubted"] or self._clock() < self._lease_until)
+        return self.view is not None and (not self.view["doubted"] or self.clock() < self._lease_until)
 
     @property
     def occupation(self) -> str | None:
@@ -98,7 +98,7 @@ class PeerTable:
     def start(self, round: Round, bodies: Mapping[str, np.ndarray]) -> None:
         """Sends this node's messages of a round. The round's `outcome` is set when it is committed."""
         with self.lock:
-            round.began = self._clock()
+            round.began = self.clock()
             self.ledger.start(round, bodies)
             if any(peer.goodbye for peer in self.peers.values()):
                 self._watch()
@@ -115,7 +115,7 @@ class PeerTable:
         try:
             with self.lock:
                 if self.peers.get(peer.id) is peer:
-                    peer.connected, peer.heard = True, self._clock()
+                    peer.connected, peer.heard = True, self.clock()
                     self._take(peer, header, body)
         except (KeyError, TypeError, ValueError, OverflowError):
             self.accuse(peer.id, "it sent a message that makes no sense", sick=True)
@@ -129,7 +129,7 @@ class PeerTable:
     def tick(self, has_coordinator: bool) -> None:
         """Some time has passed. `has_coordinator` is whether the transport reaches it."""
         with self.lock:
-            before, self._ticked, self._has_coordinator = self._ticked, self._clock(), has_coordinator
+            before, self._ticked, self._has_coordinator = self._ticked, self.clock(), has_coordinator
             if self._ticked - before > _OVERSLEPT_SECONDS:
                 self.detector.renew()
             if not has_coordinator:
@@ -165,18 +165,18 @@ class PeerTable:
             for round in self.ledger.open_rounds():
                 for node in self.ledger.unheard(round) or self.ledger.unconfirmed(round):
                     peer = self.peers[node]
-                    if not self._has_coordinator and self._clock() - peer.heard > _OVERSLEPT_SECONDS:
+                    if not self._has_coordinator and self.clock() - peer.heard > _OVERSLEPT_SECONDS:
                         return f"the coordinator, without which it does not reach node {peer.name}"
                     return f"node {peer.name}" + (f", which is in {peer.occupation}" if peer.occupation else "")
             return ""
 
     def _install(self, view: View) -> None:
-        waited = max((self._clock() - each.began for each in self.ledger.open_rounds()), default=0.0)
+        waited = max((self.clock() - each.began for each in self.ledger.open_rounds()), default=0.0)
         self._note_causes({node: (cause, sick, waited) for node, (cause, sick) in view["gone"].items()})
         members = {each["id"]: each for each in view["members"]}
         self._part_from([peer for peer in self.peers.values() if peer.id not in members])
         for node in [each for each in members if each != self.id and each not in self.peers]:
-            self.peers[node] = Peer(node, members[node]["name"], self._clock())
+            self.peers[node] = Peer(node, members[node]["name"], self.clock())
             self.transport.connect(self.id, self.peers[node])
         self.view, self.suspects = view, {node: why for node, why in self.suspects.items() if node in members}
         self.ledger.install(view["number"], members, view["reports"])
@@ -233,6 +233,6 @@ class PeerTable:
     def _give_up_if_stuck(self) -> None:
         for round in self.ledger.open_rounds():
             moved = max([round.began, self.detector.woke, *(peer.moved for peer in self.peers.values())])
-            if self._clock() - moved > round.timeout_seconds + _FOR_COORDINATOR_SECONDS:
+            if self.clock() - moved > round.timeout_seconds + _FOR_COORDINATOR_SECONDS:
                 self.step_out(error=NoAnswer(f"No answer from {self.awaited()}."))
                 return
