@@ -155,8 +155,8 @@ class Coordinator:
             own = self._run = Run(self._clocks, view, sure=False)
             where = f" at step {step}" * bool(step)  # a node that is still catching up knows of none
             self._say(f"A run goes on{where}, with {', '.join(n.name for n in own.nodes.values())}.")
-        elif not own.sure and view["number"] > own.view["number"]:
-            own.adopt(view)
+        else:
+            own.consider(view)
         own.facts = facts | own.facts
         own.note_events(events)
         return {"instance": self._instance}

@@ -43,6 +43,8 @@ class Round:
     outcome: "Future[dict[str, np.ndarray] | None]" = field(default_factory=Future)
     """The messages of the others that count, by sender; `None` if this node is out."""
     confirmed: bool = False
+    bodies: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """This node's messages to those members that are not in its view yet."""
 
 
 class Ledger:
@@ -75,10 +77,8 @@ class Ledger:
                 self._end(round)
                 return
             self._open[round.lane].append(round)
-            header = {"kind": "data", "lane": round.lane, "key": round.key, "label": round.label}
-            for _, alike in groupby(self._others(round), lambda other: id(bodies.get(other))):
-                others = list(alike)
-                self._send(others, header, bodies.get(others[0], NOTHING))
+            round.bodies = {each: bodies.get(each, NOTHING) for each in round.members if each != self._own}
+            self._send_bodies(round)
             self._advance(round.lane)
 
     def receive(self, sender: str, header: Header, body: np.ndarray) -> None:
@@ -112,6 +112,8 @@ class Ledger:
             self._view, self._members, self.frozen = view, frozenset(members), False
             self._held = dict(self._decided)
             self._confirmations = defaultdict(dict, {n: own for n, own in self._confirmations.items() if n in members})
+            for round in self.open_rounds():  # a node may be admitted before it has the view with all its fellows
+                self._send_bodies(round)
             self.advance()
 
     def advance(self) -> None:
@@ -141,6 +143,13 @@ class Ledger:
         with self._lock:
             told = ((other, self._confirmations[other].get(round.lane)) for other in self._others(round))
             return [other for other, own in told if own is None or own[0] != self._view or own[1] < round.key]
+
+    def _send_bodies(self, round: Round) -> None:
+        header, bodies = {"kind": "data", "lane": round.lane, "key": round.key, "label": round.label}, round.bodies
+        round.bodies = {each: body for each, body in bodies.items() if each not in self._members}
+        for _, alike in groupby((each for each in bodies if each in self._members), lambda each: id(bodies[each])):
+            others = list(alike)
+            self._send(others, header, bodies[others[0]])
 
     def _end(self, round: Round) -> None:
         if self._error is None:

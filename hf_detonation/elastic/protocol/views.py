@@ -12,6 +12,8 @@ SILENT_SECONDS = 15.0
 """A node that has not called for so long counts as gone."""
 # How long a change waits for a report: of a suspect whom the majority outlives, of any suspect or follower, and of all.
 _FOR_OUTVOTED, _FOR_SUSPECT, _FOR_ANY = 0.3, 1.5, 10.0
+# If no node at all calls for longer, the coordinator is paused or cut off, and the rest of that time is no one's fault.
+_UNHEARD_SECONDS = 3.0
 _MOST_DOUBTED, _MOST_REMEMBERED = 32, 100
 _MANY = "many"
 View = dict[str, Any]
@@ -80,7 +82,7 @@ def launch_of(node: str) -> str:
 
 def first_view(run: str, founders: Sequence[Mapping[str, Any]]) -> View:
     """Each founder is given as `Node.describe` has it."""
-    own = {"run": run, "founding": sum(each["processes"] for each in founders), "number": 0}
+    own = {"run": run, "founding": sum(each["processes"] for each in founders), "number": 0, "follows": None}
     members = {"members": list(founders), "holders": [each["id"] for each in founders]}
     return own | members | {"doubted": [], "reports": {}, "gone": {}}
 
@@ -108,17 +110,14 @@ class Run:
         """The highest step at which a member's script has ended well, by whether its optimizer had finished."""
         self.changing_since: float | None = None
         self._entering: dict[str, Node] = {}
-        self._known_since = self._clocks.now()
-        self.adopt(view)
+        self._known_since = self._heard = self._clocks.now()
+        self._adopt(view)
 
-    def adopt(self, view: View) -> None:
-        self.view, self.doubted, self.changing_since = view, set(view["doubted"]), None
-        self.nodes = {each["id"]: self.nodes.get(each["id"]) or Node(self._clocks, **each) for each in view["members"]}
-        self._in_view: dict[str, bool] = {}
-        """The nodes that have called in this view, and whether they could still commit then."""
-        for node in self.nodes.values():
-            node.holds, node.report, node.suspects = node.id in view["holders"], None, {}
-        self.gone = dict(list((self.gone | view["gone"]).items())[-_MOST_REMEMBERED:])
+    def consider(self, view: View) -> None:
+        """Takes a later view that a node has, unless nodes of that have been led into a rival one meanwhile."""
+        is_rival = view["follows"] != self.view["number"] and any(each["id"] in self._led for each in view["members"])
+        if not self.sure and view["number"] > self.view["number"] and not is_rival:
+            self._adopt(view)
 
     @property
     def is_over(self) -> bool:
@@ -153,18 +152,21 @@ class Run:
 
     def hear(self, node: Node, leased: bool, holds: bool, suspects: Mapping[str, Any], report: Any) -> None:
         """From a node that has this view."""
+        before, self._heard = self._heard, self._clocks.now()
+        if self.changing_since is not None:
+            self.changing_since += max(0.0, self._heard - max(before + _UNHEARD_SECONDS, self.changing_since))
         self._in_view.setdefault(node.id, leased)
-        node.holds, node.report = holds, node.report if report is None else report
+        node.holds |= holds  # a node that stops holding takes a new id, so a call that denies it is an old one
+        node.report = node.report if report is None else report
         node.suspects = {**node.suspects, **{other: why for other, why in suspects.items() if other in self.nodes}}
         if node.suspects or report is not None:
             self._begin_change()
 
-    def end(self, launch: str, ending: str, but: str | None = None, sure: bool = False) -> list[Node]:
+    def end(self, launch: str, ending: str, sure: bool = False) -> list[Node]:
         """Whatever this `launch` has entered as will not call again."""
         self.doubted = {each for each in self.doubted if launch_of(each) != launch}
-        self._entering = {key: each for key, each in self._entering.items() if launch_of(key) != launch or key == but}
-        ended = [each for each in self.nodes.values() if launch_of(each.id) == launch and each.id != but]
-        ended = [each for each in ended if each.ending is None]
+        self._entering = {key: each for key, each in self._entering.items() if launch_of(key) != launch}
+        ended = [each for each in self.nodes.values() if launch_of(each.id) == launch and each.ending is None]
         for node in ended:
             node.ending = ending
             if ending != "finished":  # a child of its processes may be keeping their connections open
@@ -174,16 +176,21 @@ class Run:
         return ended
 
     def enter(self, node: Node) -> None:
-        self.end(launch_of(node.id), "came back", but=node.id)
+        """A call under an id that has been in a view is an old one, and says nothing of that node's later ids."""
         if node.id not in self.nodes and node.id not in self.gone:
+            self.end(launch_of(node.id), "came back")
             self._entering[node.id] = node
             self._begin_change()
 
     def answer(self, node: str, view: int) -> dict[str, Any]:
-        """What a node that has the view of that number must hear."""
-        if node not in self.nodes:
-            self.doubted.discard(node)
+        """What a node that has the view of that number must hear.
+
+        One that is out stays `doubted` until it comes back or ends, since this answer may not reach it. A node that
+        is in a rival view is out too: it has settled its rounds by other reports.
+        """
+        if node not in self.nodes or view not in (self.view["number"], self.view["follows"]):
             return {"out": self.gone.get(node, ["the others have gone on without it", False])}
+        self._led.add(node)
         return {
             "view": None if view == self.view["number"] else self.view,
             "changing": self.changing_since is not None,
@@ -197,7 +204,8 @@ class Run:
         """Whether there is a new view."""
         if self.changing_since is None or not self._is_settled():
             return False
-        waited, nodes = self._clocks.now() - self.changing_since, self.nodes.values()
+        waited = min(self._clocks.now(), self._heard + _UNHEARD_SECONDS) - self.changing_since
+        nodes = self.nodes.values()
         staying = {each.id: each for each in nodes if each.report is not None and each.ending is None}
         witnesses = [each for each in staying.values() if each.holds]
         outvoted = 2 * len(witnesses) >= sum(each.holds for each in nodes)
@@ -215,14 +223,27 @@ class Run:
         self._grant(staying)
         return True
 
+    def _adopt(self, view: View) -> None:
+        self.view, self.doubted, self.changing_since = view, set(view["doubted"]), None
+        self.nodes = {each["id"]: self.nodes.get(each["id"]) or Node(self._clocks, **each) for each in view["members"]}
+        self._in_view: dict[str, bool] = {}
+        """The nodes that have called in this view, and whether they could still commit then."""
+        self._led: set[str] = set()
+        """The nodes that have this view, or have been sent it."""
+        for node in self.nodes.values():
+            node.holds, node.report, node.suspects = node.id in view["holders"], None, {}
+        self.gone = dict(list((self.gone | view["gone"]).items())[-_MOST_REMEMBERED:])
+        self._entering = {key: each for key, each in self._entering.items() if key not in self.nodes | self.gone}
+
     def _begin_change(self) -> None:
         if self.changing_since is None:
             self.changing_since = self._clocks.now()
 
     def _is_settled(self) -> bool:
         """Whether no node can be committing in a view that follows this one, unknown to this coordinator."""
-        self.sure |= self._in_view.keys() == self.nodes.keys() and all(self._in_view.values())
-        return self.sure or self._clocks.now() - self._known_since > LEASE_SECONDS * _LEASE_MARGIN
+        has_outwaited = self._clocks.now() - self._known_since > LEASE_SECONDS * _LEASE_MARGIN
+        self.sure |= self._in_view.keys() == self.nodes.keys() and (has_outwaited or all(self._in_view.values()))
+        return self.sure or has_outwaited
 
     def _grant(self, staying: Mapping[str, Node]) -> None:
         leaving = [each for each in self.nodes.values() if each.id not in staying]
@@ -232,14 +253,15 @@ class Run:
         changes = {
             # By the clock, so that of two coordinators' views the later wins.
             "number": max(self.view["number"] + 1, int(1000 * self._clocks.wall())),
+            "follows": self.view["number"],
             "members": [each.describe() for each in self.nodes.values()],
             "holders": [each.id for each in staying.values() if each.holds],
             "reports": {each.id: each.report for each in staying.values()},
             "gone": {each.id: _cause(each, staying.values()) for each in leaving},
             "doubted": sorted(doubted) if len(doubted) <= _MOST_DOUBTED else [_MANY],
         }
-        self.sure, self._entering = True, {}
-        self.adopt(self.view | changes)
+        self.sure = True
+        self._adopt(self.view | changes)
 
 
 def _most_at_odds(nodes: Mapping[str, Node]) -> Node | None:
