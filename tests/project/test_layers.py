@@ -50,6 +50,21 @@ def test_no_modules_import_each_other_in_a_circle():
     assert set(TopologicalSorter(needs).static_order()) == set(MODULES)
 
 
+def test_the_protocol_reads_no_clock_and_does_no_input_or_output():
+    """So a simulation can drive it. From the rest of the package it takes only a few names that do neither."""
+    libraries = {"collections", "concurrent", "dataclasses", "functools", "itertools", "numpy", "secrets", "typing"}
+    names = {"NoAnswer", "IDENTITY", "text_checksum", "is_merged", "describe_event", "describe_run"}
+    pure = [parts for parts in MODULES if "protocol" in parts or parts[-2:] == ("coordinator", "coordinator")]
+    assert len(pure) > 5
+    for parts in pure:
+        for imported in imports_in(parts):
+            is_own = imported[0] == "hf_detonation" and (module_of(imported) in pure or imported[-1] in names)
+            assert is_own or imported[0] in libraries or imported == ("threading",), f"{parts} imports {imported}"
+        calls = (node for node in ast.walk(ast.parse(MODULES[parts].read_text())) if isinstance(node, ast.Call))
+        for called in (ast.unparse(each.func) for each in calls):
+            assert called.rpartition(".")[2] not in ("open", "print", "Thread", "Timer", "wait", "wait_for"), parts
+
+
 @pytest.mark.quick
 def test_nothing_reaches_into_the_optimizers_private_fields():
     source = PACKAGE / "optimizer" / "flexdemo.py"
