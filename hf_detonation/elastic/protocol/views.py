@@ -110,6 +110,8 @@ class Run:
         """The highest step at which a member's script has ended well, by whether its optimizer had finished."""
         self.changing_since: float | None = None
         self._entering: dict[str, Node] = {}
+        self.doubted: set[str] = set()
+        """The nodes that were put out, and may be alive without knowing that."""
         self._known_since = self._heard = self._clocks.now()
         self._adopt(view)
 
