@@ -53,7 +53,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_protocol_reads_no_clock_and_does_no_input_or_output():
     """So a simulation can drive it. From the rest of the package it takes only a few names that do neither."""
     libraries = {"collections", "concurrent", "dataclasses", "functools", "itertools", "numpy", "secrets", "typing"}
-    names = {"NoAnswer", "IDENTITY", "text_checksum", "is_merged", "describe_event", "describe_run"}
+    names = {"NoAnswer", "IDENTITY", "text_checksum", "describe_event", "describe_run"}
     pure = [parts for parts in MODULES if "protocol" in parts or parts[-2:] == ("coordinator", "coordinator")]
     assert len(pure) > 5
     for parts in pure:

@@ -24,9 +24,10 @@ from torch import Tensor
 from ...distributed.link import Merged, Turns
 from ...distributed.pairwise import posted
 from ...distributed.waiting import THIS_NODE, NoAnswer
+from ..protocol.history import is_merged, name_of
 from ..protocol.roster import Member, Roster
 from ..protocol.rounds import Round
-from .staged_rounds import StagedRounds, is_merged, name_of
+from .staged_rounds import StagedRounds
 
 EXCHANGES = "exchanges"
 """The lane whose commits make the run's history."""

@@ -12,11 +12,11 @@ from torch import Tensor
 from ...distributed.channel import Channel, Transfer, rows_per_part
 from ...distributed.link import Contents, Link, Stages
 from ...distributed.topology import Topology
+from ..protocol.history import is_merged
 from .channels import GatewayChannel, NodeTransfer, World, from_one
 from .lanes import Lane, RoundPlan
 from .messages import MessageFormat
 from .screening import Screening, StageScreening
-from .staged_rounds import is_merged
 
 
 class NodeLink(GatewayChannel, Link):

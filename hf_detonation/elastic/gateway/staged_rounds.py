@@ -1,7 +1,7 @@
 """Carries a bucket that is merged in stages through an open run: each of its turns is a round that is committed."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...distributed.agreement import text_checksum
 from ...distributed.link import Merged, Turn, Turns
 from ..protocol.rounds import Round
-
-_MERGED = "merged by"
 
 
 class _Passage(NamedTuple):
@@ -74,13 +71,3 @@ class StagedRounds:
             passage.outcome.set_result(end.value)
         except Exception as error:
             passage.outcome.set_exception(error)
-
-
-def name_of(owners: Iterable[str]) -> str:
-    """Give the name that a merged message has in place of a sender. It is the same on all nodes."""
-    return f"{_MERGED} {text_checksum(' '.join(owners))}"
-
-
-def is_merged(senders: Iterable[str]) -> bool:
-    """Whether these are the senders of an exchange that was merged in stages."""
-    return any(each.startswith(_MERGED) for each in senders)

@@ -2,17 +2,27 @@
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...distributed.agreement import text_checksum
-from ..gateway.staged_rounds import is_merged
 
 LEAST_BYTES = 1 << 26
 _MOST_CALLS = 1 << 14
+_MERGED = "merged by"
+
+
+def name_of(owners: Iterable[str]) -> str:
+    """Give the name that a merged message has in place of a sender. It is the same on all nodes."""
+    return f"{_MERGED} {text_checksum(' '.join(owners))}"
+
+
+def is_merged(senders: Iterable[str]) -> bool:
+    """Whether these are the senders of an exchange that was merged in stages."""
+    return any(each.startswith(_MERGED) for each in senders)
 
 
 class Commit(NamedTuple):

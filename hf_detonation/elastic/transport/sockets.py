@@ -52,7 +52,7 @@ async def serve(listening: socket.socket, application: web.Application) -> None:
     await runner.setup()
     assert runner.server is not None
     loop = asyncio.get_running_loop()
-    strangers = _Strangers(partial(_Handler, runner.server, loop=loop, access_log=None))
+    strangers = _Strangers(partial(_Handler, runner.server, loop=loop, access_log=None))  # type: ignore[arg-type]
     listening.setblocking(False)
     loop.add_reader(listening, strangers.accept, listening)
     try:
