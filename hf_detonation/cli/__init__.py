@@ -26,5 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.flags = flags
     try:
         arguments.run(arguments)
-    except (ValueError, OSError) as error:
+    except ValueError as error:
         parser.error(str(error))
+    except OSError as error:  # the command's usage is no help with this
+        parser.exit(2, f"{parser.prog}: error: {error}\n")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from ..elastic.coordinator.paths import describe_rate, describe_trip
-from ..elastic.transport.addresses import Address
+from ..elastic.transport.addresses import Address, ports_to_try
 from ..elastic.transport.calls import MOST_BYTES, Client
 from ..elastic.transport.node import NodeTransport
 from .node_paths import PortFlags, check_line, examine_paths
@@ -51,6 +51,8 @@ def _own_port(client: Client, transport: NodeTransport, flags: PortFlags) -> str
         )
     if reached:
         return f"It reaches this machine at {reached[0]}, so paths to this node are direct"
+    if flags.port is None and transport.port not in (usual := ports_to_try(flags.announced)):
+        return f"Port {usual[0]} is not tested, since it is in use. If a node runs here, `status` shows its paths"
     return (
         "It cannot dial this machine, so paths to other such nodes are relayed. To make them direct, let TCP port "
         f"{transport.port} be reached from outside, with --announce HOST:PORT if the outside number differs"

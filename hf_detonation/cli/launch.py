@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from argparse import REMAINDER, Namespace
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # In this time the other nodes fail too, if the cause is the script's.
 _SETTLING_SECONDS = 2.0
+# A node that is told to stop may soon be killed.
+_TELLING_SECONDS = 3.0
 _MOST_RESTARTS, _STEPS_OF_PROGRESS = 3, 10
 _NAME = r"[\w.-]{1,64}"
 
@@ -168,8 +170,8 @@ class _Node:
         from ..elastic.transport.calls import Unreachable
 
         with suppress(Unreachable):  # the coordinator has just gone, and the script waits for the next
-            check_line(transport, self._client)
-            for line in examine_paths(transport, self._client, name):
+            line_seconds = check_line(transport, self._client)
+            for line in examine_paths(transport, self._client, name, line_seconds):
                 _say(line)
 
     def _run_script(self, seat: Seat, folder: Path, transport: "NodeTransport") -> Outcome:
@@ -182,10 +184,12 @@ class _Node:
         return run_node(command, environment, StatusFiles(folder), lambda: transport.asked_to_leave, _say)
 
     def _tell_end(self, node: str, name: str, ending: str, sure: bool) -> dict[str, Any]:
+        from ..elastic.transport.calls import Client
+
         failed = {} if ending in (FINISHED, LEFT) else {"name": name, "processes": self._processes}
         self._client.close()  # its connections have lain idle, and a NAT may have forgotten them
-        with suppress(OSError, ValueError):
-            return self._client.call("end", node=node, ending=ending, sure=sure, **failed)
+        with suppress(OSError, ValueError), closing(Client(self._client.address, _TELLING_SECONDS)) as client:
+            return client.call("end", node=node, ending=ending, sure=sure, **failed)
         return {}
 
 

@@ -1,5 +1,6 @@
 """A node's port, and the test of its paths to the other nodes, for `launch` and `doctor --join`."""
 
+import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from ..elastic.transport.calls import Client
     from ..elastic.transport.node import NodeTransport
 
-_LINE_SECONDS = 12.0
+_SECONDS, _LINE_SECONDS = 14.0, 8.0
 # A node that has not been heard for this long is paused or dead, and no path to it is expected.
 _ALIVE_SECONDS = 5.0
 
@@ -37,21 +38,26 @@ class PortFlags(NamedTuple):
         return cls(arguments.port, addresses.parse_announced(arguments.announce, arguments.port or addresses.NODE_PORT))
 
 
-def check_line(transport: "NodeTransport", client: "Client") -> None:
-    """Raises `OSError` if the coordinator answers calls, and this node can still keep no connection to it."""
+def check_line(transport: "NodeTransport", client: "Client") -> float:
+    """Gives the seconds that it took. Raises `OSError` if this node can keep no connection to the coordinator."""
+    began = time.monotonic()
     if not transport.wait_for_coordinator(_LINE_SECONDS):
         client.call("discard", text="")
+        cause = "Most likely large packets are lost on the way: lower the MTU of this machine's interface or tunnel."
+        if not isinstance(failure := transport.line_failure, TimeoutError | None):
+            cause = as_text(f"The cause: {failure}")
         raise OSError(
             f"The coordinator at {client.address} answers short calls, but no lasting connection to it can be made. "
-            "Most likely large packets are lost on the way: lower the MTU of this machine's interface or tunnel."
+            + cause
         )
+    return time.monotonic() - began
 
 
-def examine_paths(transport: "NodeTransport", client: "Client", name: str) -> list[str]:
+def examine_paths(transport: "NodeTransport", client: "Client", name: str, spent_seconds: float = 0) -> list[str]:
     """Tests the paths from the node of that name, and words them. Raises `OSError` if there is none to any node."""
     others = client.call("launches", seconds=_ALIVE_SECONDS)
     others.pop(transport.launch, None)
-    found = transport.test_paths(list(others))
+    found = transport.test_paths(list(others), _SECONDS - spent_seconds)
     alive = client.call("launches", seconds=_ALIVE_SECONDS) if len(found) < len(others) else {}
     if not found and (unreached := [each for own, each in others.items() if own in alive]):
         raise OSError(

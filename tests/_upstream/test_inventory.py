@@ -300,7 +300,7 @@ def is_private(name):
     return (
         isinstance(name, str)
         and re.fullmatch(r"_[a-z][a-z0-9_]*", name)
-        and name not in ("_replace", "_asdict", "_exit", "_getframe")
+        and name not in ("_replace", "_asdict", "_make", "_exit", "_getframe")
     )
 
 
@@ -324,7 +324,7 @@ def test_private_names_of_other_libraries_are_listed_and_used_in_one_folder():
     everything = nodes_of(PACKAGE.rglob("*.py"))
     inside = [(path, node) for path, node in everything if "_upstream" in path.parts]
     outside = [(path, node) for path, node in everything if "_upstream" not in path.parts]
-    own = {node.name for _, node in outside if isinstance(node, ast.FunctionDef)}
+    own = {node.name for _, node in outside if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     stored = [node for _, node in outside if isinstance(getattr(node, "ctx", None), ast.Store)]
     own |= {node.id for node in stored if isinstance(node, ast.Name)}
     own |= {node.attr for node in stored if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"}

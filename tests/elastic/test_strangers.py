@@ -70,3 +70,18 @@ def test_many_idle_connections_take_few_files_and_shut_out_nobody(held, port):
     for number in range(many):
         held.enter_context(socket.create_connection(("127.0.0.1", port), 10)).sendall(b"\x16\x03" * (number % 2))
     wait_until(lambda: process.num_fds() - before - many < sockets.MOST_STRANGERS + 20, "the oldest ones' end", 5)
+
+
+def test_a_flood_from_many_hosts_does_not_single_out_a_host_with_a_few_connections(held, port):
+    def connect(host):
+        return held.enter_context(socket.create_connection(("127.0.0.1", port), 10, (host, 0)))
+
+    hosts = (f"127.1.{number // 200}.{number % 200 + 1}" for number in range(sockets.MOST_STRANGERS + 50))
+    flood = [connect(next(hosts)) for _ in range(sockets.MOST_STRANGERS)]
+    honest = [connect("127.0.0.1") for _ in range(8)]
+    flood += map(connect, hosts)
+    assert flood[0].recv(1) == b""
+    for each in honest:
+        with keys.tls_context(*KEY.values(), False).wrap_socket(each) as connection:
+            connection.sendall(REQUESTS[0])
+            assert connection.recv(4) == b"HTTP"

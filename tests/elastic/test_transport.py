@@ -1,8 +1,10 @@
 """Messages arrive once and in order on any path, whatever becomes of the connections."""
 
 import asyncio
+import errno
 import random
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
@@ -11,7 +13,7 @@ from cluster import wait_until
 from open_runs import coordinating
 from transports import Proxy, connected
 
-from hf_detonation.elastic.transport import pairs, sockets, streams
+from hf_detonation.elastic.transport import mail, pair, pairs, sockets, streams
 from hf_detonation.elastic.transport.addresses import Address
 from hf_detonation.elastic.transport.node import NodeTransport
 from hf_detonation.elastic.transport.streams import CHUNK_BYTES, Inbox, Outbox
@@ -38,7 +40,6 @@ def body_of(number, size):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_stream_survives_connections_that_overtake_each_other_and_die(seed, monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 4)
-    monkeypatch.setattr(streams, "WINDOW_BYTES", 40)
     chance, outbox, inbox, arrived = random.Random(seed), Outbox(), Inbox(), [b""]
     messages = [chance.randbytes(chance.randint(1, 30)) for _ in range(40)]
     for message in messages:
@@ -46,7 +47,7 @@ def test_a_stream_survives_connections_that_overtake_each_other_and_die(seed, mo
     connections, acknowledged = [[] for _ in range(4)], [0]
     while outbox.backlog_bytes:
         own, action = chance.choice(connections), chance.random()
-        if action < 0.45 and (chunk := outbox.take(own)):
+        if action < 0.45 and (chunk := outbox.take(own, chance.randint(8, 60), 0.0)):
             own.append(chunk)
         elif 0.45 <= action < 0.85 and own:
             for chunk in inbox.take(own.pop(0)):
@@ -107,6 +108,56 @@ def test_a_direct_path_leaves_the_relay_idle_and_outlives_the_coordinator(coordi
         wait_until(lambda: not a.transport.has_coordinator, "the line's end")
         b.send(a, {}, body)
         assert np.array_equal(a.next()[1], body) and a.losses == b.losses == []
+
+
+def test_a_relayed_node_outlives_its_tunnel_s_restart_but_is_lost_if_that_stays_away(coordinator, no_direct_path):
+    with Proxy(coordinator) as proxy, connected(coordinator, through={"b": proxy.address}) as (a, b):
+        for number in range(5):
+            proxy.cut()
+            b.send(a, {"number": number})
+            assert a.next()[0]["number"] == number
+            wait_until(lambda: b.transport.has_coordinator, "the line")
+        assert a.losses == b.losses == []
+        proxy.__exit__()
+        assert wait_until(lambda: a.losses, "the loss", 15) == ["its connection closed"]
+        assert b.losses == []
+
+
+def test_relayed_nodes_do_not_blame_each_other_when_the_coordinator_shuts_down(no_direct_path, monkeypatch):
+    monkeypatch.setattr(pairs, "REDIALLING_SECONDS", 1.0)
+    with ExitStack() as stack:
+        with coordinating() as client:
+            scripts = stack.enter_context(connected(client.address, "abc"))
+        time.sleep(2)
+        assert [each.losses for each in scripts] == [[], [], []]
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_path_that_carries_no_large_message_is_replaced(coordinator, is_direct, request, monkeypatch):
+    request.getfixturevalue("coordinator" if is_direct else "no_direct_path")
+    dial, good_from = pairs.Pairs.dial, 3
+
+    async def dial_in_vain(self, way, own, other, path):
+        return await (asyncio.Future() if 0 < path < good_from else dial(self, way, own, other, path))
+
+    monkeypatch.setattr(pairs.Pairs, "dial", dial_in_vain)
+    monkeypatch.setattr(pair, "STALLED_SECONDS", 0.3)
+    with connected(coordinator) as (a, b):
+        a.send(b, {}, body := body_of(0, 1_000_000))
+        assert np.array_equal(b.next()[1], body) and a.losses == b.losses == []
+
+
+def test_a_message_that_cannot_be_handed_over_ends_the_node_with_the_cause(coordinator, monkeypatch):
+    def refuse(connection, envelope, contents, send=mail.send):
+        if envelope.get("do") == "send":
+            raise OSError(errno.ENOBUFS, "no buffer space")
+        send(connection, envelope, contents)
+
+    monkeypatch.setattr(mail, "send", refuse)
+    with connected(coordinator) as (a, b):
+        a.send(b, {})
+        assert "no buffer space" in str(wait_until(lambda: a.error, "its end", 10))
+        assert wait_until(lambda: b.losses, "the loss", 10)
 
 
 def test_another_node_at_the_address_is_not_taken_for_the_one_that_was_dialled(coordinator, monkeypatch):

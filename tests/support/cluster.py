@@ -33,6 +33,7 @@ _TIMES = {
     "gateway.reporter": ("_RETRY_SECONDS",),
     "coordinator.coordinator": ("BEAT_SECONDS", "_REGATHERING_SECONDS"),
     "transport.node": ("TICK_SECONDS", "CALL_SECONDS"),
+    "transport.pairs": ("REDIALLING_SECONDS",),
     "transport.pair": ("BEAT_SECONDS", "REDIALLING_SECONDS", "_LONGEST_URGENT_PAUSE", "_LONGEST_PAUSE"),
     "transport.sockets": ("CONNECTING_SECONDS", "UNANSWERED_SECONDS"),
 }

@@ -18,7 +18,7 @@ class Script:
 
     def __init__(self, transport):
         self.transport, self.client = transport, LaunchClient(transport.launch)
-        self.peers, self.arrived, self.losses = {}, SimpleQueue(), []
+        self.peers, self.arrived, self.losses, self.error = {}, SimpleQueue(), [], None
         self.client.set_pulse({"kind": "pulse"})
         self.client.start(self, lambda: None)
 
@@ -44,17 +44,17 @@ class Script:
         pass
 
     def step_out(self, error):
-        pass
+        self.error = error
 
 
 @contextmanager
-def connected(coordinator, names="ab"):
-    """A script for each name, connected to all others."""
+def connected(coordinator, names="ab", through=None):
+    """A script for each name, connected to all others. `through` has other addresses of the coordinator, by name."""
     with ExitStack() as stack:
         scripts = []
         for name in names:
-            launch = f"{name}{coordinator.port}"
-            scripts.append(Script(stack.enter_context(NodeTransport(launch, coordinator))))
+            launch, address = f"{name}{coordinator.port}", (through or {}).get(name, coordinator)
+            scripts.append(Script(stack.enter_context(NodeTransport(launch, address))))
             stack.callback(scripts[-1].client.close)
         for script in scripts:
             for other in (each for each in scripts if each is not script):

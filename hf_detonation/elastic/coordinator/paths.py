@@ -44,10 +44,10 @@ def relay_limit(paths: Mapping[str, Mapping[str, Path]], ports: Mapping[str, int
     ends = [name for *pair, _ in relayed for name in pair if ports.get(name)]
     way_out = ""
     if ends:
-        name = max(ends, key=ends.count)
+        port = ports[name := max(ends, key=ends.count)]
         way_out = (
-            f" To make its paths direct, let TCP port {ports[name]} of node {name} be reached from outside. If the "
-            "outside number differs, launch that node with --announce HOST:PORT."
+            f" To make its paths direct, let TCP port {port} of node {name} be reached from outside. If its outside "
+            f"address differs, or it dials through a tunnel, launch it with --port {port} --announce HOST:PORT."
         )
     return f"The relay through the coordinator is the limit: {describe_figures(theirs)}.{way_out}"
 
@@ -59,7 +59,7 @@ def describe_path(path: Path) -> str:
 def describe_figures(path: Path) -> str:
     trip, rate = path.get("round_trip_seconds"), path.get("bytes_per_second")
     known = [f"{describe_trip(trip)} per round trip"] if trip is not None else []
-    return ", ".join([*known, "a rate too low to measure" if rate is None else describe_rate(rate)])
+    return ", ".join([*known, describe_rate(rate) if rate else "a rate too low to measure"])
 
 
 def describe_trip(seconds: float) -> str:
@@ -68,7 +68,7 @@ def describe_trip(seconds: float) -> str:
 
 def describe_rate(bytes_per_second: float) -> str:
     mbit = 8e-6 * bytes_per_second
-    return f"{mbit:,.{1 if mbit < 10 else 0}f} Mbit/s"
+    return f"{mbit:,.{2 if mbit < 1 else 1 if mbit < 10 else 0}f} Mbit/s"
 
 
 def _worst(paths: Sequence[Path]) -> dict[str, Any]:

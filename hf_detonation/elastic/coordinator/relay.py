@@ -12,7 +12,7 @@ from aiohttp import web
 
 from ..transport import sockets
 
-MOST_CONNECTIONS = 4096
+MOST_CONNECTIONS = 16_384
 
 _Opening = asyncio.Future[web.WebSocketResponse]
 

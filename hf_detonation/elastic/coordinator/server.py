@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import uvloop
 from aiohttp import web
 
 from ..protocol.views import Clocks
@@ -47,7 +46,7 @@ class Server:
     def serve(self) -> None:
         """Until `stop`."""
         sockets.allow_many_files()
-        uvloop.run(self._serve())
+        sockets.run(self._serve())
 
     def stop(self) -> None:
         """From any thread, or a signal's handler."""

@@ -23,7 +23,7 @@ from ..protocol.rounds import Round
 from ..transport.launch_client import CoordinatorCalls, LaunchClient
 from .reporter import Reporter
 
-_PRINTING_SECONDS, _NAMING_SECONDS, _GOODBYE_SECONDS = 10.0, 10.0, 3.0
+_PRINTING_SECONDS, _NAMING_SECONDS, _GOODBYE_SECONDS, _RETRY_SECONDS = 10.0, 10.0, 3.0, 0.25
 # A node is put out at so many unfit payloads among so many commits.
 _STRIKES, _RECENT_COMMITS = 3, 100
 
@@ -117,13 +117,18 @@ def _meet(client: CoordinatorCalls, seat: Seat, timeout_seconds: float) -> None:
     """A founding node's script may load for long. Once all are here, connecting is quick or will never be."""
     began, named = time.monotonic(), set[str]()
     with waiting_for(OTHER_NODES):
-        try:
-            while missing := client.call("arrive", run=seat.run, node=seat.id):
-                name, waited = missing[0], time.monotonic() - began
-                if waited > timeout_seconds:
-                    raise NoAnswer(f"No answer from node {name}, whose script has not come as far as connecting.")
-                if waited > WAITS.patience_seconds and name not in named:
-                    named.add(name)
-                    warnings.warn(silence_warning(f"node {name}", waited), stacklevel=1)
-        except (OSError, ValueError) as error:
-            raise NoAnswer(str(error)) from None
+        while True:
+            try:
+                if not (missing := client.call("arrive", run=seat.run, node=seat.id)):
+                    return
+                awaited, cause = f"node {missing[0]}", "whose script has not come as far as connecting."
+            except ValueError as error:
+                raise NoAnswer(str(error)) from None
+            except OSError as error:
+                awaited, cause = "the coordinator", f"for this reason: {error}"
+                time.sleep(_RETRY_SECONDS)
+            if (waited := time.monotonic() - began) > timeout_seconds:
+                raise NoAnswer(f"No answer from {awaited}, {cause}")
+            if waited > WAITS.patience_seconds and awaited not in named:
+                named.add(awaited)
+                warnings.warn(silence_warning(awaited, waited), stacklevel=1)

@@ -55,6 +55,7 @@ class LaunchClient:
         self._number_of: dict[Peer, int] = {}
         self._flushed = threading.Event()
         self._thread: threading.Thread | None = None
+        self._failure: OSError | None = None
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCHING_SECONDS))
 
     def start(self, table: PeerTable, on_tick: Callable[[], None]) -> None:
@@ -88,15 +89,21 @@ class LaunchClient:
 
     def close(self) -> None:
         """The `launch` then ends all of this gateway's pairs."""
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)  # forked loaders hold the socket too
+        self._shut_down()
         if self._thread is not None:
             self._thread.join(2)
         self._connection.close()
 
+    def _shut_down(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # forked loaders hold the socket too
+
     def _post(self, envelope: mail.Envelope, contents: Contents | None = None) -> None:
-        with suppress(OSError):  # the listening thread finds that too, and says so
+        try:
             mail.send(self._connection, envelope, contents)
+        except OSError as error:  # no later message may follow a lost one; the listening thread then says why
+            self._failure = self._failure or error
+            self._shut_down()
 
     def _listen(self, table: PeerTable, on_tick: Callable[[], None]) -> None:
         try:
@@ -104,8 +111,11 @@ class LaunchClient:
                 if self._take(table, *mail.receive(self._connection)):
                     on_tick()
         except OSError as error:
-            self._flushed.set()
-            table.step_out(error=NoAnswer(str(error)))
+            cause = error if self._failure is None or isinstance(self._failure, ConnectionError) else self._failure
+            table.step_out(error=NoAnswer(str(cause)))
+        except Exception as error:  # or the script would wait for ever
+            table.step_out(error=error)
+        self._flushed.set()
 
     def _take(self, table: PeerTable, envelope: mail.Envelope, contents: Contents) -> bool:
         """Tells whether it was a tick."""

@@ -10,11 +10,10 @@ import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 import aiohttp
-import uvloop
 from aiohttp import web
 
 from ...distributed import network
@@ -45,6 +44,8 @@ class NodeTransport:
         self.addresses: list[Address] = []
         """Where the others will look for this node."""
         self.asked_to_leave = False
+        self.line_failure: Exception | None = None
+        """What has last broken the line to the coordinator, or kept it from being made."""
         self._answered = -float("inf")
         self._line: sockets.Socket | None = None
         self._reported: dict[str, Any] | None = None
@@ -71,9 +72,9 @@ class NodeTransport:
             time.sleep(0.01)
         return self.has_coordinator
 
-    def test_paths(self, launches: list[str]) -> dict[str, dict[str, Any]]:
-        """What was measured of the path to each of those that one was found to."""
-        found = self._wait_for(path_test.measure(self._pairs, launches, self._ask_to_answer))
+    def test_paths(self, launches: list[str], seconds: float = path_test.SECONDS) -> dict[str, dict[str, Any]]:
+        """What was measured, within that time, of the path to each of those that one was found to."""
+        found = self._wait_for(path_test.measure(self._pairs, launches, self._ask_to_answer, seconds))
         self._wait_for(self._report())
         return found
 
@@ -82,7 +83,7 @@ class NodeTransport:
 
     def _run(self) -> None:
         try:
-            uvloop.run(self._serve())
+            sockets.run(self._serve())
         except Exception as error:
             if self._started.done():
                 raise
@@ -95,12 +96,12 @@ class NodeTransport:
             scripts = ScriptServer(self.launch, self._pairs, self._client)
             self._tasks = [asyncio.create_task(self._keep_line(session))]
             self._started.set_result(None)
-            while not self._stopping.is_set():
-                self._pairs.tick()
-                scripts.tick(self.has_coordinator)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stopping.wait(), TICK_SECONDS)
-            scripts.close()
+            with closing(scripts):
+                while not self._stopping.is_set():
+                    self._pairs.tick()
+                    scripts.tick(self.has_coordinator)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._stopping.wait(), TICK_SECONDS)
             await self._pairs.close_all()
             for task in self._tasks:
                 task.cancel()
@@ -113,21 +114,24 @@ class NodeTransport:
         """A standing connection to the coordinator. It shows that this node lives, and brings the others' addresses."""
         while True:
             began = time.monotonic()
-            with suppress(*sockets.FAILURES):
+            try:
                 line = await sockets.dial(session, self._coordinator, "line", {"launch": self.launch})
                 try:
                     await self._talk(line)
                 finally:
                     self._line = None
+                    self._pairs.doubt_directory()
                     self._client.close()  # whatever has broken the line has broken these too
                     await sockets.hang_up(line)
+            except (*sockets.FAILURES, ValueError, LookupError) as error:
+                self.line_failure = error
             await asyncio.sleep(began + TICK_SECONDS - time.monotonic())
 
     async def _talk(self, line: sockets.Socket) -> None:
         self._listen(json.loads(await sockets.receive(line, sockets.CONNECTING_SECONDS)), line)
         hello = {"addresses": self.addresses, "padding": " " * len(sockets.PADDING)}
         await line.send_bytes(json.dumps(hello).encode())
-        self._line, self._reported, is_first = line, None, True
+        self._line, self._reported = line, None
         reporting = asyncio.create_task(self._keep_reporting())
         try:
             while True:
@@ -136,8 +140,7 @@ class NodeTransport:
                 self._answered = time.monotonic()
                 self.asked_to_leave |= news.get("leave", False)
                 if "directory" in news:
-                    self._pairs.take_directory(news["directory"], is_first)
-                    is_first = False
+                    self._pairs.take_directory(news["directory"])
                 for tester in news.get("testers", ()):
                     path_test.answer(self._pairs, tester)
         finally:

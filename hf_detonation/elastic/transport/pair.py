@@ -22,7 +22,8 @@ from .traffic import Traffic
 BEAT_SECONDS = 1.0
 REDIALLING_SECONDS = 3.0
 """A path that is silent for so long gives way to a new one, if one can be made."""
-_STALLED_SECONDS = 30.0
+STALLED_SECONDS = 30.0
+"""A path on which large messages get no further for so long is closed. Its successor gets twice the time."""
 # The pauses between two tries of one way: the first, the longest without a path, and the longest beside a relayed one.
 _FIRST_PAUSE, _LONGEST_URGENT_PAUSE, _LONGEST_PAUSE = 0.1, 1.0, 30.0
 # Each address has this lead over the next, and the first has four times that over the relay.
@@ -50,6 +51,11 @@ class _Path:
     tasks: set["asyncio.Task[Any]"] = field(default_factory=set)
     dialled: int = 0
 
+    def close(self) -> None:
+        self.is_open = False
+        for task in self.tasks - {asyncio.current_task()}:
+            task.cancel()
+
 
 @dataclass
 class _Tries:
@@ -69,7 +75,7 @@ class Pair:
         self._path = _Path(0, [], is_open=False)
         self._tries: dict[Way, _Tries] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._beat, self._is_closed = 0.0, False
+        self._beat, self._stalls, self._is_closed = 0.0, 0, False
 
     @property
     def has_connected(self) -> bool:
@@ -86,6 +92,10 @@ class Pair:
         if now - self._beat > BEAT_SECONDS:
             self._beat = now
             self.traffic.send_word()
+        stalled_seconds = now - self.traffic.progressed if path.is_open and self.traffic.owes_large else 0.0
+        if stalled_seconds > STALLED_SECONDS * 2**self._stalls:
+            self._stalls += 1
+            path.close()
         while path.is_open and path.ways and path.dialled < self.traffic.connections:
             path.dialled += 1
             self._spawn(self._dial_for_large(path), path)
@@ -119,9 +129,7 @@ class Pair:
         self.traffic.outboxes = Outbox(), Outbox()  # now, since the collector knows nothing of shared memory
 
     def _is_broken(self) -> bool:
-        now, traffic = time.monotonic(), self.traffic
-        is_stalled = traffic.owes_large and now - traffic.progressed > _STALLED_SECONDS
-        return not self._path.is_open or now - traffic.heard > REDIALLING_SECONDS or is_stalled
+        return not self._path.is_open or time.monotonic() - self.traffic.heard > REDIALLING_SECONDS
 
     def _spawn(self, work: Coroutine[Any, Any, None], path: _Path | None = None) -> "asyncio.Task[None]":
         """The work ends with the pair, and with the `path`."""
@@ -149,8 +157,7 @@ class Pair:
                 is_kept = (number := await self._choose(socket, is_direct)) > self._path.number and not self._is_closed
             if is_kept:
                 before, self._path = self._path, _Path(number, ways)
-                for task in before.tasks:
-                    task.cancel()
+                before.close()
                 self.traffic.meter = Meter(is_direct)
                 self.traffic.heard = self.traffic.progressed = time.monotonic()
                 return self._spawn(self._carry_small(socket, self._path), self._path)
@@ -178,9 +185,7 @@ class Pair:
                 self.tick()
                 await self.traffic.carry(socket, large=False)
         finally:
-            path.is_open = False
-            for task in path.tasks - {asyncio.current_task()}:
-                task.cancel()
+            path.close()
             if path is self._path and not self._is_closed:
                 self._tries = {way: tries for way, tries in self._tries.items() if tries.task is not None}
                 self.on_break()

@@ -1,6 +1,7 @@
 """All pairs of one node: it dials for them, hands them what others dial, and knows where the others listen."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,14 @@ from aiohttp import web
 from ..protocol.views import launch_of
 from . import sockets
 from .addresses import Address
-from .pair import RELAY, Pair, Way
+from .pair import REDIALLING_SECONDS, RELAY, Pair, Way
 from .streams import Chunk
+from .traffic import MOST_CONNECTIONS
 
 COORDINATORS_HOST = ""
 """In a node's address: the host by which the dialling node knows the coordinator."""
+# A node with many peers opens fewer connections to each, since they share its link.
+_CONNECTIONS_IN_ALL = 64
 
 
 class Pairs:
@@ -24,7 +28,8 @@ class Pairs:
         """By the other node's `launch`, what was last measured of the path to it."""
         self._addresses: dict[str, list[Address]] = {}
         self._present: set[str] = set()
-        self._gone: set[str] = set()
+        self._gone: dict[str, float] = {}
+        """Since when each `launch` has been missing from the coordinator's directory."""
         self._pairs: dict[tuple[str, str], Pair] = {}
         self._on_loss: dict[Pair, Callable[[], None]] = {}
         self._opened = asyncio.Event()
@@ -56,20 +61,26 @@ class Pairs:
 
     def tick(self) -> None:
         for pair in self._pairs.values():
+            pair.traffic.most_connections = min(_CONNECTIONS_IN_ALL // len(self._pairs), MOST_CONNECTIONS)
             pair.tick()
             self._note_path(pair)
+        self._find_losses()
 
-    def take_directory(self, directory: dict[str, list[Any]], is_first: bool) -> None:
-        """The addresses of each `launch` that is connected to the coordinator. A new coordinator's first lacks some."""
+    def take_directory(self, directory: dict[str, list[Any]]) -> None:
+        """The addresses of each `launch` that is connected to the coordinator."""
         needed = {launch_of(other) for _, other in self._pairs} | directory.keys()
-        self._gone = ((self._gone if is_first else self._gone | self._present) - directory.keys()) & needed
+        gone = dict.fromkeys(self._present, time.monotonic()) | self._gone
+        self._gone = {launch: since for launch, since in gone.items() if launch in needed - directory.keys()}
         self._present = set(directory)
         for launch, own in directory.items():
             self._addresses[launch] = [Address(host or self._coordinator.host, port) for host, port in own]
         self._addresses = {launch: own for launch, own in self._addresses.items() if launch in needed}
         self.paths = {launch: own for launch, own in self.paths.items() if launch in needed}
-        self._find_losses()
         self.tick()
+
+    def doubt_directory(self) -> None:
+        """This node's line has closed. So may the others', and a new coordinator's first directory lacks some."""
+        self._present, self._gone = set(), {}
 
     def addresses_of(self, node: str) -> list[Address]:
         return self._addresses.get(launch_of(node), [])
@@ -90,11 +101,18 @@ class Pairs:
         return socket
 
     def _find_losses(self) -> None:
-        """A closed connection alone may be a NAT's doing. A node has died if the coordinator has lost it too."""
         for pair in list(self._on_loss):
-            is_lost = pair.traffic.has_ended or (launch_of(pair.other) in self._gone and not pair.is_open)
-            if is_lost and pair in self._on_loss:
+            if (pair.traffic.has_ended or self._has_died(pair)) and pair in self._on_loss:
                 self._on_loss.pop(pair)()
+
+    def _has_died(self, pair: Pair) -> bool:
+        """A closed connection alone may be a NAT's doing. A node has died if the coordinator has lost it too.
+
+        A relayed path and the line may close for one cause, such as a tunnel's restart, so that node may dial again.
+        """
+        if pair.is_open or (since := self._gone.get(launch_of(pair.other))) is None:
+            return False
+        return pair.traffic.meter.is_direct or time.monotonic() - since > REDIALLING_SECONDS
 
     def _note_path(self, pair: Pair) -> None:
         if pair.has_connected:

@@ -17,11 +17,8 @@ from .mail import Contents
 from .pair import Pair
 from .pairs import Pairs
 from .streams import Chunk
-from .traffic import MOST_CONNECTIONS
 
 _MOST_CALLS = 64
-# A node with many peers opens fewer connections to each, since they share its link.
-_CONNECTIONS_IN_ALL = 64
 _CLOSED = "its connection closed"
 
 
@@ -115,16 +112,18 @@ class _Script:
 
     def _read(self) -> None:
         try:
-            envelope, contents = mail.receive(self._connection)
+            self._carry_out(*mail.receive(self._connection))
         except BlockingIOError:
             return
-        except OSError:
-            return self.close()
+        except OSError:  # the script has ended; or else it must, since what it has asked for is lost
+            self.close()
+
+    def _carry_out(self, envelope: mail.Envelope, contents: Contents) -> None:
         match envelope["do"]:
             case "send":
-                message, most = contents.view(), _CONNECTIONS_IN_ALL // max(len(self._pairs), 1)
+                message = contents.view()
                 for each in self._named(envelope):
-                    each.traffic.send(message, envelope["large"], min(most, MOST_CONNECTIONS))
+                    each.traffic.send(message, envelope["large"])
             case "pulse":
                 self._pulse = contents.view()
             case "connect":

@@ -1,16 +1,18 @@
 """Listens and dials with mutual TLS. aiohttp does the requests and the WebSockets on these connections."""
 
 import asyncio
+import ipaddress
 import logging
 import resource
 import socket
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import aiohttp
+import uvloop
 from aiohttp import web
 
 from . import keys
@@ -27,6 +29,7 @@ PADDING = bytes(4096)
 MOST_MESSAGE_BYTES = 1 << 20
 MOST_STRANGERS = 256
 """So many connections may be waiting to show the key."""
+_MOST_STRANGERS_OF_HOST = 64
 # NATs forget an idle connection, some after half a minute.
 _IDLE_SECONDS = 15
 # Bytes wait in our own queue rather than in the system's, so that the quickest connection of a pair takes them.
@@ -46,8 +49,22 @@ def allow_many_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
+def run(work: Coroutine[Any, Any, None]) -> None:
+    """On an event loop that is silent about single connections. Those fail all the time, and are made anew."""
+
+    def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "transport" not in context:
+            loop.default_exception_handler(context)
+
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of each that hangs up amid the handshake
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.get_loop().set_exception_handler(report)
+        runner.run(work)
+
+
 async def serve(listening: socket.socket, application: web.Application) -> None:
     """Until it is cancelled. Only those who have shown the key reach the `application`."""
+    application.middlewares.append(_end_quietly)
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     assert runner.server is not None
@@ -62,6 +79,16 @@ async def serve(listening: socket.socket, application: web.Application) -> None:
         listening.close()
         strangers.close()
         await runner.cleanup()
+
+
+@web.middleware
+async def _end_quietly(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except FAILURES:
+        raise web.HTTPServiceUnavailable from None
 
 
 class _Handler(web.RequestHandler):
@@ -82,13 +109,12 @@ def has_failed(request: web.Request) -> bool:
 class _Strangers:
     """The connections that have not shown the key yet. They get little memory and no thread.
 
-    Once there are too many, the host with most of them loses its oldest, so that a flood shuts out nobody else.
+    Once there are too many, the oldest is closed: that of a host with a great many, or else that of all.
     """
 
     def __init__(self, server: Callable[[], asyncio.Protocol]) -> None:
         self._server, self._context = server, keys.tls_context(keys.secret(), server=True)
         self._hosts: dict[asyncio.Task[None], str] = {}
-        logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of each that hangs up amid the handshake
 
     def accept(self, listening: socket.socket) -> None:
         with suppress(OSError):
@@ -96,10 +122,10 @@ class _Strangers:
             task = asyncio.create_task(self._shake_hands(connection))
             task.add_done_callback(lambda _: self._hosts.pop(task, None))
             task.add_done_callback(lambda _: connection.close())  # uvloop has let go of one that it serves
-            self._hosts[task] = host
+            self._hosts[task] = _network_of(host)
         if len(self._hosts) > MOST_STRANGERS:
-            ((worst, _),) = Counter(self._hosts.values()).most_common(1)
-            oldest = next(task for task, own in self._hosts.items() if own == worst)
+            ((worst, count),) = Counter(self._hosts.values()).most_common(1)
+            oldest = next(task for task, own in self._hosts.items() if own == worst or count <= _MOST_STRANGERS_OF_HOST)
             del self._hosts[oldest]
             oldest.cancel()
 
@@ -112,6 +138,12 @@ class _Strangers:
             await asyncio.get_running_loop().connect_accepted_socket(
                 self._server, _tuned(connection), ssl=self._context, ssl_handshake_timeout=CONNECTING_SECONDS
             )
+
+
+def _network_of(host: str) -> str:
+    """One machine may have all the addresses of an IPv6 network."""
+    own = host.removeprefix("::ffff:").partition("%")[0]
+    return str(ipaddress.ip_network((own, 64), strict=False)) if ":" in own else own
 
 
 def new_session() -> aiohttp.ClientSession:

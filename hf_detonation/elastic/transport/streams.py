@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 CHUNK_BYTES = 1 << 17
 WINDOW_BYTES = 1 << 25
-"""So much may be unacknowledged. It bounds what a receiver holds out of order."""
+"""At most so much may be unacknowledged. It bounds what a receiver holds out of order."""
+# A small window gets small chunks, so that a slow path shows its progress.
+_LEAST_CHUNKS_IN_WINDOW = 8
 
 
 @dataclass
@@ -21,6 +23,11 @@ class Chunk:
     """Whether it ends a message."""
     carrier: object = None
     """The connection that has taken it."""
+    end: int = 0
+    """The stream's bytes up to the last of these."""
+    sent_at: float = 0.0
+    bytes_on_way: int = 0
+    """What was unacknowledged as it was sent, up to the last of its own."""
 
 
 class Outbox:
@@ -30,7 +37,7 @@ class Outbox:
         self._messages: deque[memoryview] = deque()
         self._sent: deque[Chunk] = deque()
         self._again: deque[Chunk] = deque()
-        self._acknowledged = self._sent_bytes = 0
+        self._acknowledged = self._acknowledged_bytes = 0
 
     def put(self, message: memoryview) -> None:
         """The message must not be empty, and must stay as it is."""
@@ -42,19 +49,22 @@ class Outbox:
         """Whether some of it has not been sent."""
         return bool(self._messages or self._again)
 
-    def take(self, carrier: object) -> Chunk | None:
-        """The next chunk for that connection to send."""
-        if self._again:
-            self._again[0].carrier = carrier
-            return self._again.popleft()
-        if not self._messages or self._sent_bytes >= WINDOW_BYTES:
+    def take(self, carrier: object, window_bytes: int, now: float) -> Chunk | None:
+        """The next chunk for that connection to send, if it starts within the window."""
+        start = self._sent[-1].end if self._sent else self._acknowledged_bytes
+        start = self._again[0].end - len(self._again[0].data) if self._again else start
+        if not self.is_waiting or start - self._acknowledged_bytes >= window_bytes:
             return None
-        message = self._messages.popleft()
-        if len(message) > CHUNK_BYTES:
-            self._messages.appendleft(message[CHUNK_BYTES:])
-        chunk = Chunk(self._acknowledged + len(self._sent), message[:CHUNK_BYTES], len(message) <= CHUNK_BYTES, carrier)
-        self._sent.append(chunk)
-        self._sent_bytes += len(chunk.data)
+        if self._again:
+            chunk = self._again.popleft()
+        else:
+            message, size = self._messages.popleft(), min(CHUNK_BYTES, window_bytes // _LEAST_CHUNKS_IN_WINDOW)
+            if len(message) > size:
+                self._messages.appendleft(message[size:])
+            chunk = Chunk(self._acknowledged + len(self._sent), message[:size], len(message) <= size)
+            chunk.end = start + len(chunk.data)
+            self._sent.append(chunk)
+        chunk.carrier, chunk.sent_at, chunk.bytes_on_way = carrier, now, chunk.end - self._acknowledged_bytes
         return chunk
 
     def lose(self, carrier: object) -> None:
@@ -63,15 +73,15 @@ class Outbox:
             chunk.carrier = None
         self._again = deque(each for each in self._sent if each.carrier is None)
 
-    def acknowledge(self, chunks: int) -> int:
-        """The receiver has the stream's first so many. Gives the bytes that this is news for."""
-        freed = 0
+    def acknowledge(self, chunks: int) -> Chunk | None:
+        """The receiver has the stream's first so many. Gives the last of them, if that is news."""
+        last = None
         while self._sent and self._acknowledged < chunks:
-            freed, self._acknowledged = freed + len(self._sent.popleft().data), self._acknowledged + 1
+            last, self._acknowledged = self._sent.popleft(), self._acknowledged + 1
+            self._acknowledged_bytes, self.backlog_bytes = last.end, self.backlog_bytes - len(last.data)
         while self._again and self._again[0].number < chunks:
             self._again.popleft()
-        self._sent_bytes, self.backlog_bytes = self._sent_bytes - freed, self.backlog_bytes - freed
-        return freed
+        return last
 
 
 class Inbox:

@@ -14,7 +14,7 @@ from enum import IntEnum
 
 from . import sockets
 from .meter import Meter
-from .streams import Chunk, Inbox, Outbox
+from .streams import WINDOW_BYTES, Chunk, Inbox, Outbox
 
 MOST_CONNECTIONS = 8
 # One more connection is opened for so many waiting bytes, if there is so much round trip for it too.
@@ -40,23 +40,22 @@ class Traffic:
         """When the large messages that are waiting to go last made progress."""
         self.connections = 1
         """How many the large messages should have. It is the most that either side has wanted."""
+        self.most_connections = MOST_CONNECTIONS
+        """That this side may want."""
         self.has_ended = False
         """Whether the other side has said that it will send no more."""
         self._work, self._owes_word, self._is_ending = (asyncio.Event(), asyncio.Event()), False, False
         self._echo: float | None = None
         self._acknowledging: asyncio.TimerHandle | None = None
 
-    def send(self, message: memoryview, large: bool, most_connections: int = MOST_CONNECTIONS) -> None:
+    def send(self, message: memoryview, large: bool) -> None:
         outbox = self.outboxes[large]
         if large and not outbox.backlog_bytes:
             self.progressed = time.monotonic()
         outbox.put(message)
         self._work[large].set()
         if large:
-            useful = min(outbox.backlog_bytes / _BYTES_EACH, (self.meter.round_trip_seconds or 0.0) / _SECONDS_EACH)
-            if (wanted := min(math.ceil(useful), most_connections)) > self.connections:
-                self.connections = wanted
-                self.send_word()
+            self._want_connections()
 
     @property
     def owes_large(self) -> bool:
@@ -84,10 +83,18 @@ class Traffic:
             self.outboxes[large].lose(socket)
             self._work[large].set()
 
+    def _want_connections(self) -> None:
+        on_way = min(self.outboxes[True].backlog_bytes, self.meter.window_bytes)
+        useful = min(on_way / _BYTES_EACH, (self.meter.round_trip_seconds or 0.0) / _SECONDS_EACH)
+        if (wanted := min(math.ceil(useful), self.most_connections)) > self.connections:
+            self.connections = wanted
+            self.send_word()
+
     async def _keep_sending(self, socket: sockets.Socket, large: bool) -> None:
         with suppress(*sockets.FAILURES):
             while large or not self._is_ending or self.outboxes[False].is_waiting:
-                if (chunk := self.outboxes[large].take(socket)) is not None:
+                window_bytes = self.meter.window_bytes if large else WINDOW_BYTES
+                if (chunk := self.outboxes[large].take(socket, window_bytes, time.monotonic())) is not None:
                     holds = _Holds.LAST_CHUNK if chunk.is_last else _Holds.CHUNK
                     await socket.send_bytes(self._header(holds, chunk.number, large) + chunk.data)
                     del chunk  # which would keep its whole message
@@ -115,7 +122,7 @@ class Traffic:
         holds, number, of_small, of_large, sent_at, echo, connections = _HEADER.unpack_from(frame)
         now = self.heard = time.monotonic()
         self.connections = max(self.connections, min(connections, MOST_CONNECTIONS))
-        self.has_ended = holds == _Holds.END
+        self.has_ended |= holds == _Holds.END
         if not large:
             if self.meter.round_trip_seconds is None:
                 self.send_word()
@@ -124,9 +131,10 @@ class Traffic:
                 self.meter.note_round_trip(now - echo)
         if self.outboxes[False].acknowledge(of_small) and self.outboxes[False].is_waiting:
             self._work[False].set()
-        if freed := self.outboxes[True].acknowledge(of_large):
+        if delivered := self.outboxes[True].acknowledge(of_large):
             self.moved = self.progressed = now
-            self.meter.note_delivered(freed, now, self.outboxes[True].backlog_bytes > 0)
+            self.meter.note_delivered(delivered, now, self.outboxes[True].backlog_bytes > 0)
+            self._want_connections()
             self._work[True].set()
         if holds in (_Holds.CHUNK, _Holds.LAST_CHUNK):
             self.heard_chunk, self.moved = now, now if large else self.moved
