@@ -52,9 +52,9 @@ benchmark-gpu: $(if $(READY),,.venv/has-benchmarks)
 		benchmarks/optimizer_step.py --device cuda --blocks 141 $(FLAGS)
 
 benchmark-open: .venv/has-package
-	$(BIN)/python benchmarks/open_runs.py $(FLAGS)
+	$(BIN)/python benchmarks/open_speed.py $(FLAGS)
 
-benchmark-layouts benchmark-turnover benchmark-open_soak: benchmark-%: .venv/has-dev
+benchmark-layouts benchmark-turnover benchmark-open_soak benchmark-other_tools benchmark-newcomer: benchmark-%: .venv/has-dev
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/support $(BIN)/python benchmarks/$*.py $(FLAGS)
 
 benchmark-transport: .venv/has-dev
@@ -71,7 +71,7 @@ $(BIN)/pip:
 
 .venv/has-package: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing the package and its dependencies in .venv. This takes a few minutes, once."
-	$(INSTALL) .
+	$(INSTALL) '.[recipes]'
 	@touch $@
 
 .venv/has-dev .venv/has-benchmarks: .venv/has-%: .venv/has-package

@@ -1,11 +1,15 @@
-"""Runs a node's transport in a process other than its script's, as `hf-detonation launch` does."""
+"""Runs a node's transport, or the coordinator, in a process other than the script's, as the commands do."""
 
 import subprocess
 import sys
+import threading
+from contextlib import ExitStack
 
+from hf_detonation.elastic.coordinator.server import Server
 from hf_detonation.elastic.transport.addresses import Address
 from hf_detonation.elastic.transport.node import NodeTransport
 
+COORDINATOR = "the coordinator"
 _STARTED = []  # each ends when its input closes
 
 
@@ -16,6 +20,10 @@ def start(launch, coordinator):
 
 
 if __name__ == "__main__":
-    with NodeTransport(sys.argv[1], Address.parse(sys.argv[2])):
+    with ExitStack() as stack:
+        if sys.argv[1] == COORDINATOR:
+            threading.Thread(target=Server(Address.parse(sys.argv[2])).serve, daemon=True).start()
+        else:
+            stack.enter_context(NodeTransport(sys.argv[1], Address.parse(sys.argv[2])))
         print(flush=True)
         sys.stdin.read()

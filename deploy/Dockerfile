@@ -15,7 +15,7 @@ FROM python:3.11-bookworm
 RUN apt-get update && apt-get install --yes --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/hf-detonation
-RUN pip install --no-cache-dir --constraint /opt/hf-detonation/constraints.txt /opt/hf-detonation
+RUN pip install --no-cache-dir --constraint /opt/hf-detonation/constraints.txt '/opt/hf-detonation[recipes]'
 
 # The home holds the caches and the coordinator's key. Any `--user` may write there, and has a name through USER.
 RUN useradd --uid 1000 --create-home node && install --directory --mode 1777 /home/node /work

@@ -34,7 +34,7 @@ setup: |
   export UV_TORCH_BACKEND=auto  # some clouds' drivers are too old for PyPI's torch
   uv venv --managed-python --python 3.11 --allow-existing ~/hf-detonation-venv  # with the headers that Triton needs
   source ~/hf-detonation-venv/bin/activate
-  uv pip install --constraint ~/hf-detonation/constraints.txt --reinstall-package hf-detonation ~/hf-detonation
+  uv pip install --constraint ~/hf-detonation/constraints.txt --reinstall-package hf-detonation "$HOME/hf-detonation[recipes]"
   if [ -f requirements.txt ]; then uv pip install --requirement requirements.txt; fi
 
 run: |

@@ -13,6 +13,7 @@ PARTS = {
     "bytes": steps.bytes_through_coordinator,
     "rate": rates.rates_of_a_pair,
     "pause": steps.step_after_a_pause,
+    "fetch": steps.step_beside_a_fetch,
     "nodes": steps.step_by_nodes,
 }
 

@@ -40,9 +40,9 @@ LAYOUTS = {
 class Command:
     """`hf-detonation` on a machine. It keeps each line of its output, with the time at which that came."""
 
-    def __init__(self, machine, words, folder, environment):
-        folder.mkdir()
-        command = [*machine.inside, *AS_USER, Path(sys.executable).with_name("hf-detonation"), *words]
+    def __init__(self, machine, words, folder, environment, python=sys.executable):
+        folder.mkdir(exist_ok=True)
+        command = [*machine.inside, *AS_USER, Path(python).with_name("hf-detonation"), *words]
         own = {
             name: value for name, value in os.environ.items() if name not in ("HF_DETONATION_KEY", "GLOO_SOCKET_IFNAME")
         }

@@ -1,15 +1,18 @@
 """What the transport costs a run that trains: the coordinator's bytes, and the step's time."""
 
+import os
 import signal
 import statistics
 import time
 from pathlib import Path
 
-from cluster import Cluster, wait_until
+from cluster import COORDINATOR, Cluster, fork, wait_until
 from cluster_scripts import assert_learned, with_optimizer
 from internet import MAPPED, NAT, PUBLIC
 from training import assert_identical
 from turnover import LARGE, step_seconds, train
+
+from hf_detonation.cli import main
 
 
 def coordinators_bytes():
@@ -53,6 +56,22 @@ def step_after_a_pause(arguments):
         cluster.check_journals()
     figure = f"{after / before:.2f}; over that once it is killed, {after / alone:.2f}"
     yield "A relayed pair's step once a paused third node is put out, over that before", figure, "At most 1"
+
+
+def step_beside_a_fetch(arguments):
+    """The model's 52 MB leave by the same 100 Mbit/s as the source's payloads."""
+    with Cluster(train, LARGE, 2, 32, 0.4) as cluster:
+        nodes, ratios = cluster.found(1, 1), []
+        cluster.limit(100)
+        for number in range(3):
+            cluster.go_on(*nodes, steps=20)
+            usual, first = statistics.mean(step_seconds(nodes[0], -16)), len(nodes[0].journal) - 1
+            words, began = ["fetch", COORDINATOR, str(cluster.folder / f"model {number}")], time.monotonic()
+            pid = fork(lambda words=words: cluster.machines[-1].enter() or main(words), cluster.folder / "log")
+            assert os.waitpid(pid, 0)[1] == 0, "the fetch has failed"
+            ratios.append((statistics.mean(step_seconds(nodes[0], first)) / usual, time.monotonic() - began))
+    figure = "{:.2f}; it takes {:.0f} s".format(*map(max, zip(*ratios, strict=True)))
+    yield "The step while `fetch` runs at 100 Mbit/s, over the usual one", figure, "At most 1.1"
 
 
 def step_by_nodes(arguments):

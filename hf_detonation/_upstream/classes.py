@@ -9,16 +9,22 @@ from wrapt import register_post_import_hook
 
 def wrap_constructor(module_name: str, class_name: str, wrapper: Callable[..., None]) -> None:
     """Now, or as soon as the module is imported. `wrapper` gets the original, the new object and the arguments."""
+    wrap_function(module_name, f"{class_name}.__init__", wrapper)
+
+
+def wrap_function(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """As `wrap_constructor`, for a function of that module, or for a method such as `Class.method`."""
 
     def install(module: Any) -> None:
-        kind = getattr(module, class_name)
-        original = kind.__init__
+        kind, _, own_name = name.rpartition(".")
+        owner = getattr(module, kind) if kind else module
+        original = getattr(owner, own_name)
 
         @wraps(original)
-        def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
-            wrapper(original, self, *args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
 
-        kind.__init__ = construct
+        setattr(owner, own_name, call)
 
     register_post_import_hook(install, module_name)
 
@@ -30,7 +36,11 @@ def insert_base(kind: type, ours: type) -> None:
 
 def change_class(instance: Any, ours: type) -> None:
     """As `insert_base`, for one object. Its class keeps its name."""
-    instance.__class__ = _with_base(instance.__class__, ours)
+    set_class(instance, _with_base(instance.__class__, ours))
+
+
+def set_class(instance: Any, kind: type) -> None:
+    instance.__class__ = kind
 
 
 @cache

@@ -64,7 +64,9 @@ def counts_labels_itself(trainer: Any) -> bool:
 
 def makes_own_batches(trainer: Any) -> bool:
     """Or counts their tokens in its own way, with a gather for each."""
-    return is_overridden(trainer, "get_train_dataloader", "_get_train_sampler") or counts_inputs_itself(trainer)
+    is_put_back = getattr(trainer.get_train_dataloader, "__func__", None) is Trainer.get_train_dataloader
+    methods = ["_get_train_sampler"] + ["get_train_dataloader"] * (not is_put_back)
+    return is_overridden(trainer, *methods) or counts_inputs_itself(trainer)
 
 
 def shifts_labels(trainer: Any) -> bool:

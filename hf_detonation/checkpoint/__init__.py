@@ -79,6 +79,7 @@ A save commits in three steps, so that an interrupted one never harms an earlier
 """
 
 from .choosing import Choice, choose
+from .copies import files_of_copy, place_copy
 from .files import Damaged
 from .frozen_base import note_frozen
 from .manifest import COPIED, FELLOWS, PARTIAL, Manifest, is_ours, never_finished
@@ -103,6 +104,7 @@ __all__ = [
     "Unwritten",
     "choose",
     "claim",
+    "files_of_copy",
     "inspect",
     "is_ours",
     "never_finished",
@@ -110,6 +112,7 @@ __all__ = [
     "note_frozen",
     "number_of",
     "owner_of",
+    "place_copy",
     "remove",
     "rotate",
     "save",

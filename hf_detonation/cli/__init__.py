@@ -1,10 +1,10 @@
 """The `hf-detonation` command."""
 
-from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from . import coordinate, demo, doctor, export, launch, leave, plan, status
+from ..config.flags import Parser
+from . import coordinate, demo, doctor, export, fetch, launch, leave, logs, plan, status, stop
 
 
 def _version() -> str:
@@ -15,14 +15,14 @@ def _version() -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = ArgumentParser(prog="hf-detonation", description="Train one model on several machines over a slow link.")
+    parser = Parser(prog="hf-detonation", description="Train one model on several machines over a slow link.")
     parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (demo, coordinate, launch, status, leave, doctor, export, plan):
+    for command in (demo, coordinate, launch, status, logs, fetch, stop, leave, doctor, export, plan):
         command.add_command(commands)
     arguments, flags = parser.parse_known_args(argv)
-    if flags and "passes_on_flags" not in arguments:
-        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    if "passes_on_flags" not in arguments:
+        arguments.parser.refuse(flags)
     arguments.flags = flags
     try:
         arguments.run(arguments)

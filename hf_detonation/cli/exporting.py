@@ -65,7 +65,7 @@ def _newest_whole(path: Path) -> tuple[Path, Manifest, int]:
     manifests = {name: each for name, each in found.items() if isinstance(each, Manifest)}
     for name, manifest in sorted(manifests.items(), key=lambda pair: -pair[1].id):
         try:
-            replica = _whole_replica(path / name, manifest)
+            replica = whole_replica(path / name, manifest)
         except Damaged as error:
             problems.append(error)
             continue
@@ -75,7 +75,8 @@ def _newest_whole(path: Path) -> tuple[Path, Manifest, int]:
     raise Damaged(f"{problems[0]}. Export another node's copy, or an earlier checkpoint.")
 
 
-def _whole_replica(folder: Path, manifest: Manifest) -> int:
+def whole_replica(folder: Path, manifest: Manifest) -> int:
+    """One whose files are all there, and match their checksums."""
     for name in manifest.model_files:
         manifest.model_file(folder, name)
     errors = []

@@ -41,6 +41,11 @@ class Command:
         self._at_start = list(map(_contents_of, self._files))
 
     @property
+    def texts(self) -> list[str]:
+        """Its words, and the small files that they name."""
+        return [*self._words, *self._at_start]
+
+    @property
     def checksum(self) -> str:
         """It covers the files that the words name, and the environment variables that the script names.
 
@@ -48,7 +53,9 @@ class Command:
         """
         contents = [before or _contents_of(file) for before, file in zip(self._at_start, self._files, strict=True)]
         variables = {name: value for name, value in os.environ.items() if f'"{name}"' in contents[0].replace("'", '"')}
-        return _checksum([self._words, contents, variables])
+        return _checksum(
+            [self._words, contents, variables, *filter(None, [os.environ.get(settings_file.FLAGS_VARIABLE)])]
+        )
 
     def read_note(self) -> Note:
         """A command whose results have been removed has not finished."""

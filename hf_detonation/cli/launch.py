@@ -12,14 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..config.flags import add_setting_flags, export_settings
 from ..config.validation import check_whole
 from ..distributed.sigterm import exit_at_stop_signals
 from ..elastic.launching.run_record import FINISHED_ELSEWHERE, finished_message
 from ..elastic.launching.seat import Seat
 from ..elastic.launching.status_files import StatusFiles
 from ..elastic.transport.addresses import Address
+from ..takeover.command import find_command
 from .finished_commands import Command, Note
 from .launch_config import read_launch_config
+from .node_output import NodeOutput
 from .node_paths import PortFlags, add_port_flags, check_line, examine_paths
 from .node_processes import FINISHED, LEFT, Outcome, node_command, run_node
 
@@ -39,7 +42,8 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "launch",
         help="train on this machine, as one node of an open run",
-        description="Run the same line on every node, with the coordinator's HF_DETONATION_KEY.",
+        description="Run the same line on every node, with the coordinator's HF_DETONATION_KEY. The script or command "
+        "needs no change: its Trainer, or its Accelerator and AdamW, then train with hf_detonation.",
         allow_abbrev=False,
     )
     parser.add_argument("--join", required=True, metavar="ADDRESS", help="the coordinator, as in 10.0.0.1:29510")
@@ -53,8 +57,9 @@ def add_command(commands: Any) -> None:
     add_port_flags(parser)
     parser.add_argument("--config_file", help="a config of `accelerate launch`; its layout is ignored")
     parser.add_argument("--mixed_precision", choices=("no", "fp16", "bf16"), help="as for `accelerate launch`")
+    add_setting_flags(parser)
     parser.add_argument("-m", "--module", action="store_true", help="run the script as `python -m` would")
-    parser.add_argument("script")
+    parser.add_argument("script", help="a file, or a command such as `trl`")
     parser.add_argument("script_flags", nargs=REMAINDER, metavar="its flags")
     parser.set_defaults(run=run)
 
@@ -76,20 +81,27 @@ class _Node:
             raise ValueError(
                 f"--name {self._name!r} is not allowed; use up to 64 letters, digits, dots, dashes and underscores."
             )
-        if not arguments.module and not Path(arguments.script).is_file():
-            raise ValueError(f"There is no file {arguments.script} on this machine; check its path.")
+        find_command(arguments.script, arguments.module)
+        export_settings(arguments)
+        self._command = Command(self._name, [arguments.script, *arguments.script_flags], arguments.module)
         self._config = {} if arguments.config_file is None else read_launch_config(arguments.config_file)
-        _check_gpu(arguments)
+        _check_gpu(self._command)
         self._processes = count_processes(arguments.num_processes)
         self._nodes = max(
             check_whole(f"--{flag}", getattr(arguments, flag), 1) for flag in ("start_nodes", "min_nodes")
         )
         self._port_flags = PortFlags.of(arguments)
         self._client, self._is_fresh = Client(Address.parse(arguments.join)), arguments.fresh
-        self._command = Command(self._name, [arguments.script, *arguments.script_flags], arguments.module)
+        self._output = NodeOutput(self._name, Client(self._client.address, _TELLING_SECONDS))
 
     def take_part(self) -> int:
         """Gives the exit code."""
+        try:
+            return self._start_as_needed()
+        finally:
+            self._output.send()
+
+    def _start_as_needed(self) -> int:
         from ..elastic.launching.applicant import Applicant, RunOver
 
         note = Note() if self._is_fresh else self._command.read_note()
@@ -101,7 +113,7 @@ class _Node:
                 outcome, step, settled = self._attempt(applicant, founds, note.run)
             except RunOver as error:
                 if founds != "with others":
-                    _say(FINISHED_ELSEWHERE if error.ending == FINISHED else str(error))
+                    self._output.say(FINISHED_ELSEWHERE if error.ending == FINISHED else str(error))
                     return code or 1
                 if not (outcome := self._check_finished(applicant, note)).again:
                     return outcome.code
@@ -109,28 +121,31 @@ class _Node:
                 continue
             code = outcome.code
             if outcome.again:
-                _say("This node waits again.")
+                self._output.say("This node waits again.")
                 founds = "never" if founds == "never" and not crashes.is_past(step) else "unless finished"
                 founds = "with others" if note.finished and self._command.read_note().finished else founds
             elif outcome.crashed and crashes.allow(step, settled):
                 # A script that has raised an error would most likely do so again in a run of its own.
                 founds, condition = ("unless finished", "") if outcome.killed else ("never", ", if the run goes on")
-                _say(f"This node has {outcome.ending}. It starts again{condition}.")
+                self._output.say(f"This node has {outcome.ending}. It starts again{condition}.")
                 time.sleep(_SETTLING_SECONDS)
             else:
                 return code
 
     def _attempt(self, applicant: "Applicant", founds: str, earlier: str) -> tuple[Outcome, int, bool]:
         """Also gives the run's step, and whether this node had taken some steps."""
+        from ..elastic.fetching.file_server import FileServer
+
         outcome, name, has_model = Outcome(1, LEFT), self._name, founds == "with others"
         with self._transport(applicant) as transport, tempfile.TemporaryDirectory() as folder:
-            files = StatusFiles(folder)
+            server = FileServer(transport, files := StatusFiles(folder))
             try:
-                seat = applicant.wait_for_seat(_say, founds, earlier)
+                seat = applicant.wait_for_seat(self._output.say, founds, earlier)
                 seat = replace(seat, has_model=has_model)
-                name = seat.names[seat.node]
+                name = self._output.name = seat.names[seat.node]
+                self._output.start_sending()
                 place = ". It joins the run once its script is ready" if seat.late else f", of {', '.join(seat.names)}"
-                _say(f"This is node {name}{place}.")
+                self._output.say(f"This is node {name}{place}.")
                 self._test_paths(transport, name)
                 if not has_model:
                     self._command.note_seat(seat)
@@ -139,25 +154,35 @@ class _Node:
                 outcome = Outcome(1, f"gave up: {error}")
                 raise
             finally:
-                told = self._tell_end(applicant.id, name, outcome.ending, files.finished.exists())
+                told = self._tell_end(applicant.id, name, outcome.ending, files.finished.exists(), server.has_readers)
             if outcome.code == 0 and not (files.connected.exists() or outcome.again):
-                _say(
+                self._output.say(
                     "The script has ended without joining the other nodes, so whatever it trained, it trained alone. "
-                    "It must use DetonationTrainer, DetonationPlugin or FlexDeMo."
+                    "It must use a Trainer, an Accelerator or FlexDeMo."
                 )
+                outcome = outcome._replace(code=1)
             if outcome.ending == FINISHED and (files.finished.exists() or told.get("finished")):
                 self._command.note_finished(seat, files)
             elif files.member.exists():
                 self._command.note_seat(seat)
             self._is_fresh &= not files.member.exists()  # or a restart would throw this run's work away
+            if told.get("stopped"):
+                outcome = outcome._replace(again=False, crashed=False)
+            if server.has_readers and not outcome.again and (files.finished.exists() or not outcome.crashed):
+                self._output.say("This node ends once `hf-detonation fetch` has what it needs.")
+                server.serve_to_the_end(outcome.ending)
+            if told.get("stopped"):
+                self._tell_end(applicant.id, name, outcome.ending, files.finished.exists(), serves=False)
             return outcome, told.get("step", 0), files.settled.exists()
 
     def _check_finished(self, applicant: "Applicant", note: Note) -> Outcome:
         """Only the script knows its data and arguments, and the other nodes need not come back for it to tell."""
         if not note.can_tell:
-            _say(finished_message("This command's run"))
+            self._output.say(finished_message("This command's run"))
             return Outcome(0, FINISHED)
-        _say("This command has finished a run before. Its script now checks whether there is more to train.")
+        self._output.say(
+            "This command has finished a run before. Its script now checks whether there is more to train."
+        )
         with self._transport(applicant) as transport, tempfile.TemporaryDirectory() as folder:
             return self._run_script(applicant.trial_seat(note.first_rank, note.founding), Path(folder), transport)
 
@@ -172,24 +197,26 @@ class _Node:
         with suppress(Unreachable):  # the coordinator has just gone, and the script waits for the next
             line_seconds = check_line(transport, self._client)
             for line in examine_paths(transport, self._client, name, line_seconds):
-                _say(line)
+                self._output.say(line)
 
     def _run_script(self, seat: Seat, folder: Path, transport: "NodeTransport") -> Outcome:
         arguments = self._arguments
         seat = replace(seat, folder=str(folder), fresh=self._is_fresh, command=self._command.checksum)
         command, environment = node_command(self._processes, self._config, folder)
         command += ["--mixed_precision", arguments.mixed_precision] if arguments.mixed_precision else []
-        command += [*["--module"] * arguments.module, arguments.script, *arguments.script_flags]
+        command += ["--module", "hf_detonation", *["--module"] * arguments.module]
+        command += [arguments.script, *arguments.script_flags]
         environment |= seat.as_environment()
-        return run_node(command, environment, StatusFiles(folder), lambda: transport.asked_to_leave, _say)
+        return run_node(command, environment, StatusFiles(folder), lambda: transport.asked_to_leave, self._output)
 
-    def _tell_end(self, node: str, name: str, ending: str, sure: bool) -> dict[str, Any]:
+    def _tell_end(self, node: str, name: str, ending: str, sure: bool, serves: bool) -> dict[str, Any]:
         from ..elastic.transport.calls import Client
 
         failed = {} if ending in (FINISHED, LEFT) else {"name": name, "processes": self._processes}
+        self._output.send()
         self._client.close()  # its connections have lain idle, and a NAT may have forgotten them
         with suppress(OSError, ValueError), closing(Client(self._client.address, _TELLING_SECONDS)) as client:
-            return client.call("end", node=node, ending=ending, sure=sure, **failed)
+            return client.call("end", node=node, ending=ending, sure=sure, serves=serves, **failed)
         return {}
 
 
@@ -208,12 +235,11 @@ class _Crashes:
         return self._in_a_row <= _MOST_RESTARTS
 
 
-def _check_gpu(arguments: Namespace) -> None:
+def _check_gpu(command: Command) -> None:
     """Before this node takes a seat. A script that may ask for the CPU is checked later, by its plugin."""
     from ..distributed.gpu_driver import check_gpu_is_usable
 
-    texts = [] if arguments.module else [Path(arguments.script).read_text(errors="replace")]
-    if not any(re.search(r"use[_-]cpu|\bcpu\s*=", text) for text in (*texts, *arguments.script_flags)):
+    if not any(re.search(r"use[_-]cpu|\bcpu\s*=", text) for text in command.texts):
         check_gpu_is_usable()
 
 
@@ -229,7 +255,3 @@ def count_processes(asked: int | None) -> int:
     if 0 < gpus < processes and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true"):
         raise ValueError(f"--num_processes {processes} needs as many GPUs, and this machine has {gpus}; lower it.")
     return processes
-
-
-def _say(text: str) -> None:
-    print(f"hf_detonation: {text}", flush=True)

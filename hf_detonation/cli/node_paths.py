@@ -18,10 +18,8 @@ _SECONDS, _LINE_SECONDS = 14.0, 8.0
 _ALIVE_SECONDS = 5.0
 
 
-def add_port_flags(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--port", type=int, help=f"where other nodes may dial this one (default: {addresses.NODE_PORT} if it is free)"
-    )
+def add_port_flags(parser: ArgumentParser, default: str = f"{addresses.NODE_PORT} if it is free") -> None:
+    parser.add_argument("--port", type=int, help=f"where the nodes may dial this machine (default: {default})")
     parser.add_argument("--announce", metavar="HOST:PORT", help="the outside address of that port, if it is mapped")
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +15,14 @@ import psutil
 
 from ..distributed import network
 from ..distributed.sigterm import EXIT_CODE, stop_signals
+from ..elastic.launching.launch_notes import LONGEST_CAUSE
 from ..elastic.launching.status_files import StatusFiles
+from ..takeover.sharding_options import environment_of_launch_config
+from .node_output import NodeOutput
 
 _POLL_SECONDS = 0.05
+# By default, some versions of transformers would load no weights beyond the first process, even for a second model.
+_FSDP = {"fsdp_version": 2, "fsdp_cpu_ram_efficient_loading": False}
 FINISHED, LEFT = "finished", "left"
 
 
@@ -51,13 +56,17 @@ def _failure(code: int, files: StatusFiles) -> str:
 
 def node_command(processes: int, config: Mapping[str, Any] | None, folder: Path) -> tuple[list[str], dict[str, str]]:
     """`accelerate launch` for this machine alone, and its environment. Nothing of it listens beyond the loopback."""
-    config = {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}, **(config or {})}
+    translated = environment_of_launch_config(config or {})
+    # Any other type would not start torchrun, or would need a library.
+    config = {"fsdp_config": _FSDP, **(config or {}), "distributed_type": "FSDP"}
     layout = {"num_processes": processes, "num_machines": 1, "machine_rank": 0, "rdzv_backend": "static"}
-    config = {key: value for key, value in config.items() if not key.startswith(("main_process", "parallelism"))}
+    config = {
+        key: value for key, value in config.items() if not key.startswith(("main_process", "parallel", "deepspeed"))
+    }
     (path := folder / "launch.json").write_text(json.dumps({"compute_environment": "LOCAL_MACHINE"} | config | layout))
     command = [sys.executable, "-m", f"{__package__}.loopback_launch", "--config_file", str(path)]
     loopback = network.loopback()
-    return command, os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return command, os.environ | translated | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
 def run_node(
@@ -65,7 +74,7 @@ def run_node(
     environment: Mapping[str, str],
     files: StatusFiles,
     is_asked_to_leave: Callable[[], bool],
-    say: Callable[[str], None],
+    output: NodeOutput,
 ) -> Outcome:
     """Runs the command to its end. A signal, or a request to leave, is passed on once the node's work is safe."""
     received: list[int] = []
@@ -80,9 +89,12 @@ def run_node(
             child.terminate()  # torchrun then kills the processes after 30 seconds
         received.append(number)
 
-    with files.holding_leash():
+    with ExitStack() as stack:
+        stdout, stderr = stack.enter_context(output.capturing())
+        stack.callback(lambda: files.again.exists() and child.wait())  # it ends once the leash is let go
+        stack.enter_context(files.holding_leash())
         # In a session of its own, so that the terminal's signals reach this process alone.
-        child = subprocess.Popen(command, env=environment, start_new_session=True)
+        child = subprocess.Popen(command, env=environment, stdout=stdout, stderr=stderr, start_new_session=True)
         before, has_told = {number: signal.signal(number, stop) for number in stop_signals()}, False
         while child.poll() is None and not files.again.exists():
             time.sleep(_POLL_SECONDS)
@@ -95,12 +107,14 @@ def run_node(
                         os.kill(pid, signal.SIGTERM)
             if signal.SIGINT in received and not has_told:
                 has_told = True
-                say("This node stops once its work is safe. Press Ctrl-C again to end it at once, with no save.")
+                output.say("This node stops once its work is safe. Press Ctrl-C again to end it at once, with no save.")
     code = child.wait() if child.wait() >= 0 else 128 - child.returncode
     for number, handler in before.items():
         signal.signal(number, handler)
     if received.count(signal.SIGINT) > 1:
         return Outcome(128 + signal.SIGINT, LEFT)
+    if code and (error := output.last_error()):
+        files.put(files.cause, error[:LONGEST_CAUSE])
     return Outcome.of(code, files, was_stopped or bool(received and code))
 
 

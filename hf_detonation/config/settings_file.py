@@ -1,5 +1,6 @@
-"""The YAML file that `HF_DETONATION_CONFIG` names. It fills in the settings that a script leaves out."""
+"""The YAML file that `HF_DETONATION_CONFIG` names, and the flags above it. They fill in what a script leaves out."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,19 +13,22 @@ from .validation import suggest
 from .yaml_files import read_mapping
 
 VARIABLE = "HF_DETONATION_CONFIG"
+FLAGS_VARIABLE = "HF_DETONATION_FLAGS"
+"""It holds the settings that `launch` was given as flags, as JSON."""
 _KEYS = (*SETTING_NAMES, *TRAINER_SETTINGS)
 _unread = ContextVar("unread", default=False)
 
 
 def read() -> Settings:
-    """Empty if the variable is not set."""
-    if not (name := _name()):
-        return {}
-    values = read_mapping(name, VARIABLE)
+    """Empty if neither variable is set."""
+    values = read_mapping(name, VARIABLE) if (name := _name()) else {}
     for key in values:
         if key not in _KEYS:
             raise ValueError(f"{VARIABLE} names {name}, and there is no setting {key!r}; {suggest(key, _KEYS)}")
-    return {key: _with_numbers(value) for key, value in values.items() if value is not None}
+    flags = {} if _unread.get() else json.loads(os.environ.get(FLAGS_VARIABLE) or "{}")
+    if flags.get("method", values.get("method")) != values.get("method"):  # the file's settings were for another one
+        values = {key: value for key, value in values.items() if key in (*TRAINER_SETTINGS, "timeout_seconds")}
+    return {key: _with_numbers(value) for key, value in (values | flags).items() if value is not None}
 
 
 def fill_in(given: Mapping[str, Any]) -> Settings:
@@ -39,7 +43,7 @@ def fill_in(given: Mapping[str, Any]) -> Settings:
         displaced = [name for name in displaced if name in resolve({}, file)]
     if displaced:
         warnings.warn(
-            f"The script's own settings leave no use for {' and '.join(displaced)} from {VARIABLE}.", stacklevel=2
+            f"The script's own settings leave no use for {' and '.join(displaced)} from {_source()}.", stacklevel=2
         )
     return {name: value for name, value in file.items() if name not in displaced} | given
 
@@ -49,8 +53,8 @@ def fill_in_optimizer(given: Mapping[str, Any]) -> Settings:
     filled = fill_in(given)
     if "overrides" in filled.keys() - given.keys():
         raise ValueError(
-            f"The overrides in {VARIABLE} apply only to an optimizer that the Trainer builds, and this script builds "
-            f"its own FlexDeMo. Take them out of {_name()}, and give the parameter groups those settings."
+            f"The overrides in {_source()} apply only to an optimizer that the Trainer builds, and this script builds "
+            f"its own. Take them out of {_name() or 'those'}, and give the parameter groups those settings."
         )
     return {name: value for name, value in filled.items() if name in SETTING_NAMES} | {
         name: value for name, value in given.items() if name not in SETTING_NAMES
@@ -76,6 +80,10 @@ def left_unread() -> Iterator[None]:
         yield
     finally:
         _unread.reset(token)
+
+
+def _source() -> str:
+    return VARIABLE if _name() else "the command's flags"
 
 
 def _name() -> str:

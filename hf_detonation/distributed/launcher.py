@@ -7,8 +7,10 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -96,6 +98,12 @@ class LaunchedRun:
 
     def as_founded(self, name: str, own: _Value) -> _Value:
         return own
+
+    def note_saved(self, kind: str, folder: Path, step: int | None = None) -> None:
+        """No `launch` is there to give it out."""
+
+    def saving_model(self, folder: Path) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def note_loaded(self, identity: str | None) -> None:
         """No node will join that would have to know."""

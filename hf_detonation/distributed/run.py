@@ -7,6 +7,8 @@ coordinator has admitted so far (`elastic.open_run.OpenRun`). Importing this mod
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -66,6 +68,12 @@ class Run(Protocol):
 
     def as_founded(self, name: str, own: _Value) -> _Value:
         """Give a value that the nodes which begin a run work out alike, and that a late node must get from them."""
+
+    def note_saved(self, kind: str, folder: Path, step: int | None = None) -> None:
+        """Note that this node's disk has a new "checkpoint", or that one of those is the "best"."""
+
+    def saving_model(self, folder: Path) -> AbstractContextManager[None]:
+        """Note the files of a model that loads by itself, which are written within this."""
 
     def note_loaded(self, identity: str | None) -> None:
         """Note that the script has loaded a state which the run of this `identity` has saved."""

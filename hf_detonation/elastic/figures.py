@@ -27,6 +27,10 @@ class Figures:
 
     def __init__(self) -> None:
         self.wanted = False
+        self.saves_at_stop = False
+        """Whether the script can be made to save a checkpoint, as a Trainer can."""
+        self.training = 0
+        """How many trainings the script has begun. Each counts its steps anew."""
         self.step = 0
         self.max_steps: int | None = None
         self.latest: dict[str, Any] = {}
@@ -44,6 +48,7 @@ class Figures:
 
     def begin(self, step: int, max_steps: int | None) -> None:
         self.step, self.max_steps, self._began = step, max_steps, (time.perf_counter(), WAITS.seconds)
+        self._losses.clear()
 
     def note_data(self, seconds: float) -> None:
         self._data_seconds += seconds * (self._began is not None)
@@ -77,11 +82,13 @@ class Figures:
         seconds = sum(each.seconds for each in self._recent)
         left = seconds / len(self._recent) * max(self.max_steps - self.step, 0) if seconds and self.max_steps else None
         self.latest = {
+            "training": self.training,
             "step": self.step,
             "max_steps": self.max_steps,
             "loss": self._recent[-1].loss if self._recent else None,
             "losses": [each for each in self._losses if each[0] > self.step - _COMPARED_STEPS],
             "resting": self.resting,
+            "saves_at_stop": self.saves_at_stop,
             "seconds_left": left,
             "share": share,
             "tokens_per_second": sum(each.tokens for each in self._recent) / seconds if seconds else 0.0,

@@ -68,7 +68,7 @@ class NodeLanes:
         self.disconnect(cause or ending, 0.5 if error else FAREWELL_SECONDS)
         if self._connections.inside is not None:
             # gloo drops what it has not sent yet as it closes a connection.
-            with suppress(RuntimeError):
+            with suppress(RuntimeError, ValueError):  # the script may have destroyed all groups
                 Channel(self._connections.inside, THIS_NODE).meet(1.0 if error else FAREWELL_SECONDS)
             break_off(self._connections.inside)
         for lane in self._lanes.values():

@@ -3,7 +3,10 @@
 import os
 import time
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ..distributed.channel import Channel
@@ -11,6 +14,7 @@ from ..distributed.topology import Topology
 from ..distributed.waiting import THIS_NODE
 from ..optimizer.state.shared_state import SharedState
 from .exits import Exits
+from .fetching.offers import MODEL, Offer, model_files, write_offer
 from .figures import FIGURES
 from .founding import Founding
 from .gateway.lanes import EXCHANGES
@@ -118,6 +122,19 @@ class OpenRun(OwnNode):
 
     def as_founded(self, name: str, own: Any) -> Any:
         return self.founding.as_founded(name, own)
+
+    @contextmanager
+    def saving_model(self, folder: Path) -> Iterator[None]:
+        before = model_files(folder)
+        yield
+        if written := [name for name, own in model_files(folder).items() if before.get(name) != own]:
+            self.note_saved(MODEL, folder, written=written)
+
+    def note_saved(self, kind: str, folder: Path, step: int | None = None, written: Sequence[str] = ()) -> None:
+        own = folder.absolute()
+        if self.files and self.process == 0 and self.is_training and not own.is_relative_to(self.files.present_models):
+            step = FIGURES.step if step is None else step
+            write_offer(self.files, kind, Offer(self.checkpoint_identity, step, str(own), self.optimizers, written))
 
     def note_loaded(self, identity: str | None) -> None:
         if not self.optimizers:

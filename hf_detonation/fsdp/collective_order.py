@@ -81,9 +81,13 @@ class CollectiveOrder:
         """Return when all are about to do `action`, and stop all if one is not."""
         self._wait(_Request(self._stage(), LAST, _ALL, _number(action)), action)
 
-    def together(self, action: str) -> bool:
-        """Whether all are about to do `action`. If not, the lowest rank goes on first, and the others ask again."""
-        return self._wait(_Request(self._stage(), LAST - 1, _ALL_OR_ALONE, _number(action)), action, True)
+    def together(self, action: str, patience_seconds: float | None = None) -> bool:
+        """Whether all are about to do `action`. If not, the lowest rank goes on first, and the others ask again.
+
+        Raises `TimeoutError` if one is silent for `patience_seconds`.
+        """
+        own = _Request(self._stage(), LAST - 1, _ALL_OR_ALONE, _number(action))
+        return self._wait(own, action, True, patience_seconds)
 
     def after_backward(self, key: object, callback: Callable[[], object]) -> None:
         """Call it once, when every process has ended its backward pass."""
@@ -110,7 +114,10 @@ class CollectiveOrder:
 
         Returns whether all have come before one was silent for `patience_seconds`.
         """
-        return not self.in_use or self._wait(_Request(Stage.ELSEWHERE, 0, 0, 0), "go on", True, patience_seconds)
+        try:
+            return not self.in_use or self._wait(_Request(Stage.ELSEWHERE, 0, 0, 0), "go on", True, patience_seconds)
+        except TimeoutError:
+            return False
 
     def _end_backward(self) -> None:
         self._wait(_Request(Stage.END_OF_BACKWARD, 0, 0, 0), "end a backward pass")
@@ -133,7 +140,7 @@ class CollectiveOrder:
             transfer, since = self._replica.start_gather(numbers), time.monotonic()
             while patience_seconds and not transfer.has_arrived():
                 if time.monotonic() - since > patience_seconds:
-                    return False
+                    raise TimeoutError
                 time.sleep(0.001)
             rows = transfer.wait().tolist()
             requests = [_Request(*row[:-2]) for row in rows]

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -20,20 +20,23 @@ from ..checkpoint.files import disk_errors
 from ..distributed.agreement import text_checksum, together
 from ..distributed.channel import Channel
 from ..distributed.parameters import owners_of, reshard
+from ..distributed.run import current_run
 from .collective_order import CollectiveOrder
 from .host_copies import host_copies
 from .prepared_model import find_prepared
 from .whole.rows import gather
+from .whole.sources import source_of
 
-_MEETING_SECONDS = 60
+MEETING_SECONDS = 60
 _WHOLE: WeakSet[nn.Module] = WeakSet()
 
 
 def full_state_dict(
-    model: nn.Module, keep: bool, only: Container[str] | None = None, folder: Any = None
+    model: nn.Module, keep: bool, only: Container[str] | None = None, folder: Any = None, alone: bool = False
 ) -> dict[str, Tensor]:
     """The model's state on the host of each process that passes `keep`. Every process of a node must call this.
 
+    Only if it reads `alone`, the others lend their shards wherever they next meet it.
     With a `folder`, large tensors are mapped from its disk, and take memory only while there is some to spare.
     """
     reshard(model)
@@ -42,6 +45,8 @@ def full_state_dict(
     on_disk = sum(each.numel() * each.element_size() for each in gathered.values()) if keep and folder else 0
     with host_copies(folder, on_disk) as copy:
         for key, tensor in gathered.items():
+            if alone and isinstance(tensor, DTensor):
+                (source := source_of(tensor)).announce(source.gathering, tensor)
             whole = gather(tensor) if isinstance(tensor, DTensor) else tensor.detach()
             gathered[key] = copy(whole) if keep else tensor
     return {name: gathered[id(tensor)] for name, tensor in state.items()} if keep else {}
@@ -51,15 +56,16 @@ def save_full_model(
     model: nn.Module, replica: Channel, folder: Any, write: Callable[[dict[str, Tensor]], object] | None
 ) -> None:
     """Call `write` with the whole state, on the processes that pass one."""
-    meet_to_save(replica, *(prepared.context.order for prepared in find_prepared(model)[:1]))
+    alone = not meet_to_save(replica, *(prepared.context.order for prepared in find_prepared(model)[:1]))
+    replica = Channel(None, replica.peers) if alone else replica
     if replica.anywhere(write is not None):
-        state = full_state_dict(model, keep=write is not None, folder=folder)
+        state = full_state_dict(model, keep=write is not None, folder=folder, alone=alone)
         state |= {
             name: each.to(torch.complex64) for name, each in state.items() if each.is_complex()
         }  # all that safetensors holds
         with together(replica):  # or the others would be early for the next meeting, or miss that the disk is full
             if write is not None:
-                with _taking_turns(folder), disk_errors():
+                with _taking_turns(folder), disk_errors(), current_run().saving_model(Path(folder)):
                     with writing_from(model, state):
                         write(state)
                     _record_fp32(model, Path(folder, "config.json"))
@@ -72,12 +78,17 @@ def _taking_turns(folder: Any) -> FileLock:
     )
 
 
-def meet_to_save(replica: Channel, order: CollectiveOrder | None = None) -> None:
-    if not ((order is None or order.meet(_MEETING_SECONDS)) and replica.meet(_MEETING_SECONDS)):
-        raise RuntimeError(
-            f"The other processes of this node did not join in saving within {_MEETING_SECONDS} seconds. Each holds "
-            "only a shard of the model, so save on every process, not under `if rank == 0`."
-        )
+def meet_to_save(replica: Channel, order: CollectiveOrder | None = None) -> bool:
+    """Tells whether all processes of the node save. If not, the others wait elsewhere, and lend their shards."""
+    with suppress(TimeoutError):
+        if order is not None and order.in_use and not order.together("save the model", MEETING_SECONDS):
+            return False
+        if replica.meet(MEETING_SECONDS):
+            return True
+    raise RuntimeError(
+        f"The other processes of this node did not join in saving within {MEETING_SECONDS} seconds. Each holds only a "
+        "shard of the model, so save on every process, or have the others wait in accelerator.wait_for_everyone()."
+    )
 
 
 @contextmanager

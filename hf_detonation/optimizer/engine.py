@@ -127,10 +127,15 @@ class Engine:
         if topology.link.size > 1:
             self.hooks.check_first_gradients(topology, are_gradients_equal(topology, parameters))
         self.hooks.after_plan(topology, self.settings.resolved["timeout_seconds"])
-        self.meter.predict(topology, self.schedule)
-        if starting:
-            announce(self.settings.resolved, topology, self.meter.predicted_bytes_per_step)
+        self.predict(announces=starting and not current_run().is_arriving)
         self.show_shared_weights_in_evaluation()
+
+    def predict(self, announces: bool) -> None:
+        """Work out the bytes of a step among the present replicas. A collective of the node."""
+        topology, schedule = self.planned
+        self.meter.predict(topology, schedule)
+        if announces:
+            announce(self.settings.resolved, topology, self.meter.predicted_bytes_per_step)
 
     def set_terms(self, terms: Terms) -> None:
         """Build the schedule again for other terms. A collective of the node, with no exchange in flight."""

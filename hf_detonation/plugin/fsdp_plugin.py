@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
-from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from .._upstream import accelerate_internals, bf16_refusal, default_group, model_internals, torch_internals
 from .._upstream.classes import wrap_constructor
@@ -95,9 +95,9 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
         if self.reshard_after_forward is None:  # type: ignore[has-type]
             # A launch config may be written for FSDP1, which is the launcher's default.
             launched = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower()
-            self.reshard_after_forward = launched not in ("false", "shard_grad_op", "no_shard", "hybrid_shard_zero2")
+            self.reshard_after_forward = launched not in unsupported.NOT_RESHARDING
         super().__post_init__()
-        for name in ("ignored_modules", "activation_checkpointing_offload", "param_init_fn", "sharding_strategy"):
+        for name in unsupported.PLUGIN_OPTIONS:
             if getattr(self, name, None):
                 raise ValueError(f"DetonationPlugin does not support {name}; leave it out.")
         if isinstance(self.cpu_offload, CPUOffloadPolicy) and self._device.type == "cpu":  # type: ignore[has-type]
@@ -174,7 +174,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
             return lambda module: type(module).__name__ in names, False
         if policy is size_based_auto_wrap_policy and self.min_num_params:
             return lambda module: sum(p.numel() for p in module.parameters()) >= self.min_num_params, True
-        if policy not in (None, transformer_auto_wrap_policy, size_based_auto_wrap_policy):
+        if policy not in (None, *unsupported.WRAP_POLICIES):
             raise ValueError(
                 "DetonationPlugin does not support a function as auto_wrap_policy; "
                 "name the blocks' classes in transformer_cls_names_to_wrap."

@@ -43,7 +43,8 @@ class LoopState:
         folder = self._root(output_dir)
         if project.automatic_checkpoint_naming:
             folder /= f"{_PREFIX}{project.iteration}"
-        meet_to_save(self._topology.replica, self._models.order)
+        if not meet_to_save(self._topology.replica, self._models.order):
+            raise RuntimeError("Each process saves its own part of the state, so call save_state on every process.")
         self._lockstep.meet(Place.SAVE)
         prepared = accelerate_internals.prepared(accelerator)
         models, optimizers = self._models_and_optimizers()
@@ -70,6 +71,8 @@ class LoopState:
         save = partial(checkpoint.save, self._topology, folder, run, values, model_files[0].write, identity)
         saved_here = report_disks(self._topology, folder, world.retry_on_departure(save))
         set_random_state(values["random"], accelerator.device)
+        if saved_here:
+            current_run().note_saved("checkpoint", folder)
         project.iteration += 1
         if project.automatic_checkpoint_naming:
             spare_after = project.iteration - 1 if self._resumed else None

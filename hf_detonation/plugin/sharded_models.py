@@ -4,8 +4,9 @@ import inspect
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,17 +113,21 @@ class ShardedModels:
 
     def state_dict(self, keep: bool, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
         """For each machine's first process, where Accelerate's `get_state_dict` serves rank 0 alone."""
-        self.order.meet()
+        alone = self.order.in_use and not self.order.together("read the model's state")
         with self.shared_weights():
-            return full_state_dict(torch_internals.uncompiled(model), keep, folder=tempfile.gettempdir())
+            return full_state_dict(torch_internals.uncompiled(model), keep, folder=tempfile.gettempdir(), alone=alone)
 
     def _save_pretrained(self, model: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> None:
         """The original method fails on shards. As there, rank 0 writes; in an open run, that of each node."""
-        if kwargs.get("state_dict") is not None or is_being_written(model):
-            original(*args, **kwargs)
+        signature, among = inspect.signature(original), current_run().started_together(self._topology)
+        folder: Any = args[0] if args else kwargs.get("save_directory") or kwargs.get("path")
+        is_inner = is_being_written(model)
+        if "is_main_process" in kwargs and (is_inner or not among.index):
+            kwargs["is_main_process"] = True
+        if is_inner or kwargs.get("state_dict") is not None:
+            with nullcontext() if is_inner else current_run().saving_model(Path(folder)):
+                original(*args, **kwargs)
             return
-        signature = inspect.signature(original)
-        folder = args[0] if args else kwargs.get("save_directory") or kwargs.get("path")
         takes_state = any(
             each.name == "state_dict" or each.kind == each.VAR_KEYWORD for each in signature.parameters.values()
         )
@@ -131,7 +136,6 @@ class ShardedModels:
             original(*args, **kwargs | ({"state_dict": state} if takes_state else {}))
 
         with self.shared_weights():
-            among = current_run().started_together(self._topology)
             save_full_model(model, self._topology.replica, folder, None if among.index else write)
 
 

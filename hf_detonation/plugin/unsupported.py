@@ -5,8 +5,14 @@ from datetime import timedelta
 from typing import Any
 
 from accelerate.utils import DistributedType
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 OTHER_PARALLELISM = ("tp_size", "cp_size", "sp_size")
+PLUGIN_OPTIONS = ("ignored_modules", "activation_checkpointing_offload", "param_init_fn", "sharding_strategy")
+WRAP_POLICIES = (transformer_auto_wrap_policy, size_based_auto_wrap_policy)
+"""The only functions that may be an `auto_wrap_policy`."""
+NOT_RESHARDING = ("false", "shard_grad_op", "no_shard", "hybrid_shard_zero2")
+"""In the words of either version of FSDP, the values that turn `reshard_after_forward` off."""
 _NO_DDP = "there is no DistributedDataParallel here; leave it out"
 _NO_OPTIM = "FlexDeMo is the optimizer; leave it out, and choose `update` or `overrides` in DetonationConfig"
 _TRAINING_ARGUMENTS = {

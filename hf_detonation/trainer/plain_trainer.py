@@ -45,18 +45,24 @@ def construct(original: Callable[..., None], trainer: Any, /, *args: Any, **kwar
     """In place of `Trainer.__init__`."""
     given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
     callbacks = [each for each in given.get("callbacks") or () if _is(each, DetonationCallback)]
-    optimizers = [(given.get(name) or [None])[0] for name in ("optimizers", "optimizer_cls_and_kwargs")]
     for config in filter(None, (getattr(each, "detonation", None) for each in callbacks)):
         if getattr(trainer, "_detonation", None) not in (None, config):
             raise ValueError("Settings were given twice, one set of them in a DetonationCallback; keep one.")
         trainer._detonation = config
-    if not isinstance(trainer, ShardedTrainer) and (callbacks or any(_is(each, FlexDeMo) for each in optimizers)):
+    if not isinstance(trainer, ShardedTrainer) and has_our_objects(given):
         change_class(trainer, ShardedTrainer)
         ShardedTrainer.__init__(trainer, *args, **kwargs)  # which comes back here
         return
     if isinstance(trainer, ShardedTrainer):
         trainer._optimizer_settings = _settings_of_optimizer(given)
     original(trainer, *args, **kwargs)
+
+
+def has_our_objects(given: dict[str, Any]) -> bool:
+    """Among the arguments of a Trainer's constructor."""
+    optimizers = [(given.get(name) or [None])[0] for name in ("optimizers", "optimizer_cls_and_kwargs")]
+    callbacks = given.get("callbacks") or ()
+    return any(_is(each, DetonationCallback) for each in callbacks) or any(_is(each, FlexDeMo) for each in optimizers)
 
 
 def _settings_of_optimizer(given: dict[str, Any]) -> Settings:

@@ -116,7 +116,9 @@ class ShardedTrainer(TrainerOverrides):
         start_checks.check_models(self, self._topology)
         self._training_run = self._run_kind.training(self._topology)
         with self._evaluation.draws.training(), self._training_run.running(resume_from_checkpoint) as state_folder:
-            return super().train(state_folder, *args, **kwargs)
+            result = super().train(state_folder, *args, **kwargs)
+        self._integration.after_training()
+        return result
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         self._run_kind.check_rows(self._topology, dataloader)

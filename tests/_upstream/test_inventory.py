@@ -104,6 +104,25 @@ PINS = {
         for name in ("_register_backend", "_set_default_backend", "_get_backend", "_device_types")
     },
     "DistributedSampler.__init__": ("torch.utils.data:DistributedSampler.__init__", "num_replicas = dist.get_world_"),
+    "TrainingArguments.__post_init__": ("transformers:TrainingArguments.__post_init__", "if self.deepspeed:"),
+    "Optimizer.__init__": ("torch.optim:Optimizer.__init__", "_step_pre_hooks = OrderedDict()"),
+    "AdamW.__class__": ("torch.optim.lr_scheduler:LRScheduler", ".step = wrap_step(", '"initial_lr"'),
+    "rendezvous._create_c10d_store": (
+        "torch.distributed.rendezvous:_env_rendezvous_handler",
+        "_create_c10d_store(master_addr, master_port, rank, world_size, timeout, use_libuv",
+    ),
+    **{
+        name: (f"datasets:{name}", "seed", "generator")
+        for name in ("Dataset.shuffle", "Dataset.train_test_split", "IterableDataset.shuffle")
+    },
+    "DistributedDataParallel.__init__": ("torch.nn.parallel:DistributedDataParallel.__init__", "self, module,"),
+    "launch.launch_command": ("accelerate.commands.launch:main", "launch_command(args)"),
+    "api.launch_agent": (
+        "torch.distributed.launcher.api:elastic_launch",
+        "launch_agent(self._config, self._entrypoint,",
+    ),
+    "Accelerator.end_training": (f"{ACCELERATOR}.end_training", "destroy_process_group()"),
+    "Trainer.get_train_dataloader": (TRAINER, "self.get_train_dataloader()", "train_sampling_strategy"),
     "training_args.dist": ("transformers:TrainingArguments.main_process_first", "dist.barrier()"),
     "state.torch": ("accelerate:PartialState.wait_for_everyone", "torch.distributed.barrier("),
     "operations.torch": (

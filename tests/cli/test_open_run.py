@@ -14,7 +14,7 @@ from processes import ROOT, succeed
 from hf_detonation.cli import main
 from hf_detonation.cli.doctor_join import examine_link
 from hf_detonation.cli.node_paths import PortFlags
-from hf_detonation.cli.status import describe
+from hf_detonation.cli.status_text import describe
 
 COMMAND = [sys.executable, "-m", "hf_detonation.cli"]
 # It needs no Hugging Face library, and so starts quickly.

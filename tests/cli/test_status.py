@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hf_detonation.cli.status import describe
+from hf_detonation.cli.status_text import describe
 from hf_detonation.elastic.coordinator.status import describe_run
 
 pytestmark = pytest.mark.quick

@@ -13,7 +13,7 @@ from processes import assert_all_refuse, attempt, rank, run
 from resuming import OnEvents, model_with_dropout, new_trainer, train
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from training import arguments, assert_identical, assert_trained, batch, weights
-from transformers import TrainingArguments
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 from hf_detonation import DetonationConfig, FlexDeMo
 from hf_detonation.compression import wire
@@ -187,16 +187,18 @@ def test_a_trainer_that_loses_its_peer_says_what_to_check(how):
     assert_all_refuse([survivor], "No answer from", "hf-detonation doctor", "timeout_seconds", kind="RuntimeError")
 
 
-def save_on_rank_0(folder):
-    full_state_dict._MEETING_SECONDS = 2
+def save_on_rank_0(folder, others_seconds=0):
+    full_state_dict.MEETING_SECONDS = 2
     trainer = new_trainer(folder, max_steps=1, save_strategy="no")
     trainer.train()
-    result = attempt(trainer.save_model) if rank() == 0 else None
+    result = attempt(trainer.save_model) if rank() == 0 else time.sleep(others_seconds)
     dist.barrier()
-    return result
+    return result or weights(trainer.model)
 
 
 def test_save_model_on_rank_0_alone_works_or_gives_the_reason(tmp_path):
-    assert run(save_on_rank_0, tmp_path, nodes=2) == [None, None] and (tmp_path / "model.safetensors").exists()
-    sharded = run(save_on_rank_0, tmp_path, per_node=2, may_fail=True)
+    for name, layout in {"replicas": {"nodes": 2}, "shards": {"per_node": 2}}.items():
+        trained = run(save_on_rank_0, tmp_path / name, **layout)
+        assert_identical([*trained, weights(AutoModelForCausalLM.from_pretrained(tmp_path / name))])
+    sharded = run(save_on_rank_0, tmp_path, 4, per_node=2, may_fail=True)
     assert_all_refuse(sharded[:1], "save on every process", kind="RuntimeError")

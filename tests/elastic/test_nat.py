@@ -9,7 +9,7 @@ from cluster import Cluster, wait_until
 from cluster_scripts import assert_learned, play, with_optimizer
 from internet import MAPPED, NAT, NODE_PORT, PUBLIC
 
-from hf_detonation.cli.status import describe
+from hf_detonation.cli.status_text import describe
 from hf_detonation.elastic.protocol import failure_detector
 
 # Its payloads take the connections for large messages, and the counts of tokens take the other.

@@ -11,7 +11,7 @@ import hf_detonation
 
 # A folder imports only from those before it. The core imports no Hugging Face library.
 CORE = ["config", "distributed", "compression", "replicators", "optimizer", "checkpoint", "elastic"]
-FOLDERS = [*CORE, "_upstream", "fsdp", "plugin", "trainer", "data", "cli"]
+FOLDERS = [*CORE, "_upstream", "fsdp", "plugin", "trainer", "takeover", "data", "cli"]
 HUGGING_FACE = {"accelerate", "transformers", "datasets", "peft", "evaluate", "huggingface_hub", "trl"}
 PACKAGE = ROOT / "hf_detonation"
 MODULES = {path.relative_to(ROOT).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
@@ -37,7 +37,7 @@ def module_of(imported):
 
 
 def test_imports_point_one_way_and_the_core_needs_no_hugging_face_library():
-    assert {parts[1] for parts in MODULES} == {*FOLDERS, "__init__"}
+    assert {parts[1] for parts in MODULES} == {*FOLDERS, "__init__", "__main__"}
     for parts in (parts for parts in MODULES if parts[1] in FOLDERS):
         for imported in imports_in(parts):
             if imported[0] == "hf_detonation":
@@ -53,7 +53,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_protocol_reads_no_clock_and_does_no_input_or_output():
     """So a simulation can drive it. From the rest of the package it takes only a few names that do neither."""
     libraries = {"collections", "concurrent", "dataclasses", "functools", "itertools", "numpy", "secrets", "typing"}
-    names = {"NoAnswer", "IDENTITY", "text_checksum", "describe_event", "describe_run"}
+    names = {"NoAnswer", "IDENTITY", "text_checksum", "describe_event", "describe_run", "LossCurve"}
     pure = [parts for parts in MODULES if "protocol" in parts or parts[-2:] == ("coordinator", "coordinator")]
     assert len(pure) > 5
     for parts in pure:

@@ -1,4 +1,4 @@
-"""The README's code runs as it is written, and what the docs name exists."""
+"""The manual's code runs as it is written, and what the docs name exists."""
 
 import os
 import re
@@ -12,12 +12,14 @@ from processes import ROOT, free_port, succeed
 from training import assert_trained, batch, language_model, weights
 
 from hf_detonation import DetonationConfig
+from hf_detonation.cli import main
 
-README = (ROOT / "README.md").read_text()
+USAGE = (ROOT / "docs/usage.md").read_text()
+RECOMMENDED = USAGE.partition("## Choosing a method")[2].partition("\n## ")[0]
 PAGES = [
     ROOT / "README.md",
     ROOT / "notebooks/README.md",
-    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
     *sorted(ROOT.glob("benchmarks/**/README.md")),
 ]
 CONFIG = r"DetonationConfig\([^()]*=[^()]*\)"
@@ -38,11 +40,11 @@ torch.distributed.destroy_process_group()
 """
 
 
-def test_the_readmes_two_lines_train_under_its_command_with_each_method_that_it_recommends(tmp_path):
-    code, configs = "\n".join(re.findall(r"^\+ (.*)", README, re.MULTILINE)), re.findall(CONFIG, README)
+def test_the_manuals_two_lines_train_under_its_command_with_each_method_that_it_recommends(tmp_path):
+    code, configs = "\n".join(re.findall(r"^\+ (.*)", USAGE, re.MULTILINE)), re.findall(CONFIG, RECOMMENDED)
     script = tmp_path / "your_script.py"
     script.write_text(SCRIPT.format(code=code, configs=", ".join(["None", *dict.fromkeys(configs)])))
-    command = re.search(r"^accelerate (launch .*) your_script.py$", README.replace("\\\n", ""), re.MULTILINE)[1]
+    command = re.search(r"^accelerate (launch .*) your_script.py$", USAGE.replace("\\\n", ""), re.MULTILINE)[1]
     command = command.replace("ADDRESS_OF_MACHINE_0", "127.0.0.1").replace("--num_processes 16", "--num_processes 2")
     start = [Path(sys.executable).with_name("accelerate"), *shlex.split(command), "--main_process_port", free_port()]
     changes = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -56,6 +58,15 @@ def test_the_readmes_two_lines_train_under_its_command_with_each_method_that_it_
         model.load_state_dict(replicas[0])
         assert model(**held_out).loss < 0.9 * untrained(**held_out).loss
     assert len({own["lm_head.weight"].sum().item() for own, _ in runs}) == len(runs)
+
+
+@pytest.mark.quick
+def test_the_readmes_commands_parse(monkeypatch):
+    parsed, lines = [], re.findall(r"^hf-detonation ([^#\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    for line in lines:
+        monkeypatch.setattr(f"hf_detonation.cli.{line.split()[0]}.run", parsed.append)
+        main(shlex.split(line))
+    assert len(parsed) == 6 and (parsed[1].script, parsed[1].script_flags) == ("trl", ["sft", "--config", "sft.yaml"])
 
 
 def anchors(page):

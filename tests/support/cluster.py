@@ -332,12 +332,15 @@ class Cluster:
 
     def _start_transport(self, node, launch):
         """In a process of its own, since one that has a transport's threads could not safely fork the script."""
+        from hf_detonation.elastic.fetching.file_server import FileServer
+        from hf_detonation.elastic.launching.status_files import StatusFiles
         from hf_detonation.elastic.transport.addresses import Address
         from hf_detonation.elastic.transport.node import NodeTransport
 
         def serve():
             announced = node.machine.announced and Address(*node.machine.announced)
-            with NodeTransport(launch, self.client.address, announced=announced):
+            with NodeTransport(launch, self.client.address, announced=announced) as transport:
+                FileServer(transport, StatusFiles(node.folder))
                 os.close(ready)
                 signal.pause()
 

@@ -20,7 +20,7 @@ MODULES = (
     *("rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "transformers.trainer_seq2seq"),
     *("torch.distributed.checkpoint", "torch.utils.serialization"),
     *(f"hf_detonation.elastic.{name}" for name in ("gateway.gateway", "transport.node", "coordinator.server")),
-    *("hf_detonation.plugin.open_runs.world", "training", "scripts"),
+    *("hf_detonation.plugin.open_runs.world", "hf_detonation.takeover.trainers", "training", "scripts"),
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
 )
 TRL_TRAINERS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")

@@ -92,7 +92,7 @@ def run_commands(*commands, timeout=280, patient=False, **options):
 
 def succeed(*commands, **options):
     ended = run_commands(*commands, **options)
-    assert all(each.returncode == 0 for each in ended), "\n".join(each.stdout[-5000:] for each in ended)
+    assert all(each.returncode == 0 for each in ended), "\n".join(each.stdout[-12000:] for each in ended)
     return [each.stdout for each in ended]
 
 

@@ -12,7 +12,7 @@ from training import arguments, assert_trained, rows, weights
 from transformers import PrinterCallback, TrainerCallback, default_data_collator
 
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
-from hf_detonation.cli.status import describe
+from hf_detonation.cli.status_text import describe
 from hf_detonation.optimizer.share import Share
 
 ROWS, STEP_ROWS = 160, 16

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,6 +77,8 @@ def sizes_of(model: Any, lora_r: int = 0) -> Model:
     """Of one on the meta device."""
     base = _layers_of(model)
     if lora_r:
+        if find_spec("peft") is None:
+            raise ValueError("To plan for LoRA, run `pip install peft`.")
         import peft
 
         with torch.device("meta"):

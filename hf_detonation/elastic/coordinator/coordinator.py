@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..launching.seat import IDENTITY
 from ..protocol import views
 from ..protocol.views import Clocks, Node, Run, View, launch_of
+from .loss_curve import LossCurve
 from .status import describe_event, describe_run
 
 BEAT_SECONDS = 1.0
@@ -21,7 +22,7 @@ _REGATHERING_SECONDS = 6.0
 _MOST_FAILED = 32
 CALLS = (
     *("join", "arrive", "enter", "beat", "introduce", "record", "compare", "fact", "start_training"),
-    *("call_off", "outrank", "leave", "has_node", "launches", "end", "status"),
+    *("call_off", "outrank", "leave", "stop", "has_node", "is_stopping", "launches", "end", "status", "loss_curve"),
 )
 """The methods that nodes and commands may call. Each does no harm if it is called twice."""
 
@@ -47,6 +48,11 @@ class Coordinator:
         self._predecessor: dict[str, Any] | None = None
         self._failed: dict[str, Node] = {}
         """By name, the nodes that have failed and not come back."""
+        self._stopped: set[str] = set()
+        """Each `launch` that the last `stop` has reached."""
+        self._stopping: dict[str, float] = {}
+        """Of those, when each was last heard that has not ended."""
+        self._curve = LossCurve()
 
     def tick(self) -> None:
         """Gives the next view if it is due. Call this after every call, and many times a second."""
@@ -66,6 +72,10 @@ class Coordinator:
         """The node's seat; or else how many are waiting, and it must call again. `founds` is that of `Applicant`."""
         own = Node(self._clocks, node, name, int(processes), int(start_nodes), int(min_nodes), founds == "anew")
         if run := self._going_on():
+            self._stopped |= {node} if run.is_stopping else set()
+        if node in self._stopped:
+            return {"over": "stopped"}
+        if run:
             return self._seat(run, own)
         if self._clocks.now() < self._founding_from:
             return {"waiting": 1}
@@ -130,7 +140,11 @@ class Coordinator:
         if own.called_off and own.training:
             return {"over": "superseded"}
         if (member := own.nodes.get(node)) is not None:
+            if news["figures"].get("training", 0) > own.trainings:
+                self._curve = LossCurve()
             own.note_figures(member, news["figures"])
+            if news["figures"].get("training", 0) == own.trainings:
+                self._curve.note(member.name, news["figures"].get("losses") or ())
             for event in own.note_events(news["events"]):
                 self._say(describe_event(event))
             if view == own.view["number"]:
@@ -140,7 +154,9 @@ class Coordinator:
         def has_news() -> bool:
             if member is None or not hold or view != own.view["number"]:
                 return True
-            return (own.changing_since is not None and not has_reported) or member.asked_to_leave > leaves
+            return (own.changing_since is not None and not has_reported) or (
+                member.asked_to_leave or own.is_stopping
+            ) > leaves
 
         return Held(has_news, lambda: own.answer(node, view))
 
@@ -163,11 +179,13 @@ class Coordinator:
 
     def alive(self, launch: str, paths: dict[str, Any]) -> bool:
         """A `launch` tells of its `paths` to the others. Gives whether it is asked to leave."""
+        if launch in self._stopping:
+            self._stopping[launch] = self._clocks.now()
         own = [each for each in self._everyone() if launch_of(each.id) == launch]
         for each in own:
             each.hear()
             each.paths = paths
-        return any(each.asked_to_leave and not each.holds for each in own)
+        return any((each.asked_to_leave or launch in self._stopped) and not each.holds for each in own)
 
     def record(self, run: str, facts: dict[str, Any]) -> None:
         """Keeps what the founding nodes have agreed on. Of a fact that is compared again, the first value stays."""
@@ -217,6 +235,30 @@ class Coordinator:
         nodes[name].asked_to_leave = True
         return launch_of(nodes[name].id)
 
+    def stop(self, without_saving: bool) -> list[str]:
+        """Asks the members to save the same step and leave, and all other nodes to end. Gives each `launch`."""
+        run, nodes = self._going_on(), [each for each in self._everyone() if not each.is_gone]
+        if run is None and not self._waiting:
+            raise ValueError("No run is going on, so there is nothing to stop.")
+        if run and not without_saving and any(each.figures.get("saves_at_stop") is False for each in nodes):
+            raise ValueError(
+                "This run's script has a loop of its own, which cannot be made to save. Take its model with "
+                "`hf-detonation fetch`, or wait for its next save. Then add --without_saving."
+            )
+        self._stopped, self._waiting = {launch_of(each.id) for each in nodes} | self._waiting.keys(), {}
+        self._stopping = dict.fromkeys(self._stopped, self._clocks.now())
+        if run:
+            run.is_stopping = True
+            self._say("The run is asked to stop.")
+        return sorted(self._stopped)
+
+    def is_stopping(self) -> bool:
+        """Whether a node that was asked to stop still saves, or still gives its save to `fetch`."""
+        return any(self._clocks.now() - heard < views.SILENT_SECONDS for heard in self._stopping.values())
+
+    def loss_curve(self) -> list[tuple[int, float]]:
+        return self._curve.points()
+
     def has_node(self, node: str) -> bool:
         return any(launch_of(each.id) == node and not each.is_gone for each in self._everyone())
 
@@ -226,22 +268,30 @@ class Coordinator:
         return {launch_of(each.id): each.name for each in nodes if each.ending is None and each.silence < seconds}
 
     def end(
-        self, node: str, ending: str, name: str | None = None, processes: int = 1, sure: bool = False
+        self,
+        node: str,
+        ending: str,
+        name: str | None = None,
+        processes: int = 1,
+        sure: bool = False,
+        serves: bool = False,
     ) -> dict[str, Any]:
         """From a `launch`, whose processes have all ended. One that failed gives its `name`, to stay in `status`.
 
-        `sure` is whether its optimizer has finished.
+        `sure` is whether its optimizer has finished. One that still `serves` a `fetch` calls again after a stop.
         """
+        if not serves:
+            self._stopping.pop(node, None)
         self._waiting.pop(node, None)
         if name is not None:
             self._failed[name] = Node(self._clocks, node, name, processes, ending=ending)
             self._failed = dict(list(self._failed.items())[-_MOST_FAILED:])
         if (own := self._run) is None:
-            return {"step": 0}
+            return {"step": 0, "stopped": node in self._stopped}
         own.late.pop(node, None)
         for each in own.end(node, ending, sure=sure):
             self._say(f"Node {each.name} {ending}.")
-        return {"step": own.step, "finished": own.finished}
+        return {"step": own.step, "finished": own.finished, "stopped": node in self._stopped}
 
     def status(self) -> dict[str, Any]:
         own, waiting = self._run, [each for each in self._waiting.values() if not each.is_gone]
@@ -270,7 +320,7 @@ class Coordinator:
         # By name, so that a node has the same place whenever the run is started.
         founders = [each.describe() for each in sorted(nodes, key=lambda each: each.name)]
         self._run = Run(self._clocks, views.first_view(secrets.token_hex(8), founders), sure=True)
-        self._arrivals, self._waiting = [each.id for each in nodes], {}
+        self._arrivals, self._waiting, self._curve = [each.id for each in nodes], {}, LossCurve()
         self._say(f"The run starts with {', '.join(each.name for each in self._run.nodes.values())}.")
 
     def _seat(self, run: Run, node: Node) -> dict[str, Any]:

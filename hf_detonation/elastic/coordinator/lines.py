@@ -71,8 +71,9 @@ class Lines:
                 known = paths.get("to", {}) | said["paths"]["to"]
                 paths = said["paths"] | {"to": dict(list(known.items())[-_MOST_PATHS:])}
             line.tell(leave=self._alive(launch, paths))
-            if other := self._lines.get(said.get("test")):
-                other.tell(testers=list({launch, *other.news.get("testers", ())}))
+            if other := self._lines.get(said.get("call")):
+                callers = (role for role in ("testers", "readers") if role in said)
+                other.tell(**{role: list({said[role], *other.news.get(role, ())}) for role in callers})
 
     async def _keep_telling(self, line: _Line, socket: sockets.Socket) -> None:
         with suppress(*sockets.FAILURES):

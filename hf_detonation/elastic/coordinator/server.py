@@ -18,6 +18,7 @@ from ..transport.calls import MOST_BYTES
 from . import coordinator
 from .coordinator import CALLS, Coordinator, Held
 from .lines import Lines
+from .outputs import Outputs
 from .relay import Relay
 
 _TICK_SECONDS, _CALLING_BACK_SECONDS = 0.025, 2.0
@@ -40,6 +41,7 @@ class Server:
         self._lines = Lines(ipaddress.ip_address(host).is_loopback and not is_announced, self._coordinator.alive)
         self._methods: dict[str, Callable[..., Any]] = {name: getattr(self._coordinator, name) for name in CALLS}
         self._methods |= {"call_back": self._call_back, "discard": lambda text: None}
+        self._methods |= {"add_output": (outputs := Outputs()).add, "output": outputs.read}
         self._held: dict[asyncio.Future[None], Held] = {}
         self._stopping = threading.Event()
 

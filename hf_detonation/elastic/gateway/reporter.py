@@ -31,6 +31,11 @@ class Reporter:
     def asked_to_leave(self) -> bool:
         return self._beats.asked_to_leave
 
+    @property
+    def asked_to_stop(self) -> bool:
+        """Whether all members are to leave, at one step."""
+        return self._beats.asked_to_stop
+
     def start(self) -> None:
         self._started = True
         for work in (self._keep_listening, self._keep_alerting):

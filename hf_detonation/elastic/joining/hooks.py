@@ -77,8 +77,10 @@ class OpenRunHooks(StepHooks):
 
     def after_plan(self, topology: Topology, timeout_seconds: float) -> None:
         if self._turnover is None:
+            FIGURES.step = FIGURES.step or self._own.state.steps  # a plain loop may have loaded a state
             everyone = World(self._lanes.lane(STEPS, timeout_seconds), whole_run=True)
             self._turnover = Turnover(self._own, topology, everyone)
+            FIGURES.training = self._own.node.optimizers
 
     def before_step(self) -> bool:
         return self._planned.begin(Call.STEP)

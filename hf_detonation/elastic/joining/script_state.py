@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -22,6 +23,9 @@ class ScriptState:
     """How many rows this node takes in the present step, if that is known."""
     loaders: Any = None
     """The data that it trains on. Unless an owner sets its own, all loaders of this process, once it has made one."""
+
+    model_writer: Callable[[Path], None] | None = None
+    """What `write_model` calls. A plain loop has one if an accelerator has prepared its optimizer."""
 
     def __init__(self, optimizer: Callable[[], Any]) -> None:
         self._optimizer, self.sigterm = optimizer, Sigterm()
@@ -80,6 +84,14 @@ class ScriptState:
 
     def save(self) -> None:
         """Save a checkpoint before the run stops or pauses. A plain loop saves only when it chooses to."""
+
+    def write_model(self, folder: Path) -> None:
+        """Write a model that loads without this package. Every process of the node must call this."""
+        if self.model_writer is None:
+            raise ValueError(
+                "its script has neither a Trainer nor an Accelerator, so only the script can save the model"
+            )
+        self.model_writer(folder)
 
     def _find_schedulers(self) -> list[Any]:
         """Nothing leads from an optimizer to its schedulers, so this searches all objects."""

@@ -16,6 +16,7 @@ from ...distributed.sigterm import EXIT_CODE
 from ...distributed.topology import Topology
 from ...optimizer.announcement import say
 from ...optimizer.gradient_checks import MAX_DROPPED_IN_A_ROW
+from ..fetching.present_model import offer_present_model, take_wish
 from ..gateway.channels import NodeTransfer, World
 from ..gateway.node_link import NodeLink
 from ..handover import share_handover
@@ -36,6 +37,10 @@ class _Report(NamedTuple):
 
     call: Call
     leaves: bool
+    stops: bool
+    """Whether it has heard that all are to leave."""
+    wants_model: bool
+    """Whether it is to write the model, for `hf-detonation fetch`."""
     has_requests: bool
     wants_meeting: bool
     steps: int
@@ -130,6 +135,7 @@ class Turnover:
             if self._roster.following:
                 self._rounds.clear()
                 CatchingUp(self._own, self._link, self._topology.replica).run(self._is_leaving)
+                self._state.announce()
                 self._log.note_own_arrival(self._state.steps, self._state.unsent_steps)
             self._state.share_buffers(admissions=self._roster.epoch)
             untaken = self._log.note_roster(self._state.steps)
@@ -154,7 +160,9 @@ class Turnover:
 
     def _send_report(self, call: Call) -> None:
         script, steps = self._script, self._state.steps
-        flags = self._is_leaving(), self._join_server.has_requests(), script.wants_meeting(steps + 1)
+        stops = self._node.gateway is not None and self._node.gateway.reporter.asked_to_stop
+        flags = [self._is_leaving() or stops, stops, take_wish(self._node)]
+        flags += [self._join_server.has_requests(), script.wants_meeting(steps + 1)]
         numbers = [call, *flags, steps, -1 if script.rows is None else script.rows, *self._own.rates]
         self._rounds.append(self._everyone.start_gather(torch.tensor(numbers, dtype=torch.float64, device="cpu")))
 
@@ -201,6 +209,7 @@ class Turnover:
         """Read all rounds but the last `unread`. Then drop the absent, let the leaving go, and answer requests."""
         reports: dict[Member, _Report] = {}
         absent: set[str] = set()
+        wants_model = False
         if self._rounds and list(self._rounds[-1].members) != self._roster.members:
             unread = 0  # a log or an evaluation has let a node go, and this round tells what that has cost
         while len(self._rounds) > unread and not self._roster.following:
@@ -212,12 +221,17 @@ class Turnover:
             self._log.note_round(reports[self._roster.own].steps + 1, rows, round.outcome().causes)
             self._met = [] if any(report.wants_meeting for report in reports.values()) else self._met
             self._check_rates(reports)
+            wants_model |= reports[self._roster.own].wants_model
             if absent or any(report.leaves or report.has_requests for report in reports.values()):
                 unread = 0  # a node that joins knows of no earlier round
         if absent:
             self._roster.drop(absent)
+        if wants_model:
+            offer_present_model(self._node, self._script.write_model, self._state.steps)
+        if any(report.stops for report in reports.values()):
+            self._let_go(list(self._roster.members), "The run has stopped after step {}.")
         if leaving := [each for each in self._roster.members if each in reports and reports[each].leaves]:
-            self._let_go(leaving)
+            self._let_go(leaving, "This node has handed over after step {}, and leaves.")
         if any(report.has_requests for report in reports.values()):
             self._join_server.answer_requests()
         return None
@@ -230,7 +244,7 @@ class Turnover:
                 "that joins takes over the state of the Trainer's scheduler; set the rate by nothing else."
             )
 
-    def _let_go(self, leaving: list[Member]) -> None:
+    def _let_go(self, leaving: list[Member], farewell: str) -> None:
         """Take in the last steps of the nodes that were asked to leave, and drop them. This node may be one."""
         if self._state.is_amid_round:  # or their steps of this round would be lost
             self._own.record(Call.FINISH)
@@ -243,7 +257,7 @@ class Turnover:
             self._roster.step_aside()  # so that it saves by itself, and holds up nobody
             self._script.save()
             self._state.abandon()
-            self._own.exits.leave(f"This node has handed over after step {step}, and leaves.", EXIT_CODE)
+            self._own.exits.leave(farewell.format(step), EXIT_CODE)
         self._roster.drop([each.id for each in leaving])
 
     def _end_of_finish(self) -> None:
@@ -265,9 +279,9 @@ def _reports_in(round: NodeTransfer) -> dict[Member, _Report]:
     rows, senders, reports = iter(round.real_rows().tolist()), round.outcome().senders, {}
     for member in (each for each in round.members if each.id in senders):
         own: list[Any] = [next(rows) for _ in range(member.processes)]
-        call, _, has_requests, _, steps, taken, *rates = own[0]
-        leaves, wants_meeting = (any(row[at] for row in own) for at in (1, 3))
+        call, (steps, taken, *rates) = own[0][0], own[0][6:]
+        leaves, stops, wants_model, has_requests, wants_meeting = (any(row[at] for row in own) for at in range(1, 6))
         reports[member] = _Report(
-            Call(int(call)), leaves, bool(has_requests), wants_meeting, int(steps), int(taken), rates
+            Call(int(call)), leaves, stops, wants_model, has_requests, wants_meeting, int(steps), int(taken), rates
         )
     return reports

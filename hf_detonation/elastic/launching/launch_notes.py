@@ -7,7 +7,8 @@ from pathlib import Path
 
 from .status_files import StatusFiles
 
-_SETTLING_STEPS, _LONGEST_CAUSE = 10, 300
+LONGEST_CAUSE = 300
+_SETTLING_STEPS = 10
 
 
 class LaunchNotes:
@@ -40,12 +41,12 @@ class LaunchNotes:
     def unfit(self, cause: str) -> None:
         if self._files:
             self._files.put(self._files.unfit)
-            self._files.put(self._files.cause, cause[:_LONGEST_CAUSE])
+            self._files.put(self._files.cause, cause[:LONGEST_CAUSE])
 
     def last_error(self) -> None:
         """At the process's exit."""
         if self._files and (error := getattr(sys, "last_value", None)) is not None:
-            self._files.put(self._files.cause, f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE])
+            self._files.put(self._files.cause, f"{type(error).__name__}: {error}"[:LONGEST_CAUSE])
 
     def record(self, call: int, path: Path) -> None:
         """`launch` marks that `RunRecord` if the script ends well."""

@@ -33,6 +33,10 @@ class StatusFiles:
         """It holds the exit code."""
         self.cause = self._folder / "cause"
         """It holds the first error that has ended a process."""
+        self.model_wanted = self._folder / "model wanted"
+        """`launch` asks the script to write the model as it is now, for `hf-detonation fetch`."""
+        self.present_models = self._folder / "present models"
+        """The folder in which it does."""
         self._leash = self._folder / "leash"
 
     def put(self, sign: Path, text: str = "") -> None:
@@ -44,6 +48,10 @@ class StatusFiles:
         with suppress(OSError):
             return os.readlink(sign)[1:]
         return None
+
+    def offer(self, kind: str) -> Path:
+        """It holds what the script has last saved of that kind, as `fetching/offers.py` writes it."""
+        return self._folder / f"offer-{kind}"
 
     def record(self, call: int) -> Path:
         """It holds the path of the `RunRecord` of a call of `train`."""

@@ -34,7 +34,7 @@ class Beats:
         superseded: Callable[[], None],
     ) -> None:
         self._table, self._facts, self._figures, self._superseded = table, facts, figures, superseded
-        self.asked_to_leave = False
+        self.asked_to_leave = self.asked_to_stop = False
         self._events: deque[dict[str, Any]] = deque(maxlen=_MOST_EVENTS)
         self._unsent: list[dict[str, Any]] = []
         self._instance, self._is_unknown = "", False
@@ -72,6 +72,7 @@ class Beats:
             elif "over" in answer:
                 self._superseded()
             else:
+                self.asked_to_stop |= answer.get("stop", False)
                 self.asked_to_leave |= answer.get("leave", False)
                 self._table.take_answer(answer, call.made_at)
             self._unsent = [] if self._unsent is call.events else self._unsent

@@ -1,6 +1,6 @@
 """Receive, commit, apply: no node uses the messages of a round until every member holds them all.
 
-`docs/protocol.md` explains it.
+`docs/inside/protocol.md` explains it.
 """
 
 import threading

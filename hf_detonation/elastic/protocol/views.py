@@ -1,4 +1,4 @@
-"""Who is in a run, as its coordinator decides it. `docs/protocol.md` gives the reasons for these rules."""
+"""Who is in a run, as its coordinator decides it. `docs/inside/protocol.md` gives the reasons for these rules."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -104,8 +104,10 @@ class Run:
         self.events: dict[str, dict[str, Any]] = {}
         self.gone: dict[str, Sequence[Any]] = {}
         self.training, self.called_off = not sure, False
+        self.is_stopping = False
         self.furthest = 0
-        """The highest step that a member has told of."""
+        """The highest step that a member has told of, in the last of the script's `trainings`."""
+        self.trainings = 0
         self._ended_at: dict[bool, int] = {}
         """The highest step at which a member's script has ended well, by whether its optimizer had finished."""
         self.changing_since: float | None = None
@@ -150,7 +152,8 @@ class Run:
     def note_figures(self, node: Node, figures: Mapping[str, Any]) -> None:
         node.hear()
         node.figures, node.figures_heard = dict(figures), self._clocks.now()
-        self.furthest = max(self.furthest, node.step)
+        told = figures.get("training", 0), node.step
+        self.trainings, self.furthest = max((self.trainings, self.furthest), told)
 
     def hear(self, node: Node, leased: bool, holds: bool, suspects: Mapping[str, Any], report: Any) -> None:
         """From a node that has this view."""
@@ -199,7 +202,8 @@ class Run:
             "doubted": sorted(self.doubted),
             # A lease that has never lapsed shows that no other coordinator can have put this view aside.
             "lease": self._is_settled() or self._in_view.get(node, False),
-            "leave": self.nodes[node].asked_to_leave,
+            "leave": self.nodes[node].asked_to_leave or self.is_stopping,
+            "stop": self.is_stopping,
         }
 
     def decide(self) -> bool:

@@ -6,18 +6,26 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ...distributed.waiting import NoAnswer
 from ..protocol.peer import Header, Peer
-from ..protocol.peer_table import PeerTable
 from . import mail
 from .mail import Contents
 
 # A message passes through a few system calls, after each of which its thread waits this long for a busy interpreter.
 _SWITCHING_SECONDS = 0.0005
+
+
+class Listener(Protocol):
+    """Takes what the transport reports. A `PeerTable` is one."""
+
+    def receive(self, peer: Peer, header: Header, body: np.ndarray) -> None: ...
+    def lose(self, peer: Peer, cause: str) -> None: ...
+    def tick(self, has_coordinator: bool) -> None: ...
+    def step_out(self, *, error: Exception | None = None) -> None: ...
 
 
 def _connect(launch: str) -> socket.socket:
@@ -58,7 +66,7 @@ class LaunchClient:
         self._failure: OSError | None = None
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCHING_SECONDS))
 
-    def start(self, table: PeerTable, on_tick: Callable[[], None]) -> None:
+    def start(self, table: Listener, on_tick: Callable[[], None]) -> None:
         # A daemon: a process that fails must not wait for the other nodes as it ends.
         self._thread = threading.Thread(target=self._listen, args=(table, on_tick), name="hf_detonation", daemon=True)
         self._thread.start()
@@ -105,7 +113,7 @@ class LaunchClient:
             self._failure = self._failure or error
             self._shut_down()
 
-    def _listen(self, table: PeerTable, on_tick: Callable[[], None]) -> None:
+    def _listen(self, table: Listener, on_tick: Callable[[], None]) -> None:
         try:
             while True:
                 if self._take(table, *mail.receive(self._connection)):
@@ -117,7 +125,7 @@ class LaunchClient:
             table.step_out(error=error)
         self._flushed.set()
 
-    def _take(self, table: PeerTable, envelope: mail.Envelope, contents: Contents) -> bool:
+    def _take(self, table: Listener, envelope: mail.Envelope, contents: Contents) -> bool:
         """Tells whether it was a tick."""
         peer = self._peers.get(envelope.get("pair", -1))
         match envelope["is"]:

@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, TypeVar
@@ -31,11 +31,22 @@ _Result = TypeVar("_Result")
 
 
 class NodeTransport:
-    """A context manager. `launch` is the node's id, and `port` and `announced` are the flags of those names."""
+    """A context manager. `launch` is the node's id, and `port` and `announced` are the flags of those names.
+
+    Unless it `is_node`, it leaves the usual port to a node that may start on this machine.
+    """
 
     def __init__(
-        self, launch: str, coordinator: Address, port: int | None = None, announced: Address | None = None
+        self,
+        launch: str,
+        coordinator: Address,
+        port: int | None = None,
+        announced: Address | None = None,
+        is_node: bool = True,
     ) -> None:
+        self._usual_port = None if is_node else 0
+        self.on_reader: Callable[[str], None] = lambda _: None
+        """Called, with its id, when `hf-detonation fetch` asks this node to serve it. It must not wait."""
         self.launch, self._coordinator, self._announced = launch, coordinator, announced
         self._client = Client(coordinator, CALL_SECONDS)
         self._listening = None if port is None and announced is None else self._bind("", port)
@@ -77,6 +88,14 @@ class NodeTransport:
         found = self._wait_for(path_test.measure(self._pairs, launches, self._ask_to_answer, seconds))
         self._wait_for(self._report())
         return found
+
+    def ask_to_serve(self, launch: str, reader: str) -> None:
+        """Has the `on_reader` of that `launch` called, if the coordinator is there to pass it on."""
+        self._wait_for(self._say({"call": launch, "readers": reader}))
+
+    def is_sending(self, except_as: str) -> bool:
+        """Whether large messages are on their way, apart from those of a pair in that role."""
+        return self._pairs.is_sending(f".{except_as}")
 
     def _wait_for(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -143,6 +162,8 @@ class NodeTransport:
                     self._pairs.take_directory(news["directory"])
                 for tester in news.get("testers", ()):
                     path_test.answer(self._pairs, tester)
+                for reader in news.get("readers", ()):
+                    self.on_reader(reader)
         finally:
             reporting.cancel()
 
@@ -157,7 +178,7 @@ class NodeTransport:
         await self._say(said)
 
     async def _ask_to_answer(self, launch: str) -> None:
-        await self._say({"test": launch})
+        await self._say({"call": launch, "testers": self.launch})
 
     async def _say(self, words: dict[str, Any]) -> None:
         if self._line is not None:
@@ -168,7 +189,9 @@ class NodeTransport:
         """The coordinator's welcome tells where it sees this node, and whether it listens beyond its loopback."""
         own_host = line.get_extra_info("sockname", [""])[0]
         if not self.port:
-            self._listening = self._listening or self._bind(*((own_host, 0) if welcome["is_local"] else ("", None)))
+            self._listening = self._listening or self._bind(
+                *((own_host, 0) if welcome["is_local"] else ("", self._usual_port))
+            )
             self.port, application = self._listening.getsockname()[1], web.Application()
             application.router.add_get("/pair", self._pairs.answer)
             application.router.add_get(f"/is/{self.launch}", _say_yes)

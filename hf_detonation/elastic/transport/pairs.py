@@ -59,6 +59,10 @@ class Pairs:
     def has(self, own: str, other: str) -> bool:
         return (own, other) in self._pairs
 
+    def is_sending(self, except_as: str) -> bool:
+        """Whether large messages are on their way, of a pair whose own id does not end so. Any thread may ask."""
+        return any(pair.traffic.owes_large for pair in list(self._pairs.values()) if not pair.own.endswith(except_as))
+
     def tick(self) -> None:
         for pair in self._pairs.values():
             pair.traffic.most_connections = min(_CONNECTIONS_IN_ALL // len(self._pairs), MOST_CONNECTIONS)

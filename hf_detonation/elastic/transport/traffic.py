@@ -18,7 +18,8 @@ from .streams import WINDOW_BYTES, Chunk, Inbox, Outbox
 
 MOST_CONNECTIONS = 8
 # One more connection is opened for so many waiting bytes, if there is so much round trip for it too.
-_BYTES_EACH, _SECONDS_EACH = 1 << 18, 0.005
+# Fewer bytes go quicker on one, where BBR paces each connection by what it has carried.
+_BYTES_EACH, _SECONDS_EACH = 1 << 19, 0.005
 _ACKNOWLEDGING_SECONDS = 0.02
 # What it holds, the chunk's number, the acknowledgements of both streams, the time, its echo, the connections wanted.
 _HEADER = struct.Struct("<BQQQddB")

@@ -169,6 +169,10 @@ class SharedState:
         """Connect and plan ahead of the first step."""
         self._engine.plan()
 
+    def announce(self) -> None:
+        """Print the method, the layout and the bytes, which a node that joins knows once it is admitted."""
+        self._engine.predict(announces=True)
+
     def count_step(self) -> None:
         """Count a step that this replica has not taken itself."""
         self._engine.meter.steps += 1

@@ -1,14 +1,18 @@
 """What `Accelerator.prepare` and its neighbours do besides in an open run."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
+from ..._upstream import accelerate_internals, torch_internals
 from ..._upstream.patching import wrap_method
 from ...elastic.figures import FIGURES
 from ...elastic.joining.hooks import hooks_of
 from ...elastic.open_run import joined
+from ...fsdp.full_state_dict import save_full_model
 from ...optimizer import FlexDeMo
 from ..data_samples import compare_rows_of_nodes
 from ..prepare import Preparing
@@ -39,8 +43,22 @@ class OpenPreparing(Preparing):
         FIGURES.note_loss(loss / self._accelerator.gradient_accumulation_steps)
         original(loss, **options)
 
+    def _write_model(self, folder: Path) -> None:
+        """The first that was prepared, as a checkpoint has it."""
+        model: Any = torch_internals.uncompiled(accelerate_internals.prepared(self._accelerator).models[0])
+        if hasattr(model, "save_pretrained"):
+            return model.save_pretrained(folder)
+
+        def write(state: dict[str, torch.Tensor]) -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file({name: each.clone() for name, each in state.items()}, folder / "model.safetensors")
+
+        with self._models.shared_weights():
+            return save_full_model(model, self._topology.replica, folder, None if joined().process else write)
+
     def _prepare_optimizer(self, original: Any, optimizer: Any, device_placement: bool | None = None) -> Any:
         wrapper = super()._prepare_optimizer(original, optimizer, device_placement)
         if self._own_loop and isinstance(wrapper.optimizer, FlexDeMo):
-            hooks_of(wrapper.optimizer).script.scaler = self._accelerator.scaler
+            script = hooks_of(wrapper.optimizer).script
+            script.scaler, script.model_writer = self._accelerator.scaler, self._write_model
         return wrapper

@@ -15,6 +15,7 @@ from ..._upstream import torch_internals, trainer_internals
 from ...checkpoint.failed_disks import report_disks
 from ...checkpoint.random_state import get_random_state, set_random_state
 from ...distributed import agreement
+from ...distributed.run import current_run
 from ...distributed.topology import Topology
 from ...fsdp.model_files import ModelFiles
 from ...plugin import model_changes
@@ -105,6 +106,11 @@ class Checkpointing:
 
     def _after_saving(self, failures: dict[int, str], is_last: bool) -> bool:
         saved_here = report_disks(self._topology, self.folder, failures)
+        state = self._trainer.state
+        if saved_here and checkpoint.is_ours(self.folder):
+            current_run().note_saved("checkpoint", self.folder, state.global_step)
+        if state.best_model_checkpoint:
+            current_run().note_saved("best", Path(state.best_model_checkpoint), state.best_global_step)
         if not is_last:
             self._trainer._hub_uploads.push(self.folder)
         # On a shared disk, the others may be saving a later step.

@@ -30,6 +30,9 @@ class Integration:
     def before_log(self) -> None:
         """Before a training log."""
 
+    def after_training(self) -> None:
+        """At the end of `train`, unless that has failed."""
+
     def other_models(self) -> list[nn.Module]:
         """Those that change in training beside the Trainer's model, and so belong in a checkpoint."""
         return []

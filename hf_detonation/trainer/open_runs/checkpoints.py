@@ -1,13 +1,11 @@
 """What differs in an open run's checkpoints: no full disk ends the run, and the best one is copied to every node."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
 
 from ... import checkpoint
-from ...checkpoint import Manifest
 from ...distributed.topology import Topology
 from ...elastic.open_run import OpenRun
 from ..argument_facts import describe_run
@@ -52,19 +50,14 @@ class SharedBestModel(BestModel):
     def files_of(self, name: str) -> list[str]:
         """List a checkpoint's files; on a disk that several replicas share, those of one."""
         folder = self.root / name
-        if isinstance(saved := checkpoint.inspect(folder), Manifest) and self._is_own(saved):
-            for replica, size in enumerate(saved.layout):
-                shards = [file for shard in range(size) for file in saved.shard_files(replica, shard)]
-                if all((folder / file).is_file() for file in (*shards, *saved.model_files)):
-                    return [*shards, *saved.model_files, checkpoint.MANIFEST]
-        elif checkpoint.owner_of(folder) == self._identity and (folder / STATE_FILE).is_file():
+        if found := checkpoint.files_of_copy(folder, self._identity):
+            return found
+        is_plain = not checkpoint.is_ours(folder) and (folder / STATE_FILE).is_file()
+        if is_plain and checkpoint.owner_of(folder) == self._identity:
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         return []
 
     def place(self, copy: Path, name: str) -> None:
         """Move a finished copy to where the checkpoint belongs."""
         if not self.files_of(name):  # on a shared disk, another node may have been quicker
-            (copy / checkpoint.COPIED).touch()
-            checkpoint.set_aside(self.root / name, self._identity)
-            checkpoint.remove(self.root / name)
-            os.rename(copy, self.root / name)
+            checkpoint.place_copy(copy, self.root / name, self._identity)

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from ..._upstream import trainer_internals
+from ..._upstream import torch_internals, trainer_internals
 from ...distributed.sigterm import Sigterm
 from ...elastic.joining.script_state import ScriptState
+from ...fsdp.full_state_dict import save_full_model
 from ...plugin.data_position import DataPosition
 from ...plugin.dealing.meetings import TrainingData
 from ..batches.dealt_batches import DealtBatches
 from ..batches.split_batches import SplitBatches
+from ..callbacks import shared_weights
 from ..control_flags import ControlFlags
 from .node_logs import without_nodes
 
@@ -88,6 +91,13 @@ class TrainerScript(ScriptState):
 
     def save(self) -> None:
         self._save()
+
+    def write_model(self, folder: Path) -> None:
+        """Not through `save_model`, in which a subclass may wait for the other nodes."""
+        trainer = self._trainer
+        write = partial(trainer_internals.write_model, trainer, str(folder)) if trainer.args.should_save else None
+        with shared_weights(trainer.optimizer):
+            save_full_model(torch_internals.uncompiled(trainer.model), trainer._topology.replica, folder, write)
 
     def _stateful_callbacks(self) -> list[Any]:
         return [each for each in self._trainer.callback_handler.callbacks if isinstance(each, ExportableState)]

@@ -12,6 +12,7 @@ from ..._upstream.patching import changed
 from ..._upstream.trainer_overrides import Moved
 from ...distributed.topology import Topology
 from ...distributed.waiting import EVERYONE, explained
+from ...elastic.figures import FIGURES
 from ...elastic.founding import FIRST_STEP
 from ...elastic.joining.hooks import hooks_of
 from ...elastic.launching.seat import IDENTITY
@@ -83,6 +84,7 @@ class OpenTraining(TrainingRun):
             sigterm, save = self._sigterm, self._save_before_stopping
             self._script = TrainerScript(self._trainer, self._batches, self._flags, sigterm, save)
             hooks_of(flexdemo).follow_script(self._script)
+            FIGURES.saves_at_stop = True
             if not self._run.seat.late:
                 self._run.founding.admit({FIRST_STEP: self._trainer.state.global_step})
             elif self._run.is_arriving and isinstance(self._batches, SplitBatches):

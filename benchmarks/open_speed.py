@@ -4,7 +4,6 @@ import os
 import statistics
 import subprocess
 import tempfile
-import threading
 import time
 from argparse import ArgumentParser
 from unittest.mock import patch
@@ -20,7 +19,6 @@ import hf_detonation
 from hf_detonation import DetonationConfig, DetonationTrainer, FlexDeMo
 from hf_detonation.compression.kernels.cpu import CpuKernel
 from hf_detonation.compression.kernels.portable.exact import ExactKernel
-from hf_detonation.elastic.coordinator.server import Server
 from hf_detonation.elastic.launching.applicant import Applicant
 from hf_detonation.elastic.transport.addresses import Address
 from hf_detonation.elastic.transport.calls import Client
@@ -38,7 +36,7 @@ def open_run():
     del os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]
     os.environ["HF_DETONATION_KEY"] = "the key of the benchmark"
     if rank == 0:
-        threading.Thread(target=Server(address).serve, daemon=True).start()
+        node_transport.start(node_transport.COORDINATOR, address)
     applicant = Applicant(Client(address), str(rank), 1, nodes)
     node_transport.start(applicant.id, address)
     os.environ.update(applicant.wait_for_seat(lambda _: None).as_environment())

@@ -1,0 +1,1 @@
+"""How `hf-detonation fetch` gets a model or a checkpoint from the disk of a node."""
