@@ -2,7 +2,7 @@
 
 import json
 import os
-from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import fields
 from difflib import get_close_matches
@@ -23,12 +23,11 @@ class Parser(ArgumentParser):
         self.set_defaults(parser=self)
 
     def add_argument(self, *names: Any, **options: Any) -> Action:
-        action = super().add_argument(*names, **options)
-        for name in (each for each in action.option_strings if each.startswith("--")):
-            self._flags.append(name)
-            for other in {name.replace("_", "-"), f"--{name[2:].replace('-', '_')}"} - {*names}:
-                hidden: dict[str, Any] = {"dest": action.dest, "help": SUPPRESS, "default": SUPPRESS}
-                super().add_argument(other, **options | hidden)
+        flags = [name for name in names if name.startswith("--")]
+        spellings = {own for name in flags for own in (name.replace("_", "-"), f"--{name[2:].replace('-', '_')}")}
+        action = super().add_argument(*names, *sorted(spellings - {*names}), **options)
+        action.option_strings = action.option_strings[: len(names)]  # so that the help shows one spelling
+        self._flags += flags
         return action
 
     def refuse(self, unknown: Sequence[str]) -> None:
