@@ -54,6 +54,25 @@ def test_a_mixed_run_names_its_paths_and_loses_nothing_when_its_nats_forget_thei
     assert not events
 
 
+def drop_a_waiting_dial():
+    with Cluster(with_optimizer, LARGE_PAYLOADS, places=[NAT, NAT]) as cluster:
+        a, b = cluster.found(1, 1)
+        cluster.go_on(a, b)
+        cluster.cut(b)  # so that a's next dial waits at the relay, where it sends nothing that a reset could answer
+        a.machine.router.drop_mappings(resets=True)
+        time.sleep(0.2 * failure_detector.SILENCE_SECONDS)
+        a.machine.router.drop_mappings(resets=True)
+        cluster.connect(b)
+        cluster.go_on(a, b)
+        return finish(cluster, a, b), cluster.events()
+
+
+def test_a_dial_that_a_nat_has_forgotten_puts_nobody_out():
+    results, events = play(drop_a_waiting_dial)
+    assert_learned(results)
+    assert not events
+
+
 def lose_the_coordinator():
     with Cluster(with_optimizer, LARGE_PAYLOADS, places=[NAT, NAT]) as cluster:
         a, b = cluster.found(1, 1)

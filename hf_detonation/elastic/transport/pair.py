@@ -21,7 +21,8 @@ from .traffic import Traffic
 
 BEAT_SECONDS = 1.0
 REDIALLING_SECONDS = 3.0
-"""A path that is silent for so long gives way to a new one, if one can be made."""
+"""A path that is silent for so long gives way to a new one, if one can be made. A try that takes so long gets another
+beside it: a NAT may have forgotten its connection, and a side that only waits for an answer never learns of that."""
 STALLED_SECONDS = 30.0
 """A path on which large messages get no further for so long is closed. Its successor gets twice the time."""
 # The pauses between two tries of one way: the first, the longest without a path, and the longest beside a relayed one.
@@ -60,6 +61,8 @@ class _Path:
 @dataclass
 class _Tries:
     task: "asyncio.Task[None] | None" = None
+    """The newest, until it ends."""
+    began: float = 0.0
     ended: float = 0.0
     pause: float = 0.0
 
@@ -104,8 +107,9 @@ class Pair:
         for way, lead in (leads | ({RELAY: 4} if is_broken else {})).items():
             tries = self._tries.setdefault(way, _Tries())
             pause = min(tries.pause, _LONGEST_URGENT_PAUSE) if is_broken else tries.pause
-            if tries.task is None and now - tries.ended >= pause:
-                tries.task = self._spawn(self._try(way, tries, lead * _LEAD_SECONDS))
+            is_overdue = is_broken and now - tries.began > REDIALLING_SECONDS
+            if (now - tries.ended >= pause) if tries.task is None else is_overdue:
+                tries.task, tries.began = self._spawn(self._try(way, tries, lead * _LEAD_SECONDS)), now
 
     async def take(self, socket: sockets.Socket, path: int) -> None:
         """Uses a connection that the other side has dialled, until it is of no more use."""
@@ -146,8 +150,9 @@ class Pair:
                 if self._is_broken() or not (way is RELAY or self.traffic.meter.is_direct):
                     await self._offer(await self._dialler.dial(way, self.own, self.other, 0), [way])
         finally:
-            tries.task, tries.ended = None, time.monotonic()
-            tries.pause = min(max(2 * tries.pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+            if tries.task is asyncio.current_task():
+                tries.task, tries.ended = None, time.monotonic()
+                tries.pause = min(max(2 * tries.pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
     async def _offer(self, socket: sockets.Socket, ways: list[Way]) -> "asyncio.Task[None] | None":
         """Starts a new path with the connection, if it is chosen. Gives the task that then uses it."""
