@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 
+from hf_detonation.elastic.coordinator.coordinator import Coordinator
 from hf_detonation.elastic.protocol.rounds import Ledger, Round
 from hf_detonation.elastic.protocol.views import Clocks, Node, Run, first_view
 
@@ -126,3 +127,19 @@ def test_a_node_that_is_admitted_before_it_has_the_view_with_a_fellow_sends_that
     for view in (2, 3):
         ledger.install(view, "abc", {each: {} for each in "abc"})
     assert sent == [("a", "data", b"\1"), ("c", "data", b"\1")]
+
+
+def test_a_node_that_lacks_a_lease_is_answered_as_soon_as_it_can_have_one():
+    now = [0.0]
+    coordinator = Coordinator(Clocks(lambda: now[0], lambda: now[0]), print)
+    known = coordinator.introduce(FIRST, 0, {}, [])
+
+    def beat(node, leased):
+        news = {"figures": {}, "events": [], "holds": True, "leaves": False, "suspects": {}, "report": None}
+        return coordinator.beat(run="run", node=node, view=0, news=news | {"leased": leased}, hold=True, **known)
+
+    lacking, having = beat("a", leased=False), beat("b", leased=True)
+    assert not lacking.is_ready()  # a new coordinator must first outwait the leases of its predecessor
+    now[0] += 60
+    assert lacking.is_ready() and lacking.answer()["lease"]
+    assert not having.is_ready()

@@ -154,6 +154,8 @@ class Coordinator:
         def has_news() -> bool:
             if member is None or not hold or view != own.view["number"]:
                 return True
+            if not news["leased"] and own.grants_lease(node):  # its rounds wait for that, and the others for them
+                return True
             return (own.changing_since is not None and not has_reported) or (
                 member.asked_to_leave or own.is_stopping
             ) > leaves

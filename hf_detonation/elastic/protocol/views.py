@@ -200,11 +200,14 @@ class Run:
             "view": None if view == self.view["number"] else self.view,
             "changing": self.changing_since is not None,
             "doubted": sorted(self.doubted),
-            # A lease that has never lapsed shows that no other coordinator can have put this view aside.
-            "lease": self._is_settled() or self._in_view.get(node, False),
+            "lease": self.grants_lease(node),
             "leave": self.nodes[node].asked_to_leave or self.is_stopping,
             "stop": self.is_stopping,
         }
+
+    def grants_lease(self, node: str) -> bool:
+        """A lease that has never lapsed shows that no other coordinator can have put this view aside."""
+        return self._is_settled() or self._in_view.get(node, False)
 
     def decide(self) -> bool:
         """Whether there is a new view."""
