@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from hf_detonation.trainer.batches.own_speed import OwnSpeed
 from hf_detonation.trainer.batches.row_shares import split_rows, useful_speeds
 
 pytestmark = pytest.mark.quick
@@ -41,3 +42,17 @@ def test_a_node_gets_no_rows_if_one_takes_it_longer_than_the_step_takes_the_othe
     assert shares(160, [1 / 0.02, 1 / 1.6], [1, 1]) == [159, 1]
     assert shares(16, [1 / 1.6, 1 / 1.6], [1, 1]) == [8, 8]
     assert shares(16, [4 / 0.5, 1 / 0.02, 1 / 0.1], [4, 1, 1]) == [0, 14, 2]
+
+
+@pytest.mark.parametrize("row_seconds", [0.001, 0.03, 5.0])
+def test_a_joiners_trial_counts_only_if_its_first_step_bears_it_out(row_seconds):
+    def speeds_after(trial):
+        own, found = OwnSpeed(), []
+        own.note_trial(trial / row_seconds)
+        for rows, fixed_cost in ((1, 0.5), (10, 0.5)):
+            own.note_step(rows, (rows + fixed_cost) * row_seconds)
+            found.append(own.speed * row_seconds)
+        return found
+
+    assert speeds_after(trial=1) == pytest.approx([1, 10 / 10.5])
+    assert speeds_after(trial=20) == pytest.approx([1 / 1.5, 10 / 10.5])

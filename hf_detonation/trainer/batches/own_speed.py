@@ -37,7 +37,10 @@ class OwnSpeed:
         self.is_only_tried, self._wait = True, _LONGEST_WAIT
 
     def note_step(self, rows: int, seconds: float) -> None:
-        speed, sudden, self._sudden, self.is_only_tried = rows / max(seconds, 1e-9), self._sudden, None, False
+        speed, sudden, self._sudden = rows / max(seconds, 1e-9), self._sudden, None
+        if self.is_only_tried and self.speed > _SUDDEN_TIMES * speed:  # however short: a whole share would follow
+            self._measured.clear()
+        self.is_only_tried = False
         if sudden is not None:
             if speed < _SUDDEN_TIMES * sudden:  # it was no hiccup
                 self._measured.clear()
