@@ -66,6 +66,11 @@ class _Tries:
     ended: float = 0.0
     pause: float = 0.0
 
+    def is_due(self, now: float, is_broken: bool) -> bool:
+        if self.task is not None:
+            return is_broken and now - self.began > REDIALLING_SECONDS
+        return now - self.ended >= (min(self.pause, _LONGEST_URGENT_PAUSE) if is_broken else self.pause)
+
 
 class Pair:
     """It lives on the transport's event loop, which calls `tick` a few times a second."""
@@ -106,9 +111,7 @@ class Pair:
         leads: dict[Way, int] = {way: place for place, way in enumerate(direct)}
         for way, lead in (leads | ({RELAY: 4} if is_broken else {})).items():
             tries = self._tries.setdefault(way, _Tries())
-            pause = min(tries.pause, _LONGEST_URGENT_PAUSE) if is_broken else tries.pause
-            is_overdue = is_broken and now - tries.began > REDIALLING_SECONDS
-            if (now - tries.ended >= pause) if tries.task is None else is_overdue:
+            if tries.is_due(now, is_broken):
                 tries.task, tries.began = self._spawn(self._try(way, tries, lead * _LEAD_SECONDS)), now
 
     async def take(self, socket: sockets.Socket, path: int) -> None:
