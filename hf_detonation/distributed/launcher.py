@@ -46,6 +46,9 @@ class LaunchedRun:
     def report_trouble(self, trouble: str | None) -> None:
         """A launcher shows only each process's own output."""
 
+    def excuse(self, cause: str) -> None:
+        """All processes stop together."""
+
     def step_hooks(self, shared_state: Any) -> None:
         return None
 

@@ -42,6 +42,9 @@ class Run(Protocol):
     def report_trouble(self, trouble: str | None) -> None:
         """Show what is wrong with this node wherever the run's state is shown. `None` says that it is over."""
 
+    def excuse(self, cause: str) -> None:
+        """Note that this node is about to fail because it is too small, so that others need not wait for it."""
+
     def step_hooks(self, shared_state: Any) -> Any:
         """Give the `StepHooks` for an optimizer with this `SharedState`, or `None` if the defaults suit the run."""
 

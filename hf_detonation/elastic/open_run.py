@@ -78,6 +78,10 @@ class OpenRun(OwnNode):
         if self.gateway is not None:
             self.gateway.reporter.trouble = trouble
 
+    def excuse(self, cause: str) -> None:
+        self.notes.unfit(cause)
+        self.tell("excuse", node=self.seat.id)
+
     def step_hooks(self, shared_state: SharedState) -> OpenRunHooks:
         return OpenRunHooks(shared_state, self, self._lanes, self.exits)
 

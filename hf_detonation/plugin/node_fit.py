@@ -271,6 +271,6 @@ def _possible(
         if possible := among(jobs):
             return possible
     needs = {each.name: least_need(jobs, each) for each in choices}
-    raise ValueError(
-        wording.refusal(needs, rooms, outlook.settings["memory"] is not None, outlook.settings["weight_bits"])
-    )
+    why = wording.refusal(needs, rooms, outlook.settings["memory"] is not None, outlook.settings["weight_bits"])
+    current_run().excuse(why)
+    raise ValueError(why)

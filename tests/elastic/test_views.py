@@ -143,3 +143,25 @@ def test_a_node_that_lacks_a_lease_is_answered_as_soon_as_it_can_have_one():
     now[0] += 60
     assert lacking.is_ready() and lacking.answer()["lease"]
     assert not having.is_ready()
+
+
+@pytest.mark.parametrize(
+    ("excused", "founds", "min_nodes", "needed"),
+    [
+        ("c", "unless finished", 1, 2),
+        ("bc", "unless finished", 1, 1),
+        ("bc", "unless finished", 2, 2),
+        ("", "unless finished", 1, 3),
+        ("x", "unless finished", 1, 3),  # no founder
+        ("abc", "always", 1, 3),  # the user gives the commands again
+    ],
+)
+def test_founders_that_start_again_do_not_wait_for_one_that_is_too_small(excused, founds, min_nodes, needed):
+    coordinator = Coordinator(Clocks(lambda: 0.0, lambda: 0.0), print)
+    run = [coordinator.join(name, name, 1, 3) for name in "abc"][-1].answer()["run"]
+    for name in excused:
+        coordinator.excuse(run, name)
+    for name in "abc":
+        coordinator.end(name, "left")
+    seated = ["run" in coordinator.join(f"{name}2", name, 1, 3, min_nodes, founds).answer() for name in "abc"[:needed]]
+    assert seated == [False] * (needed - 1) + [True]

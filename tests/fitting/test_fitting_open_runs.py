@@ -10,13 +10,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs networ
 
 
 def three_unequal_nodes():
-    """The second has 11 bytes for a parameter, and the third, which comes later, 5."""
+    """The second has 11 bytes for a parameter. The third has 5, both as a founder and when it comes again later."""
     gigabytes = sum(each.numel() for each in small_model().parameters()) / 1e9
     with Cluster(with_trainer, places=3) as cluster:
-        limits = {"a": None, "b": 11 * gigabytes}
-        a, b = (cluster.start(name, 1, 2, args=[{"memory_limit_gb": own}]) for name, own in limits.items())
+        limits = {"a": None, "b": 11 * gigabytes, "c": 5 * gigabytes}
+        a, b, founder = (cluster.start(name, 1, 3, args=[{"memory_limit_gb": own}]) for name, own in limits.items())
+        assert founder.wait() != 0 and "does not fit" in founder.log
         cluster.go_on(a, b)
-        c = cluster.start("c", args=[{"memory_limit_gb": 5 * gigabytes}])
+        c = cluster.start("c", args=[{"memory_limit_gb": limits["c"]}])
         assert c.wait() != 0
         cluster.go_on(a, b)
         results = cluster.finish(a, b)

@@ -306,7 +306,8 @@ class Cluster:
         for attempt in count():
             applicant = Applicant(client, node.name, processes, start_nodes, min_nodes)
             transport = self._start_transport(node, applicant.id)
-            seat = replace(applicant.wait_for_seat(print), folder=str(node.folder), fresh=fresh)
+            seat = applicant.wait_for_seat(print, "unless finished" if attempt else "always")
+            seat = replace(seat, folder=str(node.folder), fresh=fresh)
             client.close()
             port = 20000 + (os.getpid() + attempt) % 9000
             work = [lambda rank=rank, s=seat, p=port: self._work(s, rank, p, args) for rank in range(processes)]

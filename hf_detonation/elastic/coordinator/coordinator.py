@@ -22,7 +22,8 @@ _REGATHERING_SECONDS = 6.0
 _MOST_FAILED = 32
 CALLS = (
     *("join", "arrive", "enter", "beat", "introduce", "record", "compare", "fact", "start_training"),
-    *("call_off", "outrank", "leave", "stop", "has_node", "is_stopping", "launches", "end", "status", "loss_curve"),
+    *("call_off", "excuse", "outrank", "leave", "stop", "has_node", "is_stopping", "launches", "end", "status"),
+    "loss_curve",
 )
 """The methods that nodes and commands may call. Each does no harm if it is called twice."""
 
@@ -80,6 +81,8 @@ class Coordinator:
         if self._clocks.now() < self._founding_from:
             return {"waiting": 1}
         self._waiting = {key: each for key, each in self._waiting.items() if not each.is_gone}
+        if founds == "unless finished" and (last := self._run) and last.excused and not last.training:
+            own.start_nodes = max(len(last.nodes) - len(last.excused), own.min_nodes)  # it is starting again
         if founds == "with others" and any(each.is_fresh for each in self._waiting.values()):
             founds = "always"
         if founds == "always" and not self._waiting and self._run is not None and self._run.id == earlier:
@@ -220,6 +223,11 @@ class Coordinator:
             self._say(f"The nodes differ, and node {node.name} {node.figures['state']}.")
         own.called_off = True
         return kept
+
+    def excuse(self, run: str, node: str) -> None:
+        """A node is too small for the model. If it is a founder, the others start again without waiting for it."""
+        own = self._named(run)
+        own.excused |= {node} & own.nodes.keys()
 
     def outrank(self, run: str, name: str, step: int) -> None:
         """A node has come with a checkpoint from further on than the run is. All then start again, together."""

@@ -100,6 +100,8 @@ class Run:
         """By their `launch`, the nodes that have come since the start and are not in the view."""
         self.arrived: set[str] = set()
         """The founding nodes whose scripts are ready to connect."""
+        self.excused: set[str] = set()
+        """The founding nodes that are too small for the model."""
         self.facts: dict[str, Any] = {}
         self.events: dict[str, dict[str, Any]] = {}
         self.gone: dict[str, Sequence[Any]] = {}
