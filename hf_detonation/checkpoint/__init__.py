@@ -82,17 +82,32 @@ A save commits in three steps, so that an interrupted one never harms an earlier
    out. Once one disk has the new manifest, the checkpoint is whole on the others too, which hold it in `.unfinished-*`.
 """
 
-from .choosing import Choice, choose
+from typing import TYPE_CHECKING
+
 from .copies import files_of_copy, place_copy
 from .files import Damaged
-from .frozen_base import note_frozen
 from .manifest import COPIED, FELLOWS, PARTIAL, Manifest, is_ours, never_finished
 from .manifest import NAME as MANIFEST
 from .ownership import RUN_FILE, new_identity, owner_of, set_aside
-from .reading import Checkpoint
 from .rotation import inspect, number_of, remove, rotate, survey
-from .snapshot import Run
-from .writing import Unwritten, claim, save, shelter
+
+if TYPE_CHECKING:
+    from .choosing import Choice, choose
+    from .frozen_base import note_frozen
+    from .reading import Checkpoint
+    from .snapshot import Run
+    from .writing import Unwritten, claim, save, shelter
+else:
+
+    def __getattr__(name: str) -> object:
+        """The names that need torch load on first use. A node's `launch` only hands files out."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import choosing, frozen_base, reading, snapshot, writing
+
+        modules = (choosing, frozen_base, reading, snapshot, writing)
+        return next(getattr(each, name) for each in modules if hasattr(each, name))
+
 
 __all__ = [
     "COPIED",

@@ -6,10 +6,13 @@ import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..distributed.channel import Channel
 from . import files
 from .manifest import NAME, SHARD_FILES, Manifest, is_ours, never_finished
+
+if TYPE_CHECKING:
+    from ..distributed.channel import Channel
 
 ASIDE = "_earlier-run-"
 """Uploads to the Hub leave out names that start so."""
@@ -20,7 +23,7 @@ _NUMBERED = r"checkpoint[-_]\d+"
 _OF_OTHER_PROGRAMS = ("trainer_state.json", "random_states_*.pkl")
 
 
-def new_identity(world: Channel) -> str:
+def new_identity(world: "Channel") -> str:
     """For a run that starts anew. Every process must call this."""
     return world.gather_json(secrets.token_hex(8))[0]
 

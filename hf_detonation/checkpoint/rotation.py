@@ -5,11 +5,13 @@ import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..distributed import agreement
-from ..distributed.channel import Channel
 from .manifest import NAME, SHARD_FILES, Manifest, is_ours, never_finished
 from .ownership import RUN_FILE, owner_of
+
+if TYPE_CHECKING:
+    from ..distributed.channel import Channel
 
 
 def survey(root: Path) -> dict[str, Manifest | ValueError]:
@@ -33,7 +35,7 @@ def number_of(name: str) -> int:
 
 
 def rotate(
-    world: Channel,
+    world: "Channel",
     root: Path,
     prefix: str,
     identity: str,
@@ -47,6 +49,8 @@ def rotate(
     that were renamed stay, and so do those numbered above `spare_after`, which a resumed run has yet to reach. None of
     these count towards `limit`.
     """
+    from ..distributed import agreement
+
     with agreement.together(world):  # all look before any removes
         found = survey(root) if limit else {}
         saved = {name: each.id for name, each in found.items() if isinstance(each, Manifest) and each.run == identity}

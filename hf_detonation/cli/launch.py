@@ -1,6 +1,5 @@
 """`hf-detonation launch`: takes a seat in an open run, and starts this node's processes with `accelerate launch`."""
 
-import os
 import re
 import socket
 import sys
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.flags import add_setting_flags, export_settings
 from ..config.validation import check_whole
+from ..distributed.gpu_driver import check_gpu_is_usable, environment_asks_for_cpu
 from ..distributed.sigterm import exit_at_stop_signals
 from ..elastic.launching.run_record import FINISHED_ELSEWHERE, finished_message
 from ..elastic.launching.seat import Seat
@@ -237,8 +237,6 @@ class _Crashes:
 
 def _check_gpu(command: Command) -> None:
     """Before this node takes a seat. A script that may ask for the CPU is checked later, by its plugin."""
-    from ..distributed.gpu_driver import check_gpu_is_usable
-
     if not any(re.search(r"use[_-]cpu|\bcpu\s*=", text) for text in command.texts):
         check_gpu_is_usable()
 
@@ -248,10 +246,12 @@ def name_from(host: str) -> str:
 
 
 def count_processes(asked: int | None) -> int:
-    import torch
+    gpus = 0
+    if not environment_asks_for_cpu():
+        import torch
 
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts those it cannot use
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts those it cannot use
     processes = max(gpus, 1) if asked is None else check_whole("--num_processes", asked, 1)
-    if 0 < gpus < processes and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true"):
+    if 0 < gpus < processes:
         raise ValueError(f"--num_processes {processes} needs as many GPUs, and this machine has {gpus}; lower it.")
     return processes

@@ -5,7 +5,6 @@ import re
 import subprocess
 from typing import NamedTuple
 
-import torch
 from packaging.version import Version
 
 _ANSWER_SECONDS = 30
@@ -39,7 +38,11 @@ def environment_asks_for_cpu() -> bool:
 
 def check_gpu_is_usable() -> None:
     """Raises if this machine has an NVIDIA GPU that torch cannot use, unless the environment asks for the CPU."""
-    if environment_asks_for_cpu() or torch.cuda.is_available():
+    if environment_asks_for_cpu():
+        return
+    import torch  # only now, since `launch` has no other use for it
+
+    if torch.cuda.is_available():
         return
     listed, report = _ask_nvidia_smi()
     if listed or "mismatch" in report or torch.cuda.device_count():  # torch counts GPUs without starting CUDA
@@ -64,6 +67,8 @@ def _ask_nvidia_smi(*flags: str) -> tuple[bool, str]:
 
 def _cause(report: str) -> str:
     """With the way out."""
+    import torch
+
     if "mismatch" in report:
         return "The driver's libraries do not match its kernel module, as after an update. Restart the machine."
     driver = re.search(r"(?:Driver|KMD) Version: *(\d[\d.]*)", report)
@@ -96,6 +101,8 @@ def _capabilities() -> list[float]:
 
 def _install_line(cuda: int, capabilities: list[float]) -> str | None:
     """For the installed version of torch, if that has a build which fits."""
+    import torch
+
     for build in _BUILDS:
         if build.cuda <= cuda and all(build.least_capability <= each <= build.most_capability for each in capabilities):
             version = Version(Version(torch.__version__).base_version)

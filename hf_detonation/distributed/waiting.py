@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch.distributed as dist
-
 THIS_NODE = "the other processes of this node"
 OTHER_NODES = "the other nodes"
 EVERYONE = "the other processes"
@@ -70,7 +68,9 @@ def explained(peers: str, every_error: bool = False) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        lost = every_error or isinstance(error, dist.DistError | NoAnswer) or _GLOO_ERROR.search(str(error))
+        from torch.distributed import DistError  # only here, since `launch` imports this file
+
+        lost = every_error or isinstance(error, DistError | NoAnswer) or _GLOO_ERROR.search(str(error))
         if not lost or is_silence(error):
             raise
         if isinstance(error, NoAnswer):

@@ -1,6 +1,7 @@
 """Imports point one way, the tests mirror the package, and the public surface is what the docs promise."""
 
 import ast
+import os
 import sys
 from graphlib import TopologicalSorter
 
@@ -96,6 +97,18 @@ import hf_detonation.data
 print("done")
 """
     assert "done" in succeed([sys.executable, "-c", script])[0]
+
+
+def test_launch_loads_no_torch_where_the_environment_asks_for_the_cpu():
+    script = """
+import sys
+import hf_detonation.elastic.fetching.file_server, hf_detonation.elastic.launching.applicant
+from hf_detonation.cli.launch import count_processes
+from hf_detonation.distributed.gpu_driver import check_gpu_is_usable
+check_gpu_is_usable()
+print(count_processes(None), count_processes(3), "torch" in sys.modules)
+"""
+    assert succeed([sys.executable, "-c", script], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) == ["1 3 False\n"]
 
 
 def test_the_public_names():

@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..protocol.history import Body
 from ..protocol.peer import Header
+
+if TYPE_CHECKING:
+    from ..protocol.history import Body
 
 _LEAST_PULL_BYTES, _MOST_PULL_BYTES, _MOST_RANGES = 1 << 14, 1 << 22, 64
 _PULLS_IN_WINDOW, _MOST_WINDOW_BYTES = 4, 1 << 25
@@ -189,7 +191,7 @@ class Downloads(Generic[Holder]):
 
 
 def answer_pull(
-    pull: Header, came: float, find: Callable[[Any], Body | None]
+    pull: Header, came: float, find: Callable[[Any], "Body | None"]
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Give the header and the bodies of the answer to a pull that `came` at that time. `find` looks up a name."""
     if sum(whole_number(length, 1) for *_, length in pull["ranges"]) > _MOST_PULL_BYTES:
