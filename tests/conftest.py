@@ -3,10 +3,10 @@ import os
 import re
 import runpy
 import signal
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from scheduling import keep_gloo_from_spinning
 
 SUPPORT = Path(__file__).parent / "support"
 # These keep one core busy for long. Started last, they would leave the other cores idle.
@@ -30,9 +30,7 @@ runpy.run_path(str(SUPPORT / "startup/sitecustomize.py"))
 # Under `nohup` or in the background these are ignored, which the commands under test must not inherit.
 for ignored in (each for each in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(each) == signal.SIG_IGN):
     signal.signal(ignored, lambda *_: None)
-# gloo's polling threads spin on a lock. If waking up let them preempt its holder, they would spin for a time slice.
-with suppress(AttributeError, OSError):
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+keep_gloo_from_spinning()
 
 
 def pytest_addoption(parser):

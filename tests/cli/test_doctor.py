@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from namespaces import ADDRESSES, INTERFACE, two_nodes
-from processes import free_port, run_commands
+from processes import free_port, run_commands, starting_with
 
 pytestmark = pytest.mark.skipif(not shutil.which("ip") and not os.environ.get("CI"), reason="needs Linux and iproute2")
 
@@ -49,8 +49,8 @@ def test_it_names_the_interface_and_measures_the_link():
 
 
 def test_every_machine_hears_every_failure_with_its_fix(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import accelerate\naccelerate.__version__ = '9.0'")
-    wrong = ["GLOO_SOCKET_IFNAME=lo", f"PYTHONPATH={tmp_path}"]
+    path = starting_with("import accelerate\naccelerate.__version__ = '9.0'", tmp_path)
+    wrong = ["GLOO_SOCKET_IFNAME=lo", f"PYTHONPATH={path}"]
     with two_nodes() as nodes:
         reports = examine(nodes, ([f"GLOO_SOCKET_IFNAME={INTERFACE}"], 2), (wrong, 4))
     for report in reports:

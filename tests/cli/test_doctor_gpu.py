@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from processes import run_commands
+from processes import run_commands, starting_with
 
 from hf_detonation.cli import main
 from hf_detonation.cli.doctor_gpu.running import run_together
@@ -20,9 +20,8 @@ LACKING = "datasets", "evaluate", "matplotlib", "peft", "pyarrow", "trl", "xxhas
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_part_runs(tmp_path, device):
     """With the variables of another run around it, and without the packages that a bare GPU machine may lack."""
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({LACKING}))")
     others = {"RANK": "3", "WORLD_SIZE": "8", "HF_DETONATION_CONFIG": "no/such.yaml", "TMPDIR": str(tmp_path)}
-    others["PYTHONPATH"] = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    others["PYTHONPATH"] = starting_with(f"import sys; sys.modules.update(dict.fromkeys({LACKING}))", tmp_path)
     command = [sys.executable, "-m", "hf_detonation.cli", "doctor", "--gpu", "--device", device]
     (report,) = run_commands(command, env=os.environ | others, timeout=295)
     assert report.returncode == 0, report.stdout

@@ -96,6 +96,12 @@ def succeed(*commands, **options):
     return [each.stdout for each in ended]
 
 
+def starting_with(code, folder):
+    """A PYTHONPATH with which every interpreter runs `code` first. It hides the tests' own start, and so repeats it."""
+    (folder / "sitecustomize.py").write_text(f"{(ROOT / 'tests/support/startup/sitecustomize.py').read_text()}{code}")
+    return os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
+
+
 def launch(config, *flags):
     return [sys.executable, "-m", "accelerate.commands.launch", "--config_file", f"recipes/accelerate/{config}", *flags]
 
