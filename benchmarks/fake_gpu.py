@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from hf_detonation._upstream.dtensor_internals import unseen_rows
+
 aten = torch.ops.aten
 _NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_"}
 _NO_LAUNCH |= {"wait_tensor", "_wrap_tensor_autograd", "record_stream", "is_pinned"}
@@ -34,6 +36,7 @@ class Memory:
     def __init__(self):
         self._numbers, self._sizes, self._kinds = weakref.WeakKeyDictionary(), {}, {}
         self._counter = itertools.count(1)
+        self._total = self.most = 0
         self.restart()
 
     def restart(self):
@@ -50,12 +53,11 @@ class Memory:
         return tensor.untyped_storage() in self._numbers
 
     def number_of(self, tensor):
-        return self._numbers[getattr(tensor, "_local_tensor", tensor).untyped_storage()]
+        return self._numbers[_rows_of(tensor).untyped_storage()]
 
     def label(self, tensors, kind):
         """Those that lie elsewhere are passed over."""
-        own = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
-        self._kinds |= {self.number_of(tensor): kind for tensor in own if self.knows(tensor)}
+        self._kinds |= {self.number_of(tensor): kind for tensor in map(_rows_of, tensors) if self.knows(tensor)}
 
     def peak(self):
         """The bytes of each kind, at the moment since `restart` when there were most in all."""
@@ -71,11 +73,15 @@ class Memory:
     def _resize(self, number, size):
         if self._sizes.get(number, 0) != size:
             self._changes.append((number, size))
-            self._sizes[number] = size
+            self._total += size - self._sizes.get(number, 0)
+            self._sizes[number], self.most = size, max(self.most, self._total)
 
 
 class FakeGpu(TorchDispatchMode):
-    """`counts` has launches, waits for the device, and copies that do not wait. An operator counts as one launch."""
+    """`counts` has launches, waits for the device, and copies that do not wait. An operator counts as one launch.
+
+    It also has the bytes that are uploaded.
+    """
 
     def __init__(self):
         super().__init__()
@@ -135,6 +141,7 @@ class FakeGpu(TorchDispatchMode):
             if not (to_device and type(source) is FakeTensor):
                 blocking = not (kwargs.get("non_blocking") or any(args[2:]))
                 self.counts["waits" if blocking else "copies"] += source.numel() > 0
+                self.counts["uploaded"] += source.nbytes * to_device
                 if into is None:
                     options = {"dtype": kwargs.get("dtype", source.dtype), "device": target}
                     allocate = self._run if to_device else self._run_on_host
@@ -213,7 +220,13 @@ class FakeGpu(TorchDispatchMode):
         return fake
 
     def _kind_now(self):
+        if _called_from("fsdp/uploads"):
+            return "kept weights"
         return "gathered layers" if _called_from("_fully_shard") else self.kind
+
+
+def _rows_of(tensor):
+    return unseen_rows(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _called_from(folder):
@@ -292,6 +305,7 @@ class _Driver(SimpleNamespace):
     def __init__(self, gpu):
         super().__init__(Stream=_Stream, Event=_Stream, current_stream=_Stream, stream=nullcontext, device=nullcontext)
         self.synchronize = lambda device=None: gpu.counts.update(waits=1)
+        self.max_memory_allocated = lambda device: gpu.memory.most
         self.is_available = self.is_initialized = self.device_count = lambda: 1
         self.current_device = self._is_in_bad_fork = self.manual_seed_all = self.set_device = lambda *args: 0
         self.get_rng_state = self.set_rng_state = lambda *args: torch.zeros(1, dtype=torch.uint8)

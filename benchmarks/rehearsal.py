@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import math
 import multiprocessing
 import warnings
 from collections import Counter
@@ -24,6 +25,7 @@ from transformers.models.llama import modeling_llama
 from hf_detonation import FlexDeMo
 from hf_detonation._upstream import dtensor_internals
 from hf_detonation.cli.planning.gpus import GPUS
+from hf_detonation.cli.planning.memory import kept_bytes, uploaded_bytes
 from hf_detonation.cli.planning.shapes import describe_model
 from hf_detonation.compression import kernels, stages
 from hf_detonation.compression.kernels.gpu import TritonKernel
@@ -32,11 +34,11 @@ from hf_detonation.config.memory_choices import MEMORY_CHOICES, WEIGHT_BITS
 from hf_detonation.distributed import agreement, gradient_sums
 from hf_detonation.distributed.parameters import local
 from hf_detonation.distributed.run import current_run
-from hf_detonation.fitting.choosing import USABLE
-from hf_detonation.fitting.needs import Job, Passes, peak_of
+from hf_detonation.fitting.choosing import USABLE, Fit
+from hf_detonation.fitting.needs import Job, Need, Passes, peak_of
 from hf_detonation.fitting.payloads import Layout
 from hf_detonation.fitting.state_sizes import sizes_under
-from hf_detonation.fsdp import prepared_model, sharding
+from hf_detonation.fsdp import prepared_model, sharding, uploads
 from hf_detonation.fsdp.prepared_model import PreparedModel
 from hf_detonation.fsdp.reducing import Reducer
 from hf_detonation.fsdp.wrap_policy import checkpoint_activations
@@ -75,6 +77,7 @@ CARDS = (
 )
 CARD_TOKENS, PARAMETERS, HOST_BYTES = 2048, 8_030_261_248, {32: 96e9, 16: 64e9}
 KINDS = ("weights", "gradients", "optimizer state", "gathered layers", "unreduced gradients", "activations", "scratch")
+KINDS += ("kept weights",)
 
 
 class Cost(NamedTuple):
@@ -99,7 +102,9 @@ class Rehearsal:
         memory="fp32",
         weight_bits=32,
         config=LLAMA_3_8B,
+        room=0,
     ):
+        """An offloaded model keeps copies of its weights within the GPU's `room`, in bytes."""
         self.gpu = gpu = FakeGpu()
         self._formats = {"memory": memory, "weight_bits": weight_bits}
         fake_cluster.join(nodes, per_node, gpu)
@@ -117,7 +122,7 @@ class Rehearsal:
             with patch.object(sharding, "_check"), patch.object(sharding, "from_first_process", self._unloaded):
                 formats = sharding.shard_model(model, layers, topology, mesh, gpu.device, **options)
             self._models = ShardedModels(topology, mesh)
-            PreparedModel(model, self._models.context, gpu.device, formats)
+            PreparedModel(model, self._models.context, gpu.device, formats._replace(device_limit=room))
             for layer in layers if checkpointing else ():
                 checkpoint_activations(layer)
             self._tokens = torch.empty((1, tokens), dtype=torch.int64, device=gpu.device)
@@ -181,19 +186,32 @@ class Rehearsal:
             peak.update(memory.peak())
 
 
-def peaks(delay=0, micro_batches=2, **options):
-    """The most that a process of two nodes holds in a step, by kind: on its GPU and on the host. Once a process."""
+def costs_of_step(delay=0, micro_batches=2, **options):
+    """Those of `whole_step`, for a process of two nodes. Once a process."""
     rehearsal = Rehearsal(**{"nodes": 2} | options)
     optimizer, _ = rehearsal.optimizer_steps({"delay": delay})
     # The sums of a long accumulation come at once.
     with patch.object(gradient_sums, "NEAREST", 1):
-        costs = rehearsal.whole_step(optimizer, micro_batches)
-    return [max((cost[side] for cost in costs), key=Counter.total) for side in (1, 2)]
+        if options.get("room") and MEMORY_CHOICES[options["memory"]].offloads:  # the room for copies is measured
+            rehearsal.whole_step(optimizer, 2)
+        return rehearsal.whole_step(optimizer, micro_batches)
 
 
-def peaks_in_a_new_process(**options):
+def peaks(**options):
+    """The most that it holds in a step, by kind: on its GPU and on the host."""
+    return _peaks_of(costs_of_step(**options))
+
+
+def _in_a_new_process(function, **options):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(peaks, **options).result()
+        return pool.submit(function, **options).result()
+
+
+peaks_in_a_new_process = partial(_in_a_new_process, peaks)
+
+
+def _peaks_of(costs):
+    return [max((cost[side] for cost in costs), key=Counter.total) for side in (1, 2)]
 
 
 def _empty_like(parameter, dtype):
@@ -216,7 +234,8 @@ def _take_the_path_of_cuda(gpu, back_end):
         all_finite = encode_blocks = apply_blocks = encode_spans = apply_spans = descend = lambda *args: True
 
     kernels._FUSED["cpu"] = (Idle, "CPU", "")
-    sharding.use_own_cores = lambda: None
+    sharding.use_own_cores = lambda replica: None
+    uploads.spare_bytes = lambda device: math.inf  # no other process takes any
     prepared_model.is_packed = lambda parameter: False  # a fake one has a class of its own
     marks._count_by_rows = partial(torch.linalg.vector_norm, ord=0, dim=1, dtype=torch.float32)
     reduce = Reducer.reduce
@@ -272,11 +291,42 @@ def print_table(header, rows):
     print(*(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)), "", sep="\n")
 
 
-def _planned(memory, weight_bits, per_node, delay):
+def _job(weight_bits, per_node, delay=0, micro_batches=2):
     model = describe_model(str(LLAMA_3_8B), 0, False)._replace(is_narrow=True)
     settings = model.settings_for({"weight_bits": weight_bits, "delay": delay})
-    job = Job(model, sizes_under(model, settings, Layout(2, per_node, True)), per_node, Passes(CARD_TOKENS, per_step=2))
-    return peak_of(job, MEMORY_CHOICES[memory], True)
+    sizes = sizes_under(model, settings, Layout(2, per_node, True))
+    return Job(model, sizes, per_node, Passes(CARD_TOKENS, per_step=micro_batches))
+
+
+def _fit(job, memory):
+    return Fit(MEMORY_CHOICES[memory], True, peak_of(job, MEMORY_CHOICES[memory], True), True)
+
+
+def _planned(memory, weight_bits, per_node, delay, room):
+    fit = _fit(job := _job(weight_bits, per_node, delay), memory)
+    return fit.need.plus(Need(kept_bytes(job, fit, room)))
+
+
+def _room_of(card):
+    return USABLE * GPUS[card].gigabytes * 2**30
+
+
+def _print_uploads(micro_batches):
+    """What one process of an offloading node uploads in a step, without room for copies and with its card's."""
+    rows = []
+    for card, per_node, memory, weight_bits, _ in (each for each in CARDS if MEMORY_CHOICES[each[2]].offloads):
+        options = {"memory": memory, "weight_bits": weight_bits, "per_node": per_node, "micro_batches": micro_batches}
+        both = [
+            _in_a_new_process(costs_of_step, tokens=CARD_TOKENS, room=room, **options) for room in (0, _room_of(card))
+        ]
+        without, sent = (sum(cost.counts["uploaded"] for cost in costs) for costs in both)
+        fit = _fit(job := _job(weight_bits, per_node, 0, micro_batches), memory)
+        planned = uploaded_bytes(job, fit, _room_of(card))
+        early, kept = both[1][-1].counts["uploaded"], _peaks_of(both[1])[0]["kept weights"]
+        cells = [f"{without / 1e9:.1f}", f"{sent / 1e9:.1f} ({planned / 1e9:.1f})", f"{early / 1e9:.1f}"]
+        rows.append([f"{per_node} x {card}", weight_bits, f"{kept / 1e9:.1f}", *cells, f"{early / sent:.0%}"])
+    header = ["Node", "`weight_bits`", "GB of copies", "GB uploaded without them", "With them (`plan`)"]
+    print_table([*header, "Of that, amid the CPU's step", "Its share"], rows)
 
 
 def _print_cards():
@@ -284,12 +334,9 @@ def _print_cards():
     rows, without_delay = [], {}
     for card, per_node, memory, weight_bits, delay in CARDS:
         options = {"memory": memory, "weight_bits": weight_bits, "per_node": per_node, "delay": delay}
-        on_gpu, on_host = (each.total() for each in peaks_in_a_new_process(tokens=CARD_TOKENS, **options))
-        planned, room, offloads = (
-            _planned(**options),
-            USABLE * GPUS[card].gigabytes * 2**30,
-            MEMORY_CHOICES[memory].offloads,
-        )
+        room, offloads = _room_of(card), MEMORY_CHOICES[memory].offloads
+        on_gpu, on_host = (each.total() for each in peaks_in_a_new_process(tokens=CARD_TOKENS, room=room, **options))
+        planned = _planned(room=room, **options)
         host_room = HOST_BYTES[weight_bits]
         more = (on_gpu - without_delay.setdefault((per_node, memory, weight_bits), on_gpu)) * per_node / PARAMETERS
         targets = {
@@ -318,10 +365,14 @@ def main():
     parser.add_argument("--micro_batches", type=int, default=2, help="in a step with accumulation")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--cards", action="store_true", help="print the peaks on small nodes, and take no other option")
+    parser.add_argument("--uploads", action="store_true", help="print those of offload, and take only --micro_batches")
     options = vars(parser.parse_args())
     warnings.filterwarnings("ignore", "FlexDeMo.finish")
     if options.pop("cards"):
         _print_cards()
+        return
+    if options.pop("uploads"):
+        _print_uploads(options["micro_batches"])
         return
     methods, parts = options.pop("methods"), options.pop("micro_batches")
     rehearsal, costs = Rehearsal(**options), {}

@@ -1,5 +1,6 @@
 """What it takes to see the operations on chosen tensors before autograd does: a subclass, given after the fact."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from .torch_internals import outside_inference_mode
 
 unwatched = torch._C.DisableTorchFunctionSubclass
 is_watched = torch._C._is_torch_function_enabled
+_ROWS = vars(DTensor)["_local_tensor"]
 
 
 def set_class(tensor: Tensor, kind: type[Tensor]) -> None:
@@ -50,6 +52,33 @@ def is_offloaded(tensor: Tensor) -> bool:
 
 def set_rows(shard: Any, own: Tensor) -> None:
     shard._local_tensor = own
+
+
+def watch_rows(kind: type[DTensor], on_taken: Callable[[Tensor], None]) -> None:
+    """Hear whenever anything takes or replaces the rows of such a tensor. No operator reaches them in another way."""
+
+    def take(shard: Tensor) -> Tensor:
+        on_taken(shard)
+        return unseen_rows(shard)
+
+    def put(shard: Tensor, own: Tensor) -> None:
+        on_taken(shard)
+        _ROWS.__set__(shard, own)
+
+    kind._local_tensor = property(take, put)  # type: ignore[assignment]
+
+
+def unseen_rows(shard: Tensor) -> Tensor:
+    """For a caller that will not write to them."""
+    return _ROWS.__get__(shard)
+
+
+def count_holders(shard: Tensor) -> int:
+    """Count the other tensors that lie in the memory of its rows."""
+    with outside_inference_mode():  # whoever has the rows' own object is another holder afterwards
+        _ROWS.__set__(shard, unseen_rows(shard).detach())
+    storage = unseen_rows(shard).untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 2  # the rows, and `storage`
 
 
 def over(storage: Any, like: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModu
 
 from ..distributed.parameters import FILLED_IN
 from . import gradient_hooks
-from .dtensor_internals import set_rows, unwatched
+from .classes import set_class
+from .dtensor_internals import count_holders, set_rows, share_memory, unseen_rows, unwatched
 from .patching import changed, replace_method, wrap_method
 from .torch_internals import outside_inference_mode
 
@@ -34,6 +35,44 @@ class Reducer(Protocol):
 
     def reduce(self, gradients: Sequence[tuple[Tensor, Tensor, torch.dtype]], factor: float) -> None: ...
     def finish(self) -> None: ...
+
+
+class Kept(Protocol):
+    """A copy of an offloaded shard that may stay on the device."""
+
+    def fill(self) -> None:
+        """Upload it, if it is missing and can be kept."""
+
+    def is_ready(self) -> bool: ...
+    def take(self) -> Tensor | None:
+        """Give it if it is ready, for the current stream to read."""
+
+
+class OffloadedParam(FSDPParam):
+    """One that is gathered from its `kept` copy, while that is ready."""
+
+    kept: Kept
+
+    @property
+    def flat(self) -> Tensor:
+        """The shard with its padding."""
+        return self._sharded_param_data
+
+    @property
+    def gathered_dtype(self) -> torch.dtype:
+        return self.param_dtype or self.orig_dtype
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        return super().all_gather_inputs if (copy := self.kept.take()) is None else [copy]
+
+    @property
+    def _sharded_local_tensor(self) -> Tensor:
+        return unseen_rows(self.sharded_param)  # FSDP only asks whether it is of a subclass
+
+    def is_private(self) -> bool:
+        """Whether only the sharded parameter and FSDP can reach the shard's memory."""
+        return count_holders(self.sharded_param) == 1 and share_memory(self._sharded_local_tensor, self.flat)
 
 
 class Root:
@@ -147,7 +186,7 @@ class Block:
                 return
             with ExitStack() as stack:
                 with driver.stream(stream):
-                    for param in group.fsdp_params:
+                    for param in filter(_needs_upload, group.fsdp_params):
                         near = param._sharded_param_data.to(group.device, non_blocking=True)
                         stack.enter_context(changed(param, "_sharded_param_data", near))
                 driver.current_stream().wait_stream(stream)
@@ -155,6 +194,12 @@ class Block:
                 stream.wait_stream(driver.current_stream())  # the next block's weights may take this memory
 
         wrap_method(group, "wait_for_unshard", wait_for_unshard)
+
+    def offloaded_params(self) -> list[OffloadedParam]:
+        """The caller must give each its `kept`."""
+        for param in self.group.fsdp_params:
+            set_class(param, OffloadedParam)
+        return self.group.fsdp_params
 
     def shards(self) -> list[nn.Parameter]:
         return [param.sharded_param for param in self.group.fsdp_params]
@@ -275,6 +320,8 @@ class Block:
             if group._training_state == TrainingState.PRE_BACKWARD and not group.unshard_in_backward:
                 return
             self.before_gather()
+            for param in (each for each in group.fsdp_params if isinstance(each, OffloadedParam)):
+                param.kept.fill()
             type(group).unshard(group, async_op)
             if torch.is_inference_mode_enabled():
                 with outside_inference_mode():
@@ -347,6 +394,10 @@ def _move_shard(param: Any, move: Callable[[Tensor], Tensor]) -> None:
         padded = param._sharded_param_data = move(param._sharded_param_data)
         own = param.sharded_param._local_tensor
         set_rows(param.sharded_param, padded[: own.numel()].view(own.shape).detach())
+
+
+def _needs_upload(param: Any) -> bool:
+    return not (isinstance(param, OffloadedParam) and param.kept.is_ready())
 
 
 def _is_trained(param: Any) -> bool:

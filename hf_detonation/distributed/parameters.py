@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,29 @@ FILLED_IN = WeakIdKeyDictionary()
 WRITTEN_IN_PASS = WeakIdKeyDictionary()
 # For a weight under `max_norm`, the set of the rows that this node has looked up since the last step.
 LOOKED_UP = WeakIdKeyDictionary()
+
+
+class Upload(Protocol):
+    """An offloaded shard's copy on the device. `local` drops it."""
+
+    def rows(self) -> Tensor: ...
+    def start(self, rows: Tensor) -> None:
+        """Make it, if these are the shard's `rows` and there is room. The caller must not write to them any more."""
+
+    def confirm(self) -> None:
+        """Let the passes take it. Call this when you have let go of the rows, and before the script goes on."""
+
+    def give_up(self) -> None:
+        """Free all of its model's copies, until that is trained again."""
+
+
+UPLOADS: WeakValueDictionary[int, Upload] = WeakValueDictionary()
+"""By the `id` of the shard."""
+
+
+def local_to_read(tensor: Tensor) -> Tensor:
+    """As `local`, for a caller that will not write to it."""
+    return upload.rows() if (upload := UPLOADS.get(id(tensor))) else local(tensor)
 
 
 def local(tensor: Tensor) -> Tensor:

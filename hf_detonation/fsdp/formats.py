@@ -17,6 +17,8 @@ class Formats(NamedTuple):
     weight_bits: int
     pins: bool = False
     """Whether what is offloaded lies in pinned memory."""
+    device_limit: float = 0
+    """The bytes that the process may fill on its GPU, if it has one. Offloaded weights keep copies within that."""
 
     def trained_dtype(self, weight: Tensor) -> torch.dtype:
         """Give the type that the weight has once it is trained."""

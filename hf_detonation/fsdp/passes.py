@@ -16,6 +16,7 @@ from .._upstream import torch_internals
 from ..optimizer.model.uncopied import Uncopied, wrap_uncopied
 from .pass_writes import PassWrites
 from .sharded_blocks import ShardedBlocks
+from .uploads import give_up_all
 
 
 class Passes:
@@ -37,6 +38,7 @@ class Passes:
     def _generate(self, module: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A process that has finished lends its shards to the others, so they need not stop together."""
         output = None
+        give_up_all()  # its cache grows with what it writes
         try:
             args, kwargs = self._enter(module, args, kwargs) or (args, kwargs)
             output = generate(*args, **kwargs)
@@ -54,6 +56,8 @@ class Passes:
             blocks.order.begin_forward()
             blocks.free()  # the shards may have changed since they were gathered
             self._before(module)
+            if blocks.uploads:
+                blocks.uploads.before_pass(module, args, kwargs)
             self._writes.begin()
         elif module is not blocks.root_module:  # activation checkpointing, within the root's backward pass
             return None

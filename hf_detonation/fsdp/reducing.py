@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._upstream import dtensor_internals
+from ..compression.tiling import held_rows
 from ..distributed import gradient_sums
 from ..distributed.pinned import host_empty
 from .whole import rows
@@ -64,11 +65,10 @@ class Reducer:
             if not rows.held(shard.grad).is_contiguous():
                 dtensor_internals.set_rows(shard.grad, rows.held(shard.grad).contiguous())
             return rows.held(shard.grad).view(-1), False, own.next_noise()
-        like = rows.held(shard)
         if self._offloads:
-            total = host_empty(like.shape, own.dtype, self._pins)
+            total = host_empty((len(held_rows(shard)), *shard.shape[1:]), own.dtype, self._pins)
         else:
-            total = torch.empty_like(like, dtype=own.dtype)
+            total = torch.empty_like(rows.held(shard), dtype=own.dtype)
         own.begin(shard, dtensor_internals.with_rows(shard, total))
         return total.view(-1), True, None
 

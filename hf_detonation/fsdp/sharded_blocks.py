@@ -15,6 +15,7 @@ from .collective_order import LAST, CollectiveOrder, Service
 from .formats import Formats
 from .precision import gathered_types
 from .reducing import Reducer
+from .uploads import Uploads
 from .whole.dispatch import watch
 from .whole.gathered_copies import GatheredCopy
 from .whole.sources import Parameter, note_change
@@ -37,6 +38,9 @@ class ShardedBlocks:
                 block.reduce_with(reducer)
                 if formats.memory.offloads and replica.size == 1:
                     block.upload_on(uploads)
+        self.uploads = (
+            Uploads(device, formats.device_limit) if formats.memory.offloads and formats.device_limit else None
+        )
         self.scalars: Sequence[nn.Parameter] = ()
         """With the other parameters that stay whole, such as complex ones."""
         self._averaging = Service("average the scalars' gradients", self._average, self._trained_scalars)
@@ -67,6 +71,8 @@ class ShardedBlocks:
         """After a pass, the host may write to offloaded weights that the device has yet to copy."""
         if self._formats.memory.offloads:
             self._driver.synchronize()
+        if self.uploads:
+            self.uploads.look()
 
     def write_back(self) -> None:
         """Give the shards what a pass has written to the blocks that are still gathered."""
@@ -81,6 +87,8 @@ class ShardedBlocks:
             if isinstance(shard, DTensor):
                 self._parameters[id(shard)] = known.get(id(shard)) or self._new_parameter(name, shard)
                 watch(self._parameters[id(shard)])
+        if self.uploads:
+            self.uploads.follow(param for block in self.by_module.values() for param in block.offloaded_params())
 
     def _new_parameter(self, name: str, shard: Tensor) -> Parameter:
         own_sum = GradientSum(shard, self._formats.memory.is_narrow) if self._formats.is_lean else None
@@ -121,6 +129,8 @@ class ShardedBlocks:
         note_change()
         for block in self.by_module.values():
             block.connect_hooks()
+        if self.uploads:
+            torch_internals.after_backward(self.uploads.after_backward)
         if any(scalar.requires_grad for scalar in self.scalars):
             torch_internals.after_backward(self._average_in_order)
 

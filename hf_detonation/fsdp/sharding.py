@@ -1,6 +1,5 @@
 """Shards a model inside its node, from weights that are the same on every process."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from .._upstream import fsdp_internals, torch_internals
-from ..compression.kernels.cores import own_cores
+from ..compression.kernels.cores import cores_in_node
 from ..config.memory_choices import MEMORY_CHOICES, MemoryChoice
 from ..distributed import agreement
 from ..distributed.channel import Channel
@@ -68,7 +67,7 @@ def shard_model(
         # Autograd would give the host's weights one thread and the device's another, whose collectives would cross.
         torch.autograd.set_multithreading_enabled(False)
     if memory.offloads and device.type != "cpu":
-        use_own_cores()
+        use_own_cores(topology.replica)
     # A layer at a time, so that the device never holds the whole model.
     for layer in dict.fromkeys((*layers, model)):
         places = [(old, owners.pop(id(old))) for old in layer.parameters() if id(old) in owners]
@@ -104,10 +103,10 @@ def shard_model(
     return formats
 
 
-def use_own_cores() -> None:
+def use_own_cores(replica: Channel) -> None:
     """torchrun leaves a process one thread, which would clip an offloaded gradient alone."""
     if not parse_flag_from_env("FORK_LAUNCHED"):  # OpenMP would wait for the threads of the notebook
-        torch.set_num_threads(max(torch.get_num_threads(), own_cores(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))))
+        torch.set_num_threads(max(torch.get_num_threads(), cores_in_node(replica.size)))
 
 
 def _check(model: nn.Module, topology: Topology, weight_bits: int) -> None:

@@ -100,7 +100,7 @@ class AutomaticDelay:
             each
             for each in (model.parameters() if model is not None else ())
             if not each.requires_grad and (isinstance(each, DTensor) or type(each) is nn.Parameter)
-            if each.is_floating_point() and local(each).device == device
+            if each.is_floating_point() and each.device == device
         ]
         weights = frozen if self._guessing else trained + frozen
         return dict(zip(weights, bit_sums(weights), strict=True))

@@ -1,6 +1,5 @@
 """The running part of an optimizer: it connects the replicas, and plans the schedule for what is trained."""
 
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from ..compression.kernels import choose_kernel
 from ..compression.kernels.contract import Kernel
-from ..compression.kernels.cores import own_cores
+from ..compression.kernels.cores import cores_in_node
 from ..config.memory_choices import MEMORY_CHOICES, MemoryChoice
 from ..config.settings import ADAM_SETTINGS, SETTING_NAMES, resolve, takes_local_steps
 from ..distributed import agreement, roll_call
@@ -220,6 +219,8 @@ class Engine:
             schedule.finish()
         schedule.repair_drift(range(len(schedule.params)))
         self.meter.tally(topology, schedule, self.buffers.finish(topology))
+        for upload in filter(None, (param.upload for param in schedule.params)):
+            upload.give_up()
 
     def migrate(self) -> None:
         """Bring a loaded state of format 1 up to date. A collective of the node."""
@@ -274,7 +275,7 @@ class Engine:
         topology.link.retry_on_departure(partial(agreement.equalise, topology.link, shared, sharded))
         kernel = choose_kernel(device)
         if self.memory.offloads:  # a launcher leaves torch one thread
-            kernel.least_threads = own_cores(int(os.environ.get("LOCAL_WORLD_SIZE", topology.replica.size)))
+            kernel.least_threads = cores_in_node(topology.replica.size)
         self.terms = self.hooks.agree_on_terms(topology, params, lasting)
         current_run().start_training()
         return self._build(topology, params, kernel)

@@ -17,7 +17,7 @@ from ..compression.tiling import Ownership, held_rows, marked_rows
 from ..compression.update_rules import RULES, Rates, Rule
 from ..config.memory_choices import MEMORY_CHOICES, MemoryChoice
 from ..config.settings import takes_local_steps
-from ..distributed.parameters import for_kernels, local, real_shape, reshard
+from ..distributed.parameters import UPLOADS, Upload, for_kernels, local, real_shape, reshard
 from ..replicators import BucketReplicator, build_replicator
 from .run_settings import GroupSettings
 from .share import Weights
@@ -66,6 +66,10 @@ class TrainedParam:
     @property
     def is_sharded(self) -> bool:
         return isinstance(self.tensor, DTensor)
+
+    @property
+    def upload(self) -> Upload | None:
+        return UPLOADS.get(id(self.tensor))
 
     @cached_property
     def held(self) -> range:

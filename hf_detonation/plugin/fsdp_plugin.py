@@ -31,6 +31,7 @@ from ..fitting.needs import Passes
 from ..fsdp.precision import HALF
 from ..fsdp.prepared_model import PreparedModel
 from ..fsdp.sharding import shard_model
+from ..fsdp.uploads import give_up_all
 from ..fsdp.whole.replaced import moving_views
 from ..fsdp.wrap_policy import checkpoint_activations, modules_to_wrap
 from . import unsupported
@@ -164,6 +165,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 "activation_checkpointing found no blocks in the model; name their class in "
                 "transformer_cls_names_to_wrap, with auto_wrap_policy='transformer_based_wrap'."
             )
+        give_up_all()  # or an offloaded model's copies would count against this one's room
         with self._fit.fitting(model, layers, self._asked()) as held, moving_views(model):
             formats = shard_model(
                 model,
@@ -178,7 +180,7 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 weight_bits=held.weight_bits,
             )
             self._models.add(model)
-            PreparedModel(model, self._models.context, self._device, formats)
+            PreparedModel(model, self._models.context, self._device, formats._replace(device_limit=held.device_limit))
         for layer in layers if self._checkpoint_layers else ():
             checkpoint_activations(layer)
 

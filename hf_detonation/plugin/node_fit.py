@@ -55,6 +55,7 @@ class Held(NamedTuple):
 
     choice: MemoryChoice
     weight_bits: int
+    device_limit: float = 0
 
 
 class NodeFit:
@@ -130,7 +131,7 @@ class NodeFit:
         if is_trained or fit.choice.offloads:
             usual = options.choices[0], options.checkpointing[0]
             self._announce(fit, Fit(*usual, need_of(jobs, *usual), True), rooms, outlook)
-        held = Held(fit.choice, outlook.settings["weight_bits"])
+        held = Held(fit.choice, outlook.settings["weight_bits"], rooms.usable.device or 0)
         yield held
         self._held[model] = held
         if shapes[0].trained:

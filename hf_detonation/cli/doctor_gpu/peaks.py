@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import multiprocessing
 import sys
 import threading
@@ -17,6 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from ...compression.kernels import choose_kernel
 from ...config.memory_choices import MEMORY_CHOICES
+from ...fitting.choosing import Fit
 from ...fitting.needs import Job, Passes, peak_of
 from ...fitting.payloads import Layout
 from ...fitting.shapes import shapes_of
@@ -24,11 +26,13 @@ from ...fitting.state_sizes import sizes_under
 from ...optimizer import FlexDeMo
 from ...plugin import DetonationPlugin
 from ...plugin.checkpointing import turn_on
+from ..planning.memory import kept_bytes
 
 # The width, the layers, the vocabulary and the tokens of a micro-batch. On a GPU these are 171M parameters.
 _SIZES = {"cuda": (1024, 8, 32768, 2048), "cpu": (256, 10, 1024, 8)}
 _WARM_UP = (64, 1, 64, 8)
-_STEPS, _MICRO_BATCHES = 2, 2
+# On a GPU, the third step of offload computes with the weights that the second has uploaded.
+_STEPS, _MICRO_BATCHES = {"cuda": 3, "cpu": 2}, 2
 _M_MMAP_THRESHOLD = -3
 
 
@@ -60,8 +64,10 @@ def _measure(device: str, memory: str, weight_bits: int) -> Peak:
     accelerator.free_memory()
     tokens, settings = _SIZES[device][-1], shapes.settings_for({"weight_bits": weight_bits})
     sizes = sizes_under(shapes, settings, Layout(1, 1, can_sum=True))
-    need = peak_of(Job(shapes, sizes, 1, Passes(tokens, tokens)), MEMORY_CHOICES[memory], checkpointing=True)
-    return Peak(peak[0], need.device if device == "cuda" else sum(need), shapes.trained, losses[0], losses[-1])
+    job, choice = Job(shapes, sizes, 1, Passes(tokens, tokens)), MEMORY_CHOICES[memory]
+    need = peak_of(job, choice, checkpointing=True)
+    on_gpu = need.device + kept_bytes(job, Fit(choice, True, need, True), math.inf)  # any GPU has room for these
+    return Peak(peak[0], on_gpu if device == "cuda" else sum(need), shapes.trained, losses[0], losses[-1])
 
 
 def _train(accelerator: Accelerator, size: tuple[int, int, int, int]) -> tuple[Any, list[float]]:
@@ -73,7 +79,7 @@ def _train(accelerator: Accelerator, size: tuple[int, int, int, int]) -> tuple[A
     turn_on(model, ())
     shapes, row, losses = shapes_of(model), torch.randint(64, (1, tokens), device=accelerator.device), []
     model, optimizer = accelerator.prepare(model, FlexDeMo(model, lr=1e-3))
-    for _ in range(_STEPS):
+    for _ in range(_STEPS[accelerator.device.type]):
         for _ in range(_MICRO_BATCHES):
             accelerator.backward(loss := model(input_ids=row, labels=row).loss)
             losses.append(loss.item())

@@ -34,6 +34,8 @@ class Estimate(NamedTuple):
     shares: Sequence[float]
     join_seconds: list[float]
     """Empty under a launcher."""
+    kept_bytes: list[float]
+    """What copies of offloaded weights take of the room that its fit leaves."""
 
     @property
     def fits_all(self) -> bool:
@@ -86,7 +88,8 @@ class Estimator:
         is_timed = work_on(first).muon is not None or settings["update"] != "muon"
         disk = max(job.sizes.disk_bytes(fit.choice, is_narrow=True) for job, fit in zip(jobs, fits, strict=True))
         by_node = [joins[node] for node in nodes if joins]
-        return Estimate(given, cost, disk, self._scale * self.no_link_seconds, is_timed, fits, shares, by_node)
+        kept = list(map(memory.kept_bytes, jobs, fits, map(memory.device_room, nodes)))
+        return Estimate(given, cost, disk, self._scale * self.no_link_seconds, is_timed, fits, shares, by_node, kept)
 
     def _fits(self, given: dict[str, Any]) -> tuple[list[Fit], list[Job]]:
         """Give them by node. As in a run, a node chooses before it knows its share of the rows."""
@@ -127,4 +130,5 @@ class Estimator:
         computing = gpus.seconds_for(
             max(tokens * self.model.operations_per_token(length, fit.checkpointing), 1), node.gpu
         )
-        return node.processes * tokens / length / max(computing, memory.bus_seconds(job, fit))
+        copying = memory.bus_seconds(job, fit, memory.device_room(node))
+        return node.processes * tokens / length / max(computing, copying)

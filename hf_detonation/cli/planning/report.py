@@ -154,7 +154,7 @@ class Report:
     def _fits(self) -> Iterator[str]:
         row, settings = self._shown()
         yield f"How each node fits itself, {settings}:"
-        lines = list(map(_describe_fit, row.fits, self._nodes))
+        lines = list(map(_describe_fit, row.fits, self._nodes, row.kept_bytes))
         for line, alike in groupby(range(len(lines)), lines.__getitem__):
             yield from _wrapped(line, f"Node {_span(list(alike))} ")
 
@@ -253,11 +253,13 @@ def _mark(fit: Fit) -> str:
     return _MARKS[3 if not fit.fits else 2 if fit.choice.offloads else fit.checkpointing or fit.choice.is_narrow]
 
 
-def _describe_fit(fit: Fit, node: Node) -> str:
+def _describe_fit(fit: Fit, node: Node, kept_bytes: float) -> str:
     room = room_of(node)
     assert room.device is not None
     way = f"memory={fit.choice.name!r}{' with gradient checkpointing' * fit.checkpointing}"
     needs = f"{_figure(fit.need.device / 1e9)} GB of each GPU's usable {_figure(room.device / 1e9)} GB"
+    if kept_bytes:
+        needs += f" (copies of the weights take {_figure(kept_bytes / 1e9)} GB of the rest)"
     if fit.need.host:
         needs += f", and a host with {math.ceil(least_host_gigabytes(fit, node)):,} GB of RAM"
         needs += "" if node.host_gigabytes is None else f", where it has {node.host_gigabytes:g} GB"

@@ -8,6 +8,11 @@ from pathlib import Path
 _QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
+def cores_in_node(replica_size: int) -> int:
+    """Give this process's share among all that its launcher has started here, or without one among its replica's."""
+    return own_cores(int(os.environ.get("LOCAL_WORLD_SIZE", replica_size)))
+
+
 def own_cores(processes: int, cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Give this process's share, if so many run on its machine. A container often sees far more than it may use."""
     # A launcher may have bound each of its processes to a part of its own cores.

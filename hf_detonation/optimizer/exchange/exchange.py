@@ -136,6 +136,11 @@ class Exchange:
         self.looks_ahead = any(param.looks_ahead for param in params.values())
         self._weights = sum(part.entries for _, bucket in self.buckets for part in bucket.parts)
         self.wait_seconds = 0.0
+        last = {self._layout.number_of(p): at for at, (_, bucket) in enumerate(self.buckets) for p in bucket.parts}
+        self._completed: dict[int, list[int]] = defaultdict(list)
+        """By index, the parameters whose update ends with that bucket. That of a straddling band comes after all."""
+        for number in sorted(number for number in last if not params[number].ownership):
+            self._completed[last[number]].append(number)
         self.before_waiting: Callable[[], None] = lambda: None
         wholes = [
             part
@@ -211,22 +216,27 @@ class Exchange:
         start = bucket.payload_bytes - wire.TRAILER_BYTES
         return self.marks.notes.read(payloads.numpy()[:, start : -wire.TRAILER_BYTES])
 
-    def apply(self, sending: Sending, segments: Shards) -> wire.Report:
-        """Update `segments` with each bucket as it arrives, after `read_notes`."""
+    def apply(self, sending: Sending, segments: Shards, is_last: bool) -> wire.Report:
+        """Update `segments` with each bucket as it arrives, after `read_notes`.
+
+        If this `is_last` to write to them before the passes, offloaded weights go to the device as they are completed.
+        """
         reports = []
         assert sending.first is not None
         for index in range(len(self.buckets)):
             payloads, report, bucket = self._receive(index, sending.transfers.popleft()) if index else sending.first
             reports.append(report)
             self._apply(self.kernel, self._to_merge(index, bucket, payloads), segments, sending.exchange_index)
+            self._upload(index, segments, is_last)
             sending.send(1)
         self.kernel.check_applied()
         return _joined(reports)
 
-    def apply_own(self, sending: Sending, segments: Shards) -> None:
+    def apply_own(self, sending: Sending, segments: Shards, is_last: bool) -> None:
         """Update `segments` with this replica's payloads, as if it were alone."""
-        for records in self._own_records(sending):
+        for index, records in enumerate(self._own_records(sending)):
             self._apply(self.kernel, records, segments, sending.exchange_index)
+            self._upload(index, segments, is_last)
 
     def directions(self, sending: Sending) -> tuple[dict[int, Deferred], wire.Report]:
         """Wait for all buckets, after `read_notes`, and give what `apply` would go along. That may still follow."""
@@ -271,6 +281,11 @@ class Exchange:
         shards = self._layout.shards_for(replicator, bucket, segments)
         on_device = payloads.to(kernel.device, non_blocking=True)
         replicator.apply(kernel, bucket, shards, on_device, exchange_index, replicas)
+
+    def _upload(self, index: int, segments: Shards, is_last: bool) -> None:
+        for number in self._completed[index] if is_last else ():
+            if upload := self.params[number].upload:
+                upload.start(segments[number].weight)
 
     def _zero_momenta(self, shards: Shards) -> dict[int, Tensor]:
         """Without a gradient they stay zero, and so share their memory. A replayed step has one for every tensor."""

@@ -78,6 +78,7 @@ class EveryStep(Schedule):
                 self._drop_guess()
             else:
                 self._guess_between_steps()
+        self._confirm_uploads()
 
     def begin_passes(self) -> None:
         """Make the guess that the last step has left for now. A collective of the node."""
@@ -87,8 +88,9 @@ class EveryStep(Schedule):
 
     def look_ahead(self) -> None:
         """Put the guess into the model. A collective of the node."""
-        self._make_guess()
+        self._make_guess(for_passes=True)
         self._note_guesses(self._ahead)
+        self._confirm_uploads()
 
     def take_back_guess(self) -> bool:
         """Put the shared weights into the model, and tell whether it was edited meanwhile. A collective of the node."""
@@ -119,6 +121,10 @@ class EveryStep(Schedule):
         if self._owes_guess:
             self._guess_between_steps()
 
+    def _confirm_uploads(self) -> None:
+        for upload in filter(None, (param.upload for param in self.params)):
+            upload.confirm()
+
     def _moving(self) -> set[int]:
         """Give the parameters whose guess is to be made in place."""
         chosen = self.in_place.chosen([self.params[number].tensor for number in self._ahead])
@@ -129,7 +135,7 @@ class EveryStep(Schedule):
         self._take_back(moved)
         self._note_guesses(number for number in self._ahead if number not in moved)
 
-    def _make_guess(self) -> set[int]:
+    def _make_guess(self, for_passes: bool = False) -> set[int]:
         """Give the parameters that it has moved in place. A collective of the node."""
         moving, self._owes_guess = self._moving(), False
         for number in self._ahead:
@@ -152,7 +158,8 @@ class EveryStep(Schedule):
             for p, lr in zip(self.params, self.progress.lrs, strict=True)
         ]
         try:
-            self._guess({number: local(self.params[number].tensor) for number in self._ahead}, self._guessed_at)
+            targets = {number: local(self.params[number].tensor) for number in self._ahead}
+            self._guess(targets, self._guessed_at, is_last=for_passes or not moving)
         except BaseException:  # the shared weights may still be saved
             self._take_back(moving)
             raise
@@ -179,10 +186,10 @@ class EveryStep(Schedule):
     def _apply(self, pending: Pending) -> None:
         # In `finish`, these are the last step's rates: a scheduler may have gone on to zero since.
         with self.updater.updating_shared(self.kernel, self.progress.lrs) as shards:
-            self._receive(pending, shards)
+            self._receive(pending, shards, is_last=not self._ahead)
         self._repair_if_drifted(0)
 
-    def _guess(self, targets: Mapping[int, Tensor], lrs: list[float]) -> None:
+    def _guess(self, targets: Mapping[int, Tensor], lrs: list[float], is_last: bool = False) -> None:
         """Move `targets` on from the shared weights, as if all replicas had sent alike. A collective of the node."""
         shards, index = {}, max((pending.exchange_index for pending in self.progress.pending), default=0)
         for number, (param, lr) in enumerate(zip(self.params, lrs, strict=True)):
@@ -192,7 +199,7 @@ class EveryStep(Schedule):
                 shard.rule, shard.rates, shard.moves = param.rule, Rates(lr * param.gain, 1.0), param.state.get(MOVES)
                 shard.dither = param.dither(weight, "guess", index, number)
         for pending in self.progress.pending:
-            self._follow_own(pending, shards)
+            self._follow_own(pending, shards, is_last and pending is self.progress.pending[-1])
         for number, target in targets.items():
             if shards[number].weight is not target:
                 target.copy_(shards[number].weight)

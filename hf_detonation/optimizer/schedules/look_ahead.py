@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...config.settings import takes_local_steps
 from ...distributed.channel import Channel
-from ...distributed.parameters import local
+from ...distributed.parameters import local, local_to_read
 from ..exchange.weighted_sums import place_factors
 from ..trained_params import TrainedParam
 
@@ -62,7 +62,7 @@ def warn_of_edits() -> None:
 
 def bit_sums(parameters: Iterable[Tensor]) -> list[int]:
     """This runs twice in a step, so it reads each shard once, in one launch, and the host waits once."""
-    folded = [_fold(local(parameter)) for parameter in parameters]
+    folded = [_fold(local_to_read(parameter)) for parameter in parameters]
     if not folded:
         return []
     zeros = folded[0][0].new_zeros(_FOLDED_ENTRIES)

@@ -192,15 +192,15 @@ class Schedule(ABC):
         pending.sending.send()
         self.progress.pending.append(pending)
 
-    def _receive(self, pending: Pending, shards: Shards) -> None:
-        """Update `shards` along the result of an exchange."""
+    def _receive(self, pending: Pending, shards: Shards, is_last: bool = False) -> None:
+        """Update `shards` along the result of an exchange. `is_last` is as in `Exchange.apply`."""
         exchange = self.exchanges[pending.fragment]
         news = self._loaded_news(pending) if pending.sending is None else exchange.read_notes(pending.sending)
         self.is_torn = True
         exchange.marks.take(news, pending.exchange_index, shards)
         with exchange.bands.updating(shards, self.kernel) as segments:
             if pending.sending is not None:
-                pending.report = exchange.apply(pending.sending, segments)
+                pending.report = exchange.apply(pending.sending, segments, is_last)
             else:
                 self._descend(
                     exchange, segments, {n: p.state.pop(pending.state_name) for n, p in exchange.params.items()}
@@ -218,13 +218,13 @@ class Schedule(ABC):
         applies = param.settings.get("merge_rule") == "agreement"
         return min(max(replicas / 2, 1.0), _FARTHEST) if applies else 1.0
 
-    def _follow_own(self, pending: Pending, shards: Shards) -> None:
+    def _follow_own(self, pending: Pending, shards: Shards, is_last: bool = False) -> None:
         """Update `shards` along this replica's own payload. A collective of the node."""
         exchange = self.exchanges[pending.fragment]
         exchange.marks.show(shards)
         with exchange.bands.updating(shards, self.kernel) as segments:
             if pending.sending is not None:
-                exchange.apply_own(pending.sending, segments)
+                exchange.apply_own(pending.sending, segments, is_last)
             else:
                 self._descend(exchange, segments, {n: p.state[pending.own_name] for n, p in exchange.params.items()})
 
