@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.flags import add_setting_flags, export_settings
 from ..config.validation import check_whole
-from ..distributed.gpu_driver import check_gpu_is_usable, environment_asks_for_cpu
+from ..distributed.gpu_driver import check_gpu_is_usable, environment_asks_for_cpu, environment_hides_gpus
 from ..distributed.sigterm import exit_at_stop_signals
 from ..elastic.launching.run_record import FINISHED_ELSEWHERE, finished_message
 from ..elastic.launching.seat import Seat
@@ -247,11 +247,11 @@ def name_from(host: str) -> str:
 
 def count_processes(asked: int | None) -> int:
     gpus = 0
-    if not environment_asks_for_cpu():
+    if not environment_hides_gpus():
         import torch
 
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts those it cannot use
     processes = max(gpus, 1) if asked is None else check_whole("--num_processes", asked, 1)
-    if 0 < gpus < processes:
+    if 0 < gpus < processes and not environment_asks_for_cpu():
         raise ValueError(f"--num_processes {processes} needs as many GPUs, and this machine has {gpus}; lower it.")
     return processes

@@ -31,9 +31,13 @@ _BUILDS = (
 _LEAST_DRIVER = {12: 525, 13: 580}
 
 
+def environment_hides_gpus() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in _HIDING
+
+
 def environment_asks_for_cpu() -> bool:
     use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "t", "yes", "y", "on")
-    return use_cpu or os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in _HIDING
+    return use_cpu or environment_hides_gpus()
 
 
 def check_gpu_is_usable() -> None:

@@ -145,3 +145,19 @@ def test_the_commands_refuse_it_too(tmp_path):
     assert all(report.returncode == 1 and "FAILED" in report.stdout for report in reports)
     for output in (*outputs, *(report.stdout for report in reports)):
         assert "a GPU that torch cannot use" in output and f"+cu126 {INDEX}/cu126" in output, output
+
+
+def count_beside_two_gpus():
+    from hf_detonation.cli.launch import count_processes
+
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
+    refusal = attempt(count_processes, 3)
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    return refusal, count_processes(None), count_processes(3)
+
+
+def test_a_wish_for_the_cpu_keeps_a_process_for_each_gpu_and_allows_more():
+    ((refusal, *counts),) = run(count_beside_two_gpus)
+    assert_all_refuse([refusal], "needs as many GPUs")
+    assert counts == [2, 3]

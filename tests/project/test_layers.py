@@ -99,7 +99,7 @@ print("done")
     assert "done" in succeed([sys.executable, "-c", script])[0]
 
 
-def test_launch_loads_no_torch_where_the_environment_asks_for_the_cpu():
+def test_launch_loads_no_torch_where_the_environment_hides_the_gpus():
     script = """
 import sys
 import hf_detonation.elastic.fetching.file_server, hf_detonation.elastic.launching.applicant
