@@ -9,8 +9,11 @@ import pytest
 from scheduling import keep_gloo_from_spinning
 
 SUPPORT = Path(__file__).parent / "support"
-# These keep one core busy for long. Started last, they would leave the other cores idle.
-FIRST = ("test_triton.py", "test_kernels.py", "test_notebooks.py", "test_options.py", "test_demo.py")
+# Started late, these long files would leave a core idle at the end.
+FIRST = {"hiding_the_link", "kernels", "notebooks", "recipes", "stopping_and_starting", "trainer", "triton", "turnover"}
+FIRST |= {"traffic", "whole_run"}
+# The files of these folders are short, so the jobs end together.
+LAST = {"_upstream", "compression", "config", "data", "readers", "replicators"}
 # Folders and files in which every test counts as marked `quick`.
 ALL_QUICK = {"_upstream", "config", "data", "test_coordinator.py", "test_launcher.py", "test_layers.py"}
 
@@ -63,10 +66,19 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(items):
     import torch  # not at the top, since xdist's controller has no use for it
 
-    items.sort(key=lambda item: item.path.name not in FIRST)
+    files = {item.path for item in items}
+    places = {file: _place_of(file, files) for file in files}
+    items.sort(key=lambda item: places[item.path])
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def _place_of(file, files):
+    """Each folder is spread over the whole run. Some mostly wait, and the cores are busy only if others compute."""
+    folder = sorted(each for each in files if each.parent == file.parent)
+    position = (folder.index(file) + 0.5) / len(folder)
+    return file.stem.removeprefix("test_") not in FIRST, file.parent.name in LAST, position, file
 
 
 def pytest_collection_finish():
