@@ -37,9 +37,9 @@ def measure(method, folder):
     saving = {"save_strategy": "steps", "save_steps": 5, "save_on_each_node": True}
     args = arguments(output_dir=f"{folder}/node{rank() // 2}", max_steps=10, gradient_accumulation_steps=2, **saving)
     model = language_model(hidden_size=384, intermediate_size=1024, num_hidden_layers=3, seed=rank())
-    counter = Counter()
+    counter, data = Counter(), rows(400, length=4)  # what is sent does not depend on the length
     trainer = DetonationTrainer(
-        model, args, train_dataset=rows(400), callbacks=[counter], detonation=DetonationConfig(method=method)
+        model, args, train_dataset=data, callbacks=[counter], detonation=DetonationConfig(method=method)
     )
     return trainer.train().metrics["bytes_sent"], counter.bytes_sent
 

@@ -135,6 +135,7 @@ def train_compiled_loop(how):
 
 
 def train_compiled_loops():
+    torch._inductor.config.cpp.simdlen = 1  # the same graphs, without the vector headers that the compiler is slow on
     return [train_compiled_loop(how) for how in ("not", "before", "asked")]
 
 
