@@ -34,6 +34,7 @@ from hf_detonation.config.memory_choices import MEMORY_CHOICES, WEIGHT_BITS
 from hf_detonation.distributed import agreement, gradient_sums
 from hf_detonation.distributed.parameters import local
 from hf_detonation.distributed.run import current_run
+from hf_detonation.fitting.activations import measured
 from hf_detonation.fitting.choosing import USABLE, Fit
 from hf_detonation.fitting.needs import Job, Need, Passes, peak_of
 from hf_detonation.fitting.payloads import Layout
@@ -292,10 +293,10 @@ def print_table(header, rows):
 
 
 def _job(weight_bits, per_node, delay=0, micro_batches=2):
-    model = describe_model(str(LLAMA_3_8B), 0, False)._replace(is_narrow=True)
+    model = describe_model(str(LLAMA_3_8B), 0, False)
     settings = model.settings_for({"weight_bits": weight_bits, "delay": delay})
     sizes = sizes_under(model, settings, Layout(2, per_node, True))
-    return Job(model, sizes, per_node, Passes(CARD_TOKENS, per_step=micro_batches))
+    return measured(Job(model, sizes, per_node, Passes(CARD_TOKENS, per_step=micro_batches)), None, (True,))
 
 
 def _fit(job, memory):

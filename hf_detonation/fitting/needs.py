@@ -1,7 +1,10 @@
 """The memory that a process needs at its peak, on its device and on its host."""
 
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..compression.tiling import is_stack
 from ..config.memory_choices import MemoryChoice
 from ..fsdp.reducing import PIECE_ENTRIES
 from .shapes import Model
@@ -24,11 +27,24 @@ class Passes(NamedTuple):
     """Whether FSDP frees each layer after its forward pass."""
     reduces_each: bool = True
     """Whether the node averages the gradient after each of them."""
+    is_on_gpu: bool = True
+    holds_logits: bool = True
+    """Whether the loss is computed from all logits at once, unless the model itself does otherwise."""
 
     @property
     def width(self) -> int:
         """The bytes of a number that they compute."""
         return 2 if self.is_narrow else 4
+
+
+class Activations(NamedTuple):
+    """The most bytes that a micro-batch holds: until its backward pass reaches the layers, and from then on."""
+
+    at_loss: float
+    in_layers: float
+    at_loss_with_copies: float
+    """With autocast's copies of the weights and the gradients on their way, as in a process that needs no FSDP."""
+    in_layers_with_copies: float
 
 
 class Job(NamedTuple):
@@ -38,12 +54,18 @@ class Job(NamedTuple):
     sizes: Sizes
     shard_size: int
     passes: Passes
+    activations: Mapping[bool, Activations] = {}
+    """Without and with checkpointing, as far as they have been measured."""
+
+    @property
+    def weight_bits(self) -> int:
+        return 8 * self.sizes.weight_bytes // self.sizes.entries if self.sizes.entries else 32
 
     @property
     def weight_width(self) -> int:
         """The bytes of most weights."""
         if self.model.is_mostly_trained:
-            return self.sizes.weight_bytes // self.sizes.entries if self.sizes.entries else 4
+            return self.weight_bits // 8
         return 2 if self.model.is_narrow else 4
 
     @property
@@ -80,7 +102,7 @@ def least_of(job: Job, choice: MemoryChoice) -> Need:
 def peak_of(job: Job, choice: MemoryChoice, checkpointing: bool) -> Need:
     sizes, passing = job.sizes, _passing_bytes(job, choice, checkpointing)
     lasting = least_of(job, choice).plus(_placed(sizes.guess_bytes[job.passes.is_narrow], choice))
-    lasting = lasting.plus(Need(0, sizes.merging_bytes))
+    lasting = lasting.plus(Need(0, sizes.merging_bytes + sizes.payload_bytes))
     if choice.offloads:
         return lasting.plus(Need(passing, sizes.step_bytes))
     return lasting.plus(Need(max(passing, sizes.step_bytes)))
@@ -91,7 +113,7 @@ def _placed(nbytes: float, choice: MemoryChoice) -> Need:
 
 
 class _Moments(NamedTuple):
-    """Bytes at the moments at which the passes may hold most."""
+    """FSDP's bytes at the moments at which the passes may hold most."""
 
     at_loss: float
     in_layer: float
@@ -101,29 +123,27 @@ class _Moments(NamedTuple):
 
 
 def _passing_bytes(job: Job, choice: MemoryChoice, checkpointing: bool) -> float:
-    is_sharded = job.shard_size > 1 or choice.offloads
-    copies = _gathered(job, choice) if is_sharded else _cast(job, choice, checkpointing)
-    return max(map(sum, zip(_activations(job, checkpointing), copies, strict=True)))
+    model, own = job.model, activations_of(job, checkpointing)
+    if job.shard_size > 1 or choice.offloads:
+        return max(map(sum, zip((own.at_loss, own.in_layers, 0), _gathered(job, choice), strict=True)))
+    # A layer that is computed again keeps no copy, but autocast's cache has those of trained weights until the loss.
+    products = sum(math.prod(each) for each in model.shapes if len(each) > 1 and not is_stack(each))
+    cached = 2 * max(products - model.outside * model.is_mostly_trained, 0)
+    is_cached = checkpointing and job.passes.is_narrow and job.weight_bits == 32 and not choice.is_narrow
+    return max(own.at_loss_with_copies + is_cached * cached, own.in_layers_with_copies)
 
 
-def _activations(job: Job, checkpointing: bool) -> _Moments:
-    model, passes = job.model, job.passes
-    layer, stream = _layer_bytes(job), model.width * (2 if passes.is_narrow and model.is_narrow else 4)
-    kept = 4 * stream + (model.layers * stream if checkpointing else (model.layers - model.idle_layers) * layer)
-    # The loss holds three fp32 copies of the logits, and a layer's backward pass a third more than it has kept.
-    return _Moments(
-        *(passes.tokens * (kept + more) for more in (12 * model.vocabulary, (checkpointing + 1 / 3) * layer))
-    )
-
-
-def _layer_bytes(job: Job) -> float:
-    """Give what a layer keeps of a token for its backward pass. Its norms and attention's scores are in fp32."""
-    model, passes, width = job.model, job.passes, job.passes.width
-    scores = (4 + 2 * passes.is_narrow) * model.scored_heads * passes.row_tokens
-    if not model.is_mostly_trained:  # a frozen matrix keeps no input, and each adapter keeps its own
-        return width * (model.layer_outputs + model.adapter_inputs) + 14 * model.width + scores
-    # After a norm in fp32, each matrix keeps a 16-bit copy of its own.
-    return 1.5 * width * model.layer_outputs + (18 + 6 * job.casts) * model.width + scores
+def activations_of(job: Job, checkpointing: bool) -> Activations:
+    """Where they have not been measured, give roughly those of a transformer."""
+    if checkpointing in job.activations:
+        return job.activations[checkpointing]
+    model, passes, copy = job.model, job.passes, 2 * job.casts
+    scores = 6 * model.scored_heads * passes.row_tokens
+    layer = passes.tokens * (3 * passes.width * model.layer_outputs + scores)
+    kept = model.layers * (4 * passes.tokens * model.width if checkpointing else layer) * bool(model.trained)
+    at_loss = kept + 12 * passes.tokens * model.vocabulary * passes.holds_logits  # three copies of the logits in fp32
+    in_layers, copies = kept + 1.5 * layer, copy * (model.table + model.layer * (1 if checkpointing else model.layers))
+    return Activations(at_loss, in_layers, at_loss + copies, max(in_layers + copies, (4 + copy) * model.table))
 
 
 def _gathered(job: Job, choice: MemoryChoice) -> _Moments:
@@ -143,18 +163,4 @@ def _gathered(job: Job, choice: MemoryChoice) -> _Moments:
         waiting + root + layers,
         waiting + root + layers + layer + trains * (head + in_layer),
         waiting + root + max(trains * at_end, uploaded),
-    )
-
-
-def _cast(job: Job, choice: MemoryChoice, checkpointing: bool) -> _Moments:
-    """Give the 16-bit copies that autocast makes of a whole model's weights, and a gradient on its way to the sum."""
-    model, copy = job.model, 2 * job.casts
-    # A layer that is computed again keeps no copy, but autocast's cache has those of trained weights until the loss.
-    is_cached = model.is_mostly_trained and not choice.is_narrow
-    layer, gradient = copy * model.layer, model.is_mostly_trained * (copy + job.weight_width)
-    layers = layer * (1 if checkpointing else model.layers)
-    return _Moments(
-        (layer * model.layers if is_cached else layers) + copy * model.table,
-        layers + gradient * model.layer / 3,
-        gradient * model.table,
     )

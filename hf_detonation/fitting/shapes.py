@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._upstream.model_internals import has_eager_attention
+from .._upstream.model_twins import twin_of
 from ..compression.tiling import Shape, is_stack
 from ..config.settings import Settings, default_topk, resolve
 from ..distributed.parameters import is_packed
 from ..optimizer.updates import muon_parameters
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-# These libraries replace a model's `forward` with one that computes its loss from a few logits at a time.
-_FUSED_LOSSES = ("liger_kernel", "cut_cross_entropy")
 # bitsandbytes keeps an fp32 scale for every 64 weights of 4 bits.
 PACKED_SCALES = 1 + 4 / 32
 
@@ -44,23 +43,19 @@ class Model(NamedTuple):
     layer: int = 0
     """The weights of its largest layer."""
     layers: int = 0
-    idle_layers: int = 0
-    """The first ones, below any trainable weight. They keep nothing for the backward pass."""
     width: int = 0
     layer_outputs: float = 0.0
     """What a layer's matrices give for each token."""
-    adapter_inputs: float = 0.0
-    """What a layer's adapters read for each token. A mask of their dropout counts as half of that."""
     scored_heads: int = 0
     """The heads of an attention that holds its whole matrix of scores."""
     vocabulary: int = 0
     """The logits that it holds for each token."""
-    has_two_stacks: bool = False
-    """Whether it is an encoder with a decoder, each of which has rows of its own."""
     positions: int | None = None
     """The most tokens in a row, if its config says."""
     patch_pixels: int | None = None
     """The pixels in a token of an image, if its config says."""
+    twin: Any = None
+    """A hollow copy, on which its activations can be measured."""
 
     @property
     def trained(self) -> int:
@@ -88,7 +83,11 @@ def shapes_of(model: nn.Module) -> Model:
     own = [matrix for each in trained if id(each) in hidden and (matrix := matrices.get(id(each)))]
     tables = [each.weight for each in model.modules() if isinstance(each, nn.Embedding)]
     first = max(tables or parameters, key=Tensor.numel, default=None)
+    twin = None
+    with suppress(Exception):  # a module may hold anything
+        twin = twin_of(model)
     return _layers_of(model)._replace(
+        twin=twin,
         shapes=[tuple(each.shape) for each in trained],
         frozen_bytes=sum(each.nbytes for each in frozen if not is_packed(each)),
         packed_bytes=int(PACKED_SCALES * sum(each.nbytes for each in frozen if is_packed(each))),
@@ -112,7 +111,6 @@ def _layers_of(model: nn.Module) -> Model:
     """Its layers are the members of its outermost lists of modules."""
     inner, lists = next(pretrained_in(model), None), list[str]()
     config = inner and inner.config
-    has_two_stacks = bool(getattr(config, "is_encoder_decoder", False))
     with suppress(ValueError):  # it has several
         config = config and config.get_text_config()
     for name, module in model.named_modules():
@@ -120,39 +118,28 @@ def _layers_of(model: nn.Module) -> Model:
             lists.append(f"{name}." if name else "")
     experts = _number_in(config, *_EXPERT_COUNTS) or 1
     routed, sizes = (_number_in(config, "num_experts_per_tok") or experts) / experts, Counter[str]()
-    active = outputs = adapter_inputs = 0.0
-    idle_layers = None
+    active = outputs = 0.0
     for name, parameter in model.named_parameters():
         prefix = next((each for each in lists if name.startswith(each)), None)
         layer = "" if prefix is None else prefix + name.removeprefix(prefix).partition(".")[0]
-        if idle_layers is None and parameter.requires_grad:
-            idle_layers = len(sizes.keys() - {"", layer})
         sizes[layer] += parameter.numel() * (not is_packed(parameter))
-        if prefix is None or parameter.ndim < 2:
-            continue
-        if "lora_" in name:
-            adapter_inputs += parameter.shape[1] * ("lora_A" in name)
+        if parameter.ndim < 2 or "lora_" in name or (prefix is None and lists):
             continue
         shape, used = _unpacked_shape(model, name), routed if "experts" in name and "shared" not in name else 1
         active, outputs = active + used * math.prod(shape), outputs + used * math.prod(shape[: 1 + is_stack(shape)])
     head, outside = inner and inner.get_output_embeddings(), sizes.pop("", 0)
     vocabulary, width = getattr(head, "out_features", 0), getattr(head, "in_features", 0)
-    is_fused = inner is not None and str(getattr(inner.forward, "__module__", "")).startswith(_FUSED_LOSSES)
-    drops = any(getattr(each, "lora_dropout", 0) for each in dict(getattr(model, "peft_config", None) or {}).values())
     return Model(
         [],
         type(inner or model).__name__,
         active=active + vocabulary * width,
         outside=outside,
         layer=max(sizes.values(), default=0),
-        layers=len(sizes),
-        idle_layers=len(sizes) if idle_layers is None else idle_layers,
+        layers=len(sizes) or 1,
         width=_number_in(config, "hidden_size") or width,
         layer_outputs=outputs / max(len(sizes), 1),
-        adapter_inputs=adapter_inputs * (1.5 if drops else 1) / max(len(sizes), 1),
         scored_heads=(_number_in(config, "num_attention_heads") or 0) * has_eager_attention(config),
-        vocabulary=vocabulary * (not is_fused and not has_two_stacks),  # a decoder's rows may be far shorter
-        has_two_stacks=has_two_stacks,
+        vocabulary=vocabulary,
         positions=_number_in(config, "max_position_embeddings"),
         patch_pixels=(side := _number_in(config, "patch_size")) and side**2,
     )

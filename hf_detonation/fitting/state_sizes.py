@@ -24,7 +24,9 @@ class Sizes(NamedTuple):
     state_bytes: int
     """Of the rest of the optimizer's state."""
     step_bytes: int
-    """What a step holds for a moment, and the payloads in flight."""
+    """What a step holds for a moment, beside the weights."""
+    payload_bytes: int
+    """Those in flight, which lie on the host."""
     merging_bytes: int
     """Its share of the error memory that its node keeps on the host, if payloads are merged in stages."""
     guess_bytes: tuple[int, int]
@@ -42,7 +44,7 @@ class Sizes(NamedTuple):
 
     def total_bytes(self, choice: MemoryChoice = MEMORY_CHOICES["fp32"], is_narrow: bool = False) -> int:
         """Give what it holds amid a step. `is_narrow` says whether the passes run in bf16."""
-        return self.held_bytes(choice) + self.guess_bytes[is_narrow] + self.step_bytes
+        return self.held_bytes(choice) + self.guess_bytes[is_narrow] + self.step_bytes + self.payload_bytes
 
     def gradient_bytes(self, choice: MemoryChoice) -> int:
         return self.entries * _width(choice)
@@ -54,7 +56,7 @@ class Sizes(NamedTuple):
         return self.saved_bytes + self.saved_guess_bytes[is_narrow] + self.saved_momentum_entries * _width(choice)
 
 
-NO_SIZES = Sizes(0, 0, 0, 0, 0, 0, (0, 0), 0, (0, 0), 0, 0)
+NO_SIZES = Sizes(0, 0, 0, 0, 0, 0, 0, (0, 0), 0, (0, 0), 0, 0)
 
 
 def _width(choice: MemoryChoice) -> int:
@@ -82,7 +84,7 @@ def sizes_under(model: Model, settings: Mapping[str, Any], layout: Layout) -> Si
     passing = 4 * max(local / len(exchanges), muon * hidden)
     buffers = 0
     for each in exchanges:
-        travelling = max(1, delay // settings["sync_every"])
+        travelling = 1 + delay // settings["sync_every"]  # the next has left before the oldest is applied
         held = sum(each.sent_bytes) * travelling if delay else sum(each.sent_bytes[: each.in_flight])
         buffers = max(buffers, held * (1 if each.summed else 5 if each.in_stages else 1 + nodes))
     entries = entries_in(segments(model.shapes, numbers, 1, 0, shards))
@@ -99,7 +101,8 @@ def sizes_under(model: Model, settings: Mapping[str, Any], layout: Layout) -> Si
         entries_in(owned) * replicator.keeps_momentum,
         entries * width,
         int(entries * (shared - width + private) + scale_bytes + marks),
-        int(entries * passing + buffers),
+        int(entries * passing),
+        buffers,
         int(4 * entries * errors),
         (entries * guess[0], entries * guess[1]),
         int(model.trained * saved),

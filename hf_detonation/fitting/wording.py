@@ -2,23 +2,45 @@
 
 from collections.abc import Mapping
 
+from ..config.memory_choices import MEMORY_CHOICES
 from .choosing import Fit, Room
 from .needs import Need
 from .rooms import Rooms
 
 _SMALLER_BATCHES = "Smaller micro-batches with more gradient_accumulation_steps need less."
+ASKED_OTHERWISE, NO_ROOM = "the script asks for another", "that no longer fits"
 
 
-def choice_line(fit: Fit, usual: Fit, rooms: Rooms, is_saved: bool) -> str:
-    """`usual` is how a node with room would run."""
+def choice_line(fit: Fit, usual: Fit, rooms: Rooms, saved: str | None, is_pinned: bool) -> str:
+    """`usual` is how a node with room would run, and `saved` is the choice in its checkpoint."""
     way = f"memory={fit.choice.name!r}" + " with gradient checkpointing" * (fit.checkpointing > usual.checkpointing)
     takes = f"This node takes {way}, which needs about {_against(fit.need, rooms.usable, rooms.on_host)}."
+    if saved not in (None, fit.choice.name):
+        is_asked = is_pinned or usual.choice.offloads > MEMORY_CHOICES[saved].offloads
+        takes += f" {not_as_saved(saved, ASKED_OTHERWISE if is_asked else NO_ROOM)}"
+    if not fit.fits and is_pinned:
+        ways = "Turn gradient checkpointing on, or leave" if not fit.checkpointing else "Leave"
+        return f"{takes} It may run out of memory. {ways} memory unset, so that the node chooses. {_SMALLER_BATCHES}"
     if not fit.fits:
         return f"{takes} Nothing else fits either, so it may run out of memory. {_SMALLER_BATCHES}"
-    if is_saved and rooms.usable.fullness(usual.need) <= 1:
+    if fit[:2] == usual[:2]:
+        return takes
+    if saved == fit.choice.name and rooms.usable.fullness(usual.need) <= 1:
         return f"{takes} Its checkpoint was saved so. There is room for memory={usual.choice.name!r}, if you set that."
     other = "Without that it" if usual.choice == fit.choice else f"Plain memory={usual.choice.name!r}"
     return f"{takes} {other} would need {_against(usual.need, rooms.usable, rooms.on_host)}."
+
+
+def not_as_saved(saved: str, reason: str) -> str:
+    return f"Its checkpoint has memory={saved!r}, but {reason}, so the resume may differ in its rounding."
+
+
+def placed_already(saved: str) -> str:
+    return f"the weights are in place already, which DetonationPlugin(memory={saved!r}) would avoid"
+
+
+def taken_back_line(saved: str) -> str:
+    return f"This node changes to memory={saved!r}, since its checkpoint was saved so."
 
 
 def checkpointing_line(tokens: int, need: Need, rooms: Rooms) -> str:
@@ -51,7 +73,9 @@ def _against(need: Need, room: Room, on_host: int) -> str:
     if room.device is None:
         return f"{size(sum(need))} of {size(room.host)} in each process"
     host = f" and {size(need.host * on_host)} of {size(room.host * on_host)} on the host"
-    return f"{size(need.device)} of {size(room.device)} on each GPU" + host * (need.host > 0)
+    return f"{size(need.device)} of {size(room.device)} on each GPU" + host * (
+        need.host > min(need.device / 10, room.host)
+    )
 
 
 def size(nbytes: float) -> str:

@@ -18,6 +18,7 @@ from .whole.gathered_copies import rounded
 HALF = (torch.bfloat16, torch.float16)
 _KEPT_NARROW = "_detonation_kept_narrow"
 _FITTED = "_detonation_fitted"
+_UNCACHED = "_detonation_uncached"
 _NORMS = (
     *(nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -90,11 +91,15 @@ def _policy_for_frozen(model: nn.Module, policy: MixedPrecisionPolicy) -> MixedP
     if torch.bfloat16 in frozen:
         return replace(policy, param_dtype=torch.bfloat16)
     for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.dtype in HALF:
-                setattr(module, name, buffer.float())
+        _widen_buffers(module)
     # fp16 would need loss scaling, which was not asked for.
     return replace(policy, param_dtype=torch.float32) if torch.float16 in frozen else policy
+
+
+def _widen_buffers(module: nn.Module) -> None:
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.dtype in HALF:
+            setattr(module, name, buffer.float())
 
 
 def gathered_types(model: nn.Module, policy: MixedPrecisionPolicy) -> Callable[[Tensor], torch.dtype]:
@@ -129,6 +134,8 @@ def fit_norms(model: nn.Module, dtype: torch.dtype | None, device: torch.device)
     """Under autocast, fp32 numbers meet the 16-bit weights of these layers, whose kernels refuse that."""
     for module in model.modules() if dtype in HALF else ():
         weight = getattr(module, "weight", None) if isinstance(module, _NORMS) else None
+        if weight is not None and weight.dtype == torch.float32:  # training has widened it, and not its statistics
+            _widen_buffers(module)
         if weight is None or weight.dtype not in HALF or _FITTED in vars(module):
             continue
         if isinstance(module, nn.LayerNorm | nn.GroupNorm):
@@ -151,17 +158,20 @@ def _hide_wide(norm: nn.Module, *unused: Any) -> None:
         vars(norm).pop(name, None)
 
 
-def drop_casts(model: nn.Module) -> None:
+def drop_casts(model: nn.Module, drops: bool = True) -> None:
     """Autocast would keep a 16-bit copy of each plain fp32 weight until the end of the pass."""
-    for module in model.modules():
-        for name in ("forward", "generate") if module is model or hasattr(type(module), "save_pretrained") else ():
-            if hasattr(type(module), name):
-                wrap_as_method(module, name, _call_uncached)
+    if drops and _UNCACHED not in vars(model):
+        switch = vars(model)[_UNCACHED] = [drops]
+        for module in model.modules():
+            for name in ("forward", "generate") if module is model or hasattr(type(module), "save_pretrained") else ():
+                if hasattr(type(module), name):
+                    wrap_as_method(module, name, partial(_call_uncached, switch))
+    vars(model).get(_UNCACHED, [drops])[0] = drops
 
 
-def _call_uncached(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_uncached(switch: list[bool], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+    torch.set_autocast_cache_enabled(before and not switch[0])
     try:
         return method(*args, **kwargs)
     finally:

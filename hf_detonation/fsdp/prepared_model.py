@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._upstream import fsdp_internals, model_internals, torch_internals
 from .._upstream.patching import changed
+from ..config.memory_choices import MemoryChoice
 from ..distributed import agreement
 from ..distributed.gradient_sums import hold_gradient
 from ..distributed.parameters import are_sharded, is_packed, local, owners_of, reshard, stays_whole
@@ -68,8 +69,7 @@ class PreparedModel:
             for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
                 vars(module)["__deepcopy__"] = _refuse_copy
         else:
-            if formats.memory.is_narrow:
-                drop_casts(model)
+            drop_casts(model, formats.memory.is_narrow)
             model.register_forward_pre_hook(Uncopied(self._before_plain_pass), with_kwargs=True)
             model.register_forward_hook(Uncopied(self._after_plain_pass), always_call=True)
             if device.type != "cpu" and hasattr(type(model), "generate"):
@@ -96,6 +96,15 @@ class PreparedModel:
                 self.model, self._noted = model, []
                 autocast(model, self.formats.policy.param_dtype, self._device)
         self._catch_up(training=True)
+
+    def hold_as(self, memory: MemoryChoice) -> None:
+        """Change to a choice that has the weights in the same place. Every process of the node must call this."""
+        self.formats = self.formats._replace(memory=memory)
+        if self.blocks:
+            self.blocks.hold_as(self.formats)
+        else:
+            drop_casts(self.model, memory.is_narrow)
+            self._note_parameters()
 
     @property
     def casts(self) -> bool:

@@ -26,7 +26,7 @@ class ShardedBlocks:
         self, model: nn.Module, order: CollectiveOrder, replica: Channel, formats: Formats, device: torch.device
     ) -> None:
         self.root_module, self.root = model, fsdp_internals.Root(model)
-        self.order, self._replica = order, replica
+        self.order, self._replica, self._device = order, replica, device
         self.by_module: dict[nn.Module, fsdp_internals.Block] = {}
         for name, module in model.named_modules():
             if fsdp_internals.has_own_parameters(module):
@@ -91,8 +91,22 @@ class ShardedBlocks:
             self.uploads.follow(param for block in self.by_module.values() for param in block.offloaded_params())
 
     def _new_parameter(self, name: str, shard: Tensor) -> Parameter:
-        own_sum = GradientSum(shard, self._formats.memory.is_narrow) if self._formats.is_lean else None
-        return Parameter(name, shard, self.order, own_sum)
+        return Parameter(name, shard, self.order, self._new_sum(shard))
+
+    def _new_sum(self, shard: Tensor) -> GradientSum | None:
+        return GradientSum(shard, self._formats.memory.is_narrow) if self._formats.is_lean else None
+
+    def hold_as(self, formats: Formats) -> None:
+        """Add gradients up as `formats` say, which have the weights where they are."""
+        was_lean, self._formats = self._formats.is_lean, formats
+        reducer = Reducer(self._device, False, False) if formats.is_lean > was_lean else None
+        for block in self.by_module.values():
+            if reducer:
+                block.reduce_with(reducer)
+            elif not formats.is_lean:
+                block.reducer = None
+        for parameter in self._parameters.values():
+            parameter.sum = self._new_sum(parameter.shard)
 
     def set_precision(self, model: nn.Module, policy: MixedPrecisionPolicy) -> None:
         dtype_of = gathered_types(model, policy)

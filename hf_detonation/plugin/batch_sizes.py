@@ -1,54 +1,60 @@
-"""How many tokens a micro-batch has, from a real one or ahead of time from the data."""
+"""The largest micro-batch that the data will give, and how many tokens a batch has."""
 
 import copy
 import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from ..fitting.activations import Call
 from ..fitting.shapes import Model
 from .data_digests import OwnRandom, rows_ahead, twin_of
 
-_READ_ROWS, _COLLATED_ROWS, _ROWS_WITHOUT_TEXT = 256, 8, 2
+_READ_ROWS, _KEPT_ROWS, _ROWS_WITHOUT_TEXT = 256, 8, 2
+# So many numbers of an image or a recording count as a token, where the model does not say.
+_NUMBERS_IN_A_TOKEN = 64
 
 
-def tokens_of(batch: Any, model: Model) -> tuple[int, int] | None:
-    """Give the tokens of a batch with its padding, and those of a row. They are `None` for an input of another kind."""
-    batch = batch[0] if isinstance(batch, list | tuple) and batch else batch
-    if not isinstance(batch, Mapping):
-        batch = {"input_ids": batch} if isinstance(batch, Tensor) and not batch.is_floating_point() else {}
-    tensors = {str(name): each for name, each in batch.items() if isinstance(each, Tensor) and each.ndim > 1}
-    if texts := [each for name, each in tensors.items() if name.endswith("input_ids") and "decoder" not in name]:
-        tokens, row = sum(each.numel() for each in texts), max(each.shape[-1] for each in texts)
-        if model.has_two_stacks and (decoded := tensors.get("decoder_input_ids", tensors.get("labels"))) is not None:
-            return (tokens + decoded.numel()) // 2, row  # each passes half of the layers
-        return tokens, row
-    if (vectors := tensors.get("inputs_embeds")) is not None:
-        return math.prod(vectors.shape[:-1]), vectors.shape[-2]
-    if (images := tensors.get("pixel_values")) is not None and images.ndim > 3 and model.patch_pixels:
-        row = math.prod(images.shape[-2:]) // model.patch_pixels
-        return math.prod(images.shape[:-3]) * row, row
-    return None
+def tokens_of(call: Call, model: Model) -> tuple[int, int]:
+    """Give the tokens of a batch with its padding, and those of a row. For other inputs than text they are rough."""
+    named = call.args[0] if call.args and isinstance(call.args[0], Mapping) else dict(enumerate(call.args))
+    tensors = {str(name): each for name, each in {**named, **call.kwargs}.items() if isinstance(each, Tensor)}
+    texts, others = [(0, 0)], [(0, 0)]
+    for name, each in tensors.items():
+        if each.is_nested or each.ndim < 2 or not each.numel():
+            continue
+        if not each.is_floating_point():
+            texts.append((each.numel(), each.shape[-1]) if each.ndim == 2 else (0, 0))
+        elif "mask" not in name:
+            patch = "pixel" in name and model.patch_pixels and 3 * model.patch_pixels
+            numbers = each.shape[-1] if "embeds" in name else patch or _NUMBERS_IN_A_TOKEN
+            row = math.ceil(each.numel() / len(each) / numbers)
+            others.append((len(each) * row, row))
+    return max(texts)[0] + sum(tokens for tokens, _ in others), max(row for _, row in (*texts, *others))
 
 
-def largest_batch(
-    dataset: Any, collate: Callable[[Any], Any] | None, rows: int, model: Model
-) -> tuple[int, int] | None:
-    """As `tokens_of`, for so many `rows` that are like the longest of a sample. It changes no random state."""
+def largest_batch(dataset: Any, collate: Callable[[Any], Any] | None, rows: int) -> Call | None:
+    """Give a batch of so many `rows` that are like the longest of a sample. It changes no random state."""
     longest: list[Any] = []
     # The script's own code runs here, on rows that it has not chosen. If that fails, it does so again in training.
     with suppress(Exception), OwnRandom(0):
-        longest = _longest_rows(dataset, min(rows, _COLLATED_ROWS))
-        if collate is not None and (found := tokens_of(_apart(collate)(copy.deepcopy(longest)), model)):
-            return found[0] * rows // len(longest), found[1]
+        longest = _longest_rows(dataset, min(rows, _KEPT_ROWS))
+        batch = _apart(collate)([copy.deepcopy(each) for each in islice(cycle(longest), rows)])
+        batch = batch[0] if isinstance(batch, list | tuple) else batch  # the labels follow
+        if isinstance(batch, Tensor):
+            return Call((batch,))
+        if any(isinstance(each, Tensor) for each in batch.values()):
+            return Call((), dict(batch))
     with suppress(LookupError, TypeError):  # a Trainer drops the columns that its collator cannot take
-        return rows * len(longest[0]["input_ids"]), len(longest[0]["input_ids"])
+        text = torch.ones((rows, len(longest[0]["input_ids"])), dtype=torch.int64)
+        return Call((), {"input_ids": text})
     return None
 
 

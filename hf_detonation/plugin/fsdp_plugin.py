@@ -152,7 +152,13 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
             )
         replace_method(accelerator, "wait_for_everyone", accelerate_internals.barrier)
         self._preparing(
-            accelerator, self._topology, self._models, self.set_auto_wrap_policy, self._own_loop, self.timeout_seconds
+            accelerator,
+            self._topology,
+            self._models,
+            self.set_auto_wrap_policy,
+            self._own_loop,
+            self.timeout_seconds,
+            self._fit.take_saved,
         ).install()
         wrap_method(accelerator, "prepare", partial(self._fit.preparing, accelerator))
         if self.sync_each_batch:  # Accelerate's switch of that name is off by default, and a script's no_sync beats it

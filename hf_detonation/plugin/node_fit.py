@@ -19,9 +19,10 @@ from ..distributed import agreement
 from ..distributed.parameters import local
 from ..distributed.run import current_run
 from ..distributed.topology import Topology
-from ..fitting import wording
+from ..fitting import checkpointing, wording
+from ..fitting.activations import measured
 from ..fitting.choosing import Fit, Options, Room, fit_of, least_need, need_of
-from ..fitting.needs import USUAL_TOKENS, Job, Need, Passes, weights_of
+from ..fitting.needs import USUAL_TOKENS, Activations, Job, Need, Passes, activations_of, weights_of
 from ..fitting.payloads import Layout
 from ..fitting.rooms import Rooms, measure_rooms
 from ..fitting.shapes import Model, shapes_of
@@ -29,8 +30,8 @@ from ..fitting.state_sizes import NO_SIZES, sizes_under
 from ..fsdp.prepared_model import find_prepared
 from ..optimizer import FlexDeMo
 from ..optimizer.announcement import say
-from . import checkpointing
-from .batch_sizes import largest_batch
+from .batch_sizes import largest_batch, tokens_of
+from .later_batches import at_most, watch_batches
 from .outlook import Outlook, after_preparing
 
 # Below this share of the room, no way to hold the weights frees enough to matter.
@@ -58,6 +59,14 @@ class Held(NamedTuple):
     device_limit: float = 0
 
 
+class _Weighed(NamedTuple):
+    """What a node has chosen from."""
+
+    jobs: Sequence[Job]
+    rooms: Rooms
+    options: Options
+
+
 class NodeFit:
     """One for a plugin. A Trainer sets `foresee`. In a plain loop, the calls of `prepare` tell what is to come."""
 
@@ -69,6 +78,7 @@ class NodeFit:
         self._held: weakref.WeakKeyDictionary[nn.Module, Held] = weakref.WeakKeyDictionary()
         self._promised: weakref.WeakKeyDictionary[nn.Module, Need] = weakref.WeakKeyDictionary()
         """What the models that have yet to take a step will need beside their weights."""
+        self._weighed: weakref.WeakKeyDictionary[nn.Module, _Weighed] = weakref.WeakKeyDictionary()
         self._said: set[tuple[MemoryChoice, bool, bool]] = set()
         torch_internals.before_every_step(self._before_step)
 
@@ -109,6 +119,32 @@ class NodeFit:
         optimizer.controls.set_memory(choice)
         optimizer.controls.set_weight_bits(held.weight_bits)
 
+    def take_saved(self, name: str | None, models: Sequence[nn.Module], optimizers: Sequence[FlexDeMo]) -> None:
+        """In a plain loop, change to a checkpoint's choice if that can still be. Every process must call this."""
+        saved, held = MEMORY_CHOICES.get(name or ""), next((each.controls.memory for each in optimizers), None)
+        if saved is None or held in (None, saved):
+            return
+        weighed = [self._weighed[each] for each in models if each in self._weighed]
+        is_pinned = any(each.controls.given_settings.get("memory") for each in optimizers)
+        fits = all(
+            fit_of(jobs, rooms.usable, options._replace(choices=[saved])).fits for jobs, rooms, options in weighed
+        )
+        if is_pinned or not weighed or any(saved not in each.options.choices for each in weighed):
+            reason = wording.ASKED_OTHERWISE
+        elif self._topology.replica.anywhere(not fits):
+            reason = wording.NO_ROOM
+        elif saved.offloads != held.offloads:
+            reason = wording.placed_already(saved.name)
+        else:
+            for model in (each for each in models if each in self._weighed):
+                find_prepared(model)[0].hold_as(saved)
+                self._held[model] = self._held[model]._replace(choice=saved)
+            for optimizer in optimizers:
+                optimizer.controls.set_memory(saved)
+            say(wording.taken_back_line(saved.name), self._topology)
+            return
+        say(f"This node goes on with memory={held.name!r}. {wording.not_as_saved(saved.name, reason)}", self._topology)
+
     @contextmanager
     def fitting(self, model: nn.Module, layers: Sequence[nn.Module], asked: Asked) -> Iterator[Held]:
         """Surround the sharding of `model`, and give how it is to be held. Every process must call this."""
@@ -135,12 +171,26 @@ class NodeFit:
         yield held
         self._held[model] = held
         if shapes[0].trained:
+            without_twins = [job._replace(model=job.model._replace(twin=None)) for job in jobs]
+            self._weighed[model] = _Weighed(without_twins, rooms, options)
             self._promised[model] = need_of(jobs[:1], *fit[:2]).less(weights_of(jobs[0], fit.choice))
         if is_trained and fit.checkpointing > options.checkpointing[0]:
             checkpointing.turn_on(model, layers)
         elif is_trained and len(options.checkpointing) > 1:
-            is_needed = partial(_is_too_large, jobs, fit.choice, rooms, self._topology)
-            checkpointing.turn_on_when_needed(model, layers, shapes[0], is_needed)
+            self._watch(model, layers, jobs, rooms)
+
+    def _watch(self, model: nn.Module, layers: Sequence[nn.Module], jobs: Sequence[Job], rooms: Rooms) -> None:
+        topology, held = self._topology, self._held
+
+        def need_with(job: Job) -> Need:
+            return need_of([job, *jobs[1:]], held[model].choice, False)
+
+        def turn_on(job: Job) -> None:
+            if not checkpointing.is_on(model):
+                say(wording.checkpointing_line(job.passes.tokens, need_with(job), rooms), topology)
+                checkpointing.turn_on(model, layers)
+
+        watch_batches(model, jobs[0], lambda job: rooms.usable.fullness(need_with(job)) <= 1, turn_on)
 
     def _outlook(self, asked: Asked) -> Outlook:
         """Its settings have `memory` and `weight_bits`. Every process must call this."""
@@ -165,7 +215,7 @@ class NodeFit:
         ]
         pinned, saved = (MEMORY_CHOICES.get(each.get("memory", "")) for each in (outlook.settings, outlook.saved))
         is_on = asked.has_checkpointing or outlook.has_checkpointing or checkpointing.is_on(main)
-        is_open = not is_on and checkpointing.is_harmless(main, layers)
+        is_open = not (is_on or pinned) and checkpointing.is_harmless(main, layers)
         # One optimizer may train the models that are prepared together, and needs them on one device.
         earlier = next((self._held[each].choice for each in self._promised), None)
         return Options([pinned] if pinned else choices, (False, True) if is_open else (is_on,), earlier or saved)
@@ -180,6 +230,7 @@ class NodeFit:
         replica, link, rooms = self._topology.replica, self._topology.link, self._rooms(models, asked.limit_gb)
         is_narrow = asked.passes.is_narrow or outlook.settings["weight_bits"] == 16
         passes = asked.passes._replace(per_step=outlook.per_step, is_narrow=is_narrow)
+        passes = passes._replace(is_on_gpu=self._device.type != "cpu", holds_logits=outlook.holds_logits)
         jobs = [Job(each, NO_SIZES, replica.size, passes) for each in shapes]
         weights = sum(4 * each.trained + each.frozen_bytes + each.packed_bytes for each in shapes) / replica.size
         is_small = rooms.usable.fullness(Need(weights)) < _SMALL and options.preferred in (None, options.choices[0])
@@ -188,16 +239,37 @@ class NodeFit:
 
         layout = Layout(link.size, replica.size, link.can_sum)
         jobs = [job._replace(sizes=sizes_under(job.model, _resolved(job.model, outlook), layout)) for job in jobs]
-        main = max(shapes, key=lambda each: each.trained)
-        longest, found = main.positions or _LONG_ROW, [0, 0]
-        largest = _with_tokens(jobs, (outlook.rows or _MANY_ROWS) * longest, longest)
-        if replica.anywhere(rooms.usable.fullness(need_of(largest, options.choices[0], options.checkpointing[0])) > 1):
-            gc.collect()  # an earlier model may still hold memory
-            rooms = self._rooms(models, asked.limit_gb)
-            own = largest_batch(outlook.dataset, outlook.collate, outlook.rows or 1, main)
-            found = max(replica.gather_numbers(own or found))
-        assumed = min((outlook.rows or _MANY_ROWS) * longest, USUAL_TOKENS), min(longest, USUAL_TOKENS)
-        return _with_tokens(jobs, *(found if any(found) else assumed)), rooms, any(found)
+        main, rows, way = (
+            max(shapes, key=lambda each: each.trained),
+            outlook.rows or _MANY_ROWS,
+            options.checkpointing[0],
+        )
+
+        def may_be_short(tokens: int, row_tokens: int) -> bool:
+            largest = [at_most(job, tokens, row_tokens, way) for job in jobs]
+            return replica.anywhere(rooms.usable.fullness(need_of(largest, options.choices[0], way)) > 1)
+
+        longest = main.positions or _LONG_ROW
+        assumed = min(rows * longest, USUAL_TOKENS), min(longest, USUAL_TOKENS)
+        if not may_be_short(rows * longest, longest):
+            return _with_tokens(jobs, *assumed), rooms, False
+        gc.collect()  # an earlier model may still hold memory
+        rooms, batch = (
+            self._rooms(models, asked.limit_gb),
+            largest_batch(outlook.dataset, outlook.collate, outlook.rows or 1),
+        )
+        found = max(replica.gather_numbers(tokens_of(batch, main) if batch else (0, 0)))
+        jobs = _with_tokens(jobs, *(size := found if any(found) else assumed))
+        if may_be_short(*size):
+            ways = tuple(options.checkpointing)
+            jobs = [self._most_of_node(measured(job, batch, ways) if job.model.trained else job) for job in jobs]
+        return jobs, rooms, any(found)
+
+    def _most_of_node(self, job: Job) -> Job:
+        """The processes may have read other rows."""
+        own = [int(each) for way in (False, True) for each in activations_of(job, way)]
+        most = list(map(max, zip(*self._topology.replica.gather_numbers(own), strict=True)))
+        return job._replace(activations={False: Activations(*most[:4]), True: Activations(*most[4:])})
 
     def _rooms(self, models: Sequence[nn.Module], limit_gb: float | None) -> Rooms:
         loaded = {id(each): each for model in models for each in model.parameters()}.values()
@@ -209,19 +281,10 @@ class NodeFit:
 
     def _announce(self, fit: Fit, usual: Fit, rooms: Rooms, outlook: Outlook) -> None:
         key = fit.choice, fit.checkpointing, fit.fits
-        if (fit[:2] != usual[:2] or not fit.fits) and key not in self._said:
+        saved, is_pinned = outlook.saved.get("memory") or fit.choice.name, bool(outlook.settings["memory"])
+        if (fit[:2] != usual[:2] or not fit.fits or saved != fit.choice.name) and key not in self._said:
             self._said.add(key)
-            say(wording.choice_line(fit, usual, rooms, fit.choice.name == outlook.saved.get("memory")), self._topology)
-
-
-def _is_too_large(
-    jobs: Sequence[Job], choice: MemoryChoice, rooms: Rooms, topology: Topology, tokens: int, row_tokens: int
-) -> bool:
-    """Tell whether a later batch needs gradient checkpointing, and say so."""
-    need = need_of(_with_tokens(jobs, tokens, row_tokens), choice, False)
-    if is_needed := rooms.usable.fullness(need) > 1:
-        say(wording.checkpointing_line(tokens, need, rooms), topology)
-    return is_needed
+            say(wording.choice_line(fit, usual, rooms, outlook.saved.get("memory"), is_pinned), self._topology)
 
 
 def _formats(saved: Mapping[str, Any], *sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,8 +306,8 @@ def _shapes(model: nn.Module, outlook: Outlook) -> Model:
     shapes = shapes_of(model)
     if any(torch_internals.uncompiled(each) is model for each in outlook.untrained):
         frozen_bytes = shapes.frozen_bytes + shapes.trained * outlook.settings["weight_bits"] // 8
-        shapes = shapes._replace(shapes=[], frozen_bytes=frozen_bytes, idle_layers=shapes.layers)
-    return shapes if outlook.holds_logits else shapes._replace(vocabulary=0)
+        shapes = shapes._replace(shapes=[], frozen_bytes=frozen_bytes)
+    return shapes
 
 
 def _resolved(model: Model, outlook: Outlook) -> dict[str, Any]:

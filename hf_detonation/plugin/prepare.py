@@ -19,7 +19,7 @@ from ..optimizer import FlexDeMo
 from .data_samples import compare_launched_rows
 from .loaders import LaunchedLoaders, Loaders
 from .lockstep import Lockstep
-from .save_state import LoopState
+from .save_state import LoopState, TakeChoice
 from .schedulers import SchedulerWatch
 from .sharded_models import ShardedModels
 
@@ -39,9 +39,10 @@ class Preparing:
         shard: Callable[[nn.Module], None],
         own_loop: bool,
         timeout_seconds: float,
+        take_choice: TakeChoice,
     ) -> None:
         self._accelerator, self._topology, self._models = accelerator, topology, models
-        self._shard, self._own_loop = shard, own_loop
+        self._shard, self._own_loop, self._take_choice = shard, own_loop, take_choice
         self._lockstep = Lockstep(accelerator, topology, timeout_seconds, own_loop, models.order.meet)
         self._loaders, self._datasets = self._loaders_class(accelerator, topology, self._lockstep, own_loop), 0
         self._scheduler_watch = self._scheduler_class(accelerator, topology)
@@ -55,7 +56,7 @@ class Preparing:
             options = {} if accelerator.scaler_handler is None else accelerator.scaler_handler.to_kwargs()
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type, **options), True
         loaders = self._loaders
-        state = LoopState(accelerator, self._topology, self._models, loaders, self._lockstep)
+        state = LoopState(accelerator, self._topology, self._models, loaders, self._lockstep, self._take_choice)
         wrap_method(accelerator, "prepare", self._prepare)
         wrap_method(accelerator, "prepare_optimizer", self._prepare_optimizer)
         wrap_method(accelerator, "prepare_data_loader", loaders.prepare)

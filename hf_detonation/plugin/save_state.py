@@ -1,5 +1,6 @@
 """`accelerator.save_state` and `load_state` for a plain loop, in place of the originals, which mix up the replicas."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -25,16 +26,24 @@ from .lockstep import Lockstep
 from .sharded_models import ShardedModels
 
 _PREFIX = "checkpoint_"
+TakeChoice = Callable[[str | None, Sequence[torch.nn.Module], Sequence[FlexDeMo]], None]
+"""It gets the `memory` that a checkpoint has for this node, before that is restored."""
 
 
 class LoopState:
     """Saves and loads all that an accelerator has prepared, as one of our checkpoints."""
 
     def __init__(
-        self, accelerator: Any, topology: Topology, models: ShardedModels, loaders: Loaders, lockstep: Lockstep
+        self,
+        accelerator: Any,
+        topology: Topology,
+        models: ShardedModels,
+        loaders: Loaders,
+        lockstep: Lockstep,
+        take_choice: TakeChoice,
     ) -> None:
         self._accelerator, self._topology, self._models, self._loaders = accelerator, topology, models, loaders
-        self._lockstep, self._resumed = lockstep, False
+        self._lockstep, self._take_choice, self._resumed = lockstep, take_choice, False
         self._identity: str | None = None
 
     def save(self, output_dir: Any = None, safe_serialization: bool = True, **unused: Any) -> Path:
@@ -103,6 +112,7 @@ class LoopState:
             hook([], str(choice.folder))
         models, optimizers = self._models_and_optimizers()
         model_changes.repeat(models, saved)
+        self._take_choice(saved.memory, models, optimizers)
         saved.restore(checkpoint.Run(models, optimizers))
         self._resumed, self._identity = True, self._topology.world.gather_json(choice.manifest.run)[0]
         current_run().note_loaded(self._identity)

@@ -305,6 +305,31 @@ PINS = {
     "UntypedStorage._cdata": ("torch._inductor.cudagraph_trees:CUDAWarmupNode", "untyped_storage()._cdata"),
     "cuda.empty_cache": ("torch.cuda:empty_cache", "def empty_cache()"),
     "accelerator.empty_cache": ("torch.accelerator:empty_cache", "def empty_cache()"),
+    "KernelInterface.__getitem__": ("triton.runtime.jit:KernelInterface.__getitem__", "self.run(grid=grid"),
+    "module._global_forward_hooks": (
+        "torch.nn:Module._call_impl",
+        *(f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")),
+    ),
+    "Module._forward_hooks": (
+        "torch.nn:Module._call_impl",
+        *(f"self._{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")),
+    ),
+    "Logger.warning_once": ("transformers.utils:logging", "logging.Logger.warning_once = "),
+    "utils._python_dispatch": (
+        "torch.utils:_python_dispatch",
+        "class TorchDispatchMode",
+        "return_and_correct_aliasing",
+    ),
+    "Tensor._make_wrapper_subclass": ("torch.distributed:_functional_collectives", "._make_wrapper_subclass("),
+    "OpOverload._schema": ("torch._ops:OpOverload", "self._schema = schema"),
+    "aten._to_copy": ("torch._decomp:decompositions", "aten._to_copy"),
+    **{
+        f"aten.{name}": ("torch:_meta_registrations", f"aten.{name}") for name in ("_local_scalar_dense", "_grouped_mm")
+    },
+    "PreTrainedConfig._attn_implementation_internal": (
+        "transformers:PreTrainedConfig",
+        "return self._attn_implementation_internal",
+    ),
     "Module._apply": ("torch.nn:Module.to", "return self._apply(convert)"),
     "utils._pytree": ("torch.utils._pytree:tree_leaves", "def tree_leaves("),
     "OptimizedModule._orig_mod": ("torch._dynamo.eval_frame:OptimizedModule.__init__", "self._orig_mod = mod"),

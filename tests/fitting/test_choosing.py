@@ -7,11 +7,12 @@ from training import language_model
 
 from hf_detonation.cli.planning.shapes import describe_model
 from hf_detonation.config.memory_choices import MEMORY_CHOICES
+from hf_detonation.fitting.activations import measured
 from hf_detonation.fitting.choosing import Options, Room, fit_of
 from hf_detonation.fitting.needs import Job, Passes
 from hf_detonation.fitting.payloads import Layout
 from hf_detonation.fitting.shapes import shapes_of
-from hf_detonation.fitting.state_sizes import sizes_under
+from hf_detonation.fitting.state_sizes import NO_SIZES, sizes_under
 from hf_detonation.optimizer import memory
 
 pytestmark = pytest.mark.quick
@@ -19,13 +20,14 @@ pytestmark = pytest.mark.quick
 
 @pytest.fixture(scope="module")
 def llama():
-    return describe_model(str(ROOT / "recipes/causal_lm/llama3_8b.json"), 0, False)
+    model = describe_model(str(ROOT / "recipes/causal_lm/llama3_8b.json"), 0, False)
+    return measured(Job(model, sizes_under(model, model.settings_for({}), Layout(2, 1, False)), 1, Passes()), None)
 
 
-def fit(model, gpus, gigabytes, host_gigabytes=1000, per_step=32, options=Options(), **settings):  # noqa: B008
-    sizes = sizes_under(model, model.settings_for(settings), Layout(2, gpus, False))
+def fit(job, gpus, gigabytes, host_gigabytes=1000, per_step=32, options=Options(), **settings):  # noqa: B008
+    sizes = sizes_under(job.model, job.model.settings_for(settings), Layout(2, gpus, False))
     room = Room(0.9 * gigabytes * 2**30, 0.9 * host_gigabytes * 2**30 / gpus)
-    found = fit_of([Job(model, sizes, gpus, Passes(per_step=per_step))], room, options)
+    found = fit_of([Job(job.model, sizes, gpus, Passes(per_step=per_step), job.activations)], room, options)
     return (found.choice.name, found.checkpointing) if found.fits else None
 
 
@@ -64,15 +66,17 @@ def test_quantised_weights_count_with_their_bytes_and_their_true_shapes(tmp_path
         each.nbytes + each.quant_state.absmax.nbytes for each in base.parameters() if hasattr(each, "quant_state")
     )
     assert real.packed_bytes == held > 0
-    for name in ("trained", "frozen_bytes", "packed_bytes", "active", "layer_outputs", "adapter_inputs", "vocabulary"):
+    for name in ("trained", "frozen_bytes", "packed_bytes", "active", "layer_outputs", "vocabulary"):
         assert getattr(real, name) == getattr(planned, name), name
+    held, foreseen = (measured(Job(each, NO_SIZES, 1, Passes(64, 32)), None).activations for each in (real, planned))
+    assert held[False].at_loss == pytest.approx(foreseen[False].at_loss, rel=0.05)
 
 
 def test_a_config_with_several_texts_or_unequal_layers_is_no_reason_to_fail():
     several, unequal = language_model(), language_model()
     several.config.text_encoder = several.config.decoder = unequal.config
     unequal.config.per_layer_config = {0: {"num_attention_heads": 1}}
-    assert shapes_of(several) == shapes_of(unequal) == shapes_of(language_model())
+    assert len({str(shapes_of(each)._replace(twin=None)) for each in (several, unequal, language_model())}) == 1
 
 
 def test_the_tightest_limit_of_the_groups_around_a_process_counts(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import io
 import os
 from contextlib import redirect_stdout
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from processes import assert_all_refuse, attempt, rank, run
 from resuming import disk, model_with_dropout, new_trainer, node
 from torch.utils.data import DataLoader, IterableDataset
 from training import assert_identical, assert_trained, batch, language_model, rows, weights
-from transformers import DataCollatorWithFlattening, T5Config, T5ForConditionalGeneration
+from transformers import DataCollatorWithFlattening
 
 from hf_detonation import DetonationPlugin, FlexDeMo
 from hf_detonation.config.memory_choices import MEMORY_CHOICES
+from hf_detonation.fitting.activations import measured
 from hf_detonation.fitting.needs import Job, Passes, peak_of
 from hf_detonation.fitting.payloads import Layout
 from hf_detonation.fitting.shapes import shapes_of
@@ -42,6 +44,7 @@ def train_unequal_nodes(root):
     """The second node's limit lies between what it needs in bf16 and in fp32, and then below its state in bf16."""
     shapes = shapes_of(model_with_dropout(**WIDE))
     job = Job(shapes, sizes_under(shapes, shapes.settings_for({}), Layout(2, 2, True)), 2, Passes(64, 32, 2, False))
+    job = measured(job._replace(passes=job.passes._replace(is_on_gpu=False)), None, (True,))
     short = sum(sum(peak_of(job, MEMORY_CHOICES[name], True)) for name in ("fp32", "bf16")) / 2
     first, last = ({"memory_limit_gb": each / 1e9} if node() else {} for each in (short, 3 * shapes.trained))
     return (
@@ -89,6 +92,7 @@ def loops(folder):
     found = {
         "roomy": loop(batches=(1, 64)),
         "a large batch": loop({"memory_limit_gb": 0.045}, batches=(1, 64)),
+        "a large batch, pinned": loop({"memory_limit_gb": 0.045, "memory": "fp32"}, batches=(1, 64)),
         "a prefix": loop({"memory_limit_gb": 0.045}, batches=(1, 64), model=with_prefix()),
         "optimizer": loop(optimizer={"memory": "offload", "weight_bits": 16}),
         "cpu_offload": loop({"cpu_offload": True}),
@@ -115,6 +119,7 @@ def test_a_batch_that_is_too_large_turns_checkpointing_on_and_changes_no_bit(fou
     assert is_on and len(said) == 1 and "a micro-batch of 2,048 tokens" in said[0]
     assert found["roomy"][1:3] == ([], False)
     assert_trained(weights(language_model(**WIDE)), [after, found["roomy"][3]])
+    assert not found["a large batch, pinned"][2]
     assert not found["a prefix"][2], "such layers would run without their prefix"
 
 
@@ -138,6 +143,49 @@ def test_what_cannot_be_obeyed_is_refused(found):
     assert_all_refuse([found["unknown"]], "memory='int8' is not known")
 
 
+def resume_loop(folder, plugin, is_first=False):
+    """Give the choice, what was said at `load_state`, and the weights after a step with accumulation."""
+    torch.manual_seed(0)
+    model = language_model(**WIDE)
+    accelerator = Accelerator(fsdp_plugin=DetonationPlugin(**plugin), mixed_precision="bf16")
+    model, optimizer = accelerator.prepare(model, FlexDeMo(model, lr=3e-3))
+
+    def step():
+        for first in (0, 8):
+            accelerator.backward(model(**batch(1, first + 64 * rank())).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with redirect_stdout(io.StringIO()) as printed:
+        if is_first:
+            step()
+            accelerator.save_state(folder)
+        else:
+            accelerator.load_state(folder)
+    step()
+    return optimizer.optimizer.controls.memory.name, lines_about_memory(printed), weights(model)
+
+
+def resume_loops(root, processes):
+    short = {
+        "memory_limit_gb": 11 * sum(each.numel() for each in language_model(**WIDE).parameters()) / processes / 1e9
+    }
+    first = {name: resume_loop(root / name, {"memory": name}, True) for name in ("bf16", "fp32", "offload")}
+    cases = {"bf16": {}, "fp32": short, "offload": {}}
+    resumed = {name: resume_loop(root / name, plugin) for name, plugin in cases.items()}
+    return first, resumed, resume_loop(root / "bf16", {"memory": "fp32"})
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_plain_loop_changes_to_its_checkpoints_choice_or_says_why_not(tmp_path, processes):
+    first, resumed, pinned = run(resume_loops, tmp_path, processes, per_node=processes)[0]
+    assert resumed["bf16"][:2] == ("bf16", [ANY]) and "changes to memory='bf16'" in resumed["bf16"][1][0]
+    assert_identical([first["bf16"][2], resumed["bf16"][2]])
+    assert resumed["fp32"][0] != "fp32" and "no longer fits" in resumed["fp32"][1][0]
+    assert resumed["offload"][0] == "fp32" and "DetonationPlugin(memory='offload')" in resumed["offload"][1][0]
+    assert pinned[0] == "fp32" and "the script asks for another" in pinned[1][0]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(rows(20, length=9))
@@ -147,21 +195,18 @@ class Stream(IterableDataset):
 def test_the_largest_batch_comes_from_the_longest_rows_as_they_are_collated():
     def padded_and_cut(features):
         torch.rand(1)
-        return {"input_ids": torch.zeros(2 * len(features), min(max(len(each["input_ids"]) for each in features), 40))}
+        longest = max(len(each["input_ids"]) for each in features)
+        return {"input_ids": torch.zeros(2 * len(features), min(longest, 40), dtype=torch.int64)}
 
     shapes, data = shapes_of(language_model()), [*rows(30, length=8), *rows(1, length=50)]
     state = torch.get_rng_state()
-    assert largest_batch(data, padded_and_cut, 16, shapes) == (2 * 16 * 40, 40)
+
+    def tokens_in(*args):
+        return tokens_of(largest_batch(*args), shapes)
+
+    assert tokens_in(data, padded_and_cut, 16) == (2 * 16 * 40, 40)
     assert torch.equal(state, torch.get_rng_state())
-    assert largest_batch(data, DataCollatorWithFlattening(), 3, shapes) == (66, 66)
-    assert largest_batch(data, DataLoader(data).collate_fn, 4, shapes) == (200, 50)  # which fails on unequal rows
-    assert largest_batch(Stream(), DataLoader(data).collate_fn, 4, shapes) == (36, 9)
-    assert largest_batch([{"prompt": "Why?"}], list, 4, shapes) is largest_batch(None, None, 1, shapes) is None
-
-
-@pytest.mark.quick
-def test_a_decoders_short_rows_do_not_count_as_the_encoders_long_ones():
-    config = T5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
-    shapes = shapes_of(T5ForConditionalGeneration(config))
-    inputs = {"input_ids": torch.zeros(4, 90), "labels": torch.zeros(4, 10)}
-    assert tokens_of(inputs, shapes) == tokens_of((inputs,), shapes) == (200, 90) and not shapes.vocabulary
+    assert tokens_in(data, DataCollatorWithFlattening(), 3) == (66, 66)
+    assert tokens_in(data, DataLoader(data).collate_fn, 4) == (200, 50)  # which fails on unequal rows
+    assert tokens_in(Stream(), DataLoader(data).collate_fn, 4) == (36, 9)
+    assert largest_batch([{"prompt": "Why?"}], list, 4) is largest_batch(None, None, 1) is None

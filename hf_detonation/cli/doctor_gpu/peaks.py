@@ -18,6 +18,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from ...compression.kernels import choose_kernel
 from ...config.memory_choices import MEMORY_CHOICES
+from ...fitting.activations import measured
+from ...fitting.checkpointing import turn_on
 from ...fitting.choosing import Fit
 from ...fitting.needs import Job, Passes, peak_of
 from ...fitting.payloads import Layout
@@ -25,7 +27,6 @@ from ...fitting.shapes import shapes_of
 from ...fitting.state_sizes import sizes_under
 from ...optimizer import FlexDeMo
 from ...plugin import DetonationPlugin
-from ...plugin.checkpointing import turn_on
 from ..planning.memory import kept_bytes
 
 # The width, the layers, the vocabulary and the tokens of a micro-batch. On a GPU these are 171M parameters.
@@ -64,7 +65,8 @@ def _measure(device: str, memory: str, weight_bits: int) -> Peak:
     accelerator.free_memory()
     tokens, settings = _SIZES[device][-1], shapes.settings_for({"weight_bits": weight_bits})
     sizes = sizes_under(shapes, settings, Layout(1, 1, can_sum=True))
-    job, choice = Job(shapes, sizes, 1, Passes(tokens, tokens)), MEMORY_CHOICES[memory]
+    job = measured(Job(shapes, sizes, 1, Passes(tokens, tokens, is_on_gpu=device == "cuda")), None, (True,))
+    choice = MEMORY_CHOICES[memory]
     need = peak_of(job, choice, checkpointing=True)
     on_gpu = need.device + kept_bytes(job, Fit(choice, True, need, True), math.inf)  # any GPU has room for these
     return Peak(peak[0], on_gpu if device == "cuda" else sum(need), shapes.trained, losses[0], losses[-1])

@@ -1,6 +1,6 @@
 """Estimates one choice of settings on the user's nodes: how each fits, its share of the rows, and the step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,8 +8,9 @@ import torch
 
 from ...compression import determinism
 from ...compression.kernels import choose_kernel
+from ...fitting.activations import measured
 from ...fitting.choosing import Fit
-from ...fitting.needs import Job, Passes
+from ...fitting.needs import Activations, Job, Passes
 from ...fitting.payloads import Layout
 from ...fitting.shapes import Model
 from ...fitting.state_sizes import sizes_under
@@ -53,6 +54,7 @@ class Estimator:
         self.device = torch.device(device or ("cuda" if request.nodes[0].gpu or torch.cuda.is_available() else "cpu"))
         can_time = self.device.type == "cpu" or torch.cuda.is_available()
         self.kernel = choose_kernel(self.device) if can_time else None
+        self._activations: dict[int, Mapping[bool, Activations]] = {}
         self.usual_fits, jobs = self._fits({})
         """Those of a run with no settings."""
         self.no_link_seconds = max(self._split(self.usual_fits, jobs)[1])
@@ -100,7 +102,10 @@ class Estimator:
         @cache
         def job_of(shards: int) -> Job:
             sizes = sizes_under(model, settings, Layout(len(nodes), shards, not request.is_open))
-            return Job(model, sizes, shards, Passes(tokens, request.sequence_length, per_step))
+            job = Job(model, sizes, shards, Passes(tokens, request.sequence_length, per_step))
+            if job.weight_bits not in self._activations:
+                self._activations[job.weight_bits] = measured(job, None).activations if nodes[0].gpu else {}
+            return job._replace(activations=self._activations[job.weight_bits])
 
         fits = {node: memory.fit_on(node, job_of(node.processes), settings) for node in set(nodes)}
         return [fits[node] for node in nodes], [job_of(node.processes) for node in nodes]

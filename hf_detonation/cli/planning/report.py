@@ -260,7 +260,7 @@ def _describe_fit(fit: Fit, node: Node, kept_bytes: float) -> str:
     needs = f"{_figure(fit.need.device / 1e9)} GB of each GPU's usable {_figure(room.device / 1e9)} GB"
     if kept_bytes:
         needs += f" (copies of the weights take {_figure(kept_bytes / 1e9)} GB of the rest)"
-    if fit.need.host:
+    if fit.need.host > min(fit.need.device / 10, room.host):  # payloads alone are seldom worth a word
         needs += f", and a host with {math.ceil(least_host_gigabytes(fit, node)):,} GB of RAM"
         needs += "" if node.host_gigabytes is None else f", where it has {node.host_gigabytes:g} GB"
     return f"{way} needs {needs}." if fit.fits else f"It does not fit. {way} comes closest, and needs {needs}."

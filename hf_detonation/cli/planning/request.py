@@ -82,6 +82,10 @@ def request_of(arguments: Namespace) -> Request:
     if assumed:
         remarks.insert(0, f"Assumed: {', '.join(assumed)}.")
     formats = {name: value for name in FORMAT_SETTINGS if (value := getattr(arguments, name)) is not None}
+    if has_gpus and "memory" in formats:
+        remarks.append(
+            "With memory pinned, a node turns no gradient checkpointing on. Where it is named, the script must."
+        )
     return Request(
         nodes, is_open, rows, length, length * micro_batch, arguments.step_seconds, MBIT * relay_mbit, formats, remarks
     )

@@ -1,16 +1,12 @@
-"""Turns gradient checkpointing on for a node that needs it: from the start, or at the first batch that does."""
+"""Turns a model's gradient checkpointing on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-import torch
 from torch import nn
 
-from ..fitting.shapes import Model, pretrained_in
 from ..fsdp.wrap_policy import checkpoint_activations
-from ..optimizer.model.uncopied import Uncopied
-from .batch_sizes import tokens_of
+from .shapes import pretrained_in
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -43,23 +39,3 @@ def turn_on(model: nn.Module, layers: Sequence[nn.Module]) -> None:
         enable({"use_reentrant": False})
         with suppress(AttributeError):  # only the reentrant kind needs gradients below the first trained weight
             each.disable_input_require_grads()
-
-
-def turn_on_when_needed(
-    model: nn.Module, layers: Sequence[nn.Module], shapes: Model, is_needed: Callable[[int, int], bool]
-) -> None:
-    """`is_needed` gets the tokens of a batch and of its rows. The gradients stay the same, so each process decides."""
-    largest = 0, 0
-
-    @torch.compiler.disable
-    def before_pass(module: nn.Module, args: Any, kwargs: Any) -> None:
-        nonlocal largest
-        if not (module.training and torch.is_grad_enabled()):
-            return
-        if (found := tokens_of(kwargs, shapes) or tokens_of(args, shapes)) and found > largest:
-            largest = found
-            if not is_on(module) and is_needed(*found):
-                turn_on(module, layers)
-                largest = (2**63, 0)
-
-    model.register_forward_pre_hook(Uncopied(before_pass), with_kwargs=True)
