@@ -11,7 +11,7 @@ import numpy as np
 from . import wire
 from .buckets import Piece, Span
 from .kernels.cpu.compiled import compile_step
-from .kernels.cpu.lanes import LANES, ints, read_word
+from .kernels.cpu.lanes import MASK_BITS, ints, read_word
 from .kernels.cpu.record_positions import read_positions
 from .kernels.cpu.records import whole_bytes
 
@@ -52,7 +52,7 @@ def table_of(runs: Iterable[Sequence[int]]) -> np.ndarray:
 def largest_value(table: np.ndarray, message: np.ndarray) -> float:
     """Of all values or scales. Infinite if one is not finite, and NaN if a block's positions are not its own."""
     assert int((table[:, 0] * table[:, 1]).sum()) + wire.TRAILER_BYTES <= len(message)
-    bits = compiled()(table, message, np.empty(table[:, 3].max(initial=0) + LANES, np.int32))
+    bits = compiled()(table, message, np.empty(table[:, 3].max(initial=0) + MASK_BITS, np.int32))
     return math.nan if bits < 0 else float(np.array(min(bits, _INFINITE), np.uint32).view(np.float32))
 
 

@@ -57,6 +57,22 @@ def test_selection_is_exact_and_ties_go_to_the_lowest_position(kernel):
         np.testing.assert_array_equal(shard.momentum.numpy(), values.ravel())
 
 
+@pytest.mark.parametrize("height", [64, 16])
+@pytest.mark.parametrize("topk", [1, 120, 2048])
+def test_a_blocks_record_does_not_depend_on_its_neighbour(height, topk):
+    """The CPU kernel starts each search from the last block's threshold."""
+    kernel, random = KERNELS["cpu"](), torch.Generator().manual_seed(0)
+    sizes = [1, 1, 1.05, 0.9, 2, 1e6, 1, 0, 0, 1, 1e-30, 1]
+    blocks = [size * torch.randn(height, 64, generator=random) for size in sizes]
+    blocks += [blocks[0], blocks[0], torch.ones(height, 64), torch.ones(height, 64)]  # the last are nearly all ties
+    bucket, shard, payload = compress(kernel, (height, 64 * len(blocks)), gradient=torch.cat(blocks, 1), topk=topk)
+    nbytes = bucket.parts[0].block.record.nbytes
+    for number, block in enumerate(blocks):
+        _, alone, record = compress(kernel, block.shape, gradient=block, topk=topk)
+        assert torch.equal(payload[number * nbytes :][:nbytes], record[:nbytes])
+        assert torch.equal(shard.momentum.view(len(blocks), -1)[number], alone.momentum)
+
+
 @pytest.mark.parametrize("case", [the_adaptive_step_follows_the_equations, faded_momentum_is_cleared])
 def test_a_case_of_the_triton_kernels(kernel, case):
     case(kernel)

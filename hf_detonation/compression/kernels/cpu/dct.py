@@ -7,19 +7,16 @@ of a side, followed by its transpose, both with their rows padded with zeros to 
 import numpy as np
 
 from ..contract import SIDE
-from .formats import FP32
 from .lanes import (
     LANES,
-    LINE,
     MASK_BITS,
     Pointer,
-    floats,
+    fetch,
     jit,
     load,
     lowest_bit,
     mask_at_least,
     multiply_add,
-    prefetch,
     round_up,
     shifted,
     splat,
@@ -38,8 +35,7 @@ def tile_stride(width: int) -> int:
 def fetch_rows(address: int, size: int, stride: int, rows: int, width: int) -> None:
     """Prefetch a rectangle of a tensor, since the processor cannot foresee a walk down its rows."""
     for row in range(rows):
-        for column in range(0, width * size // FP32, LINE):
-            prefetch(floats(address + row * stride * size), column)
+        fetch(address + row * stride * size, width * size)
 
 
 @jit

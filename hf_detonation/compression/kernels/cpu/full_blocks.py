@@ -10,22 +10,15 @@ from typing import Any
 from ..contract import SIDE
 from .lanes import LANES, WIDE, Pointer, jit, shifted
 from .passes import COLUMNS, ROWS, RUN, Ahead, forward_pass, turn, turn_and_divide
-from .rows import accumulate_fused, copy_eight_rows
+from .rows import copy_eight_rows
 from .scaling import measure
 
 TOGETHER = RUN // SIDE
 
 
 @jit
-def take_in(
-    momentum: Pointer,
-    decay: float,
-    gradient: tuple[int, int, Ahead],
-    scales: Pointer,
-    shard: Any,
-    scratch: tuple[Pointer, Pointer],
-) -> None:
-    """Decay a block's momentum, and add its scaled and transformed `gradient`: its address, its stride and `ahead`."""
+def transform(gradient: tuple[int, int, Ahead], scales: Pointer, shard: Any, scratch: tuple[Pointer, Pointer]) -> None:
+    """Scale and transform a block of the `gradient` into the first tile. That has its address, stride and `ahead`."""
     (source, stride, ahead), (tile, sizes), size = gradient, scratch, shard.gradient_size
     for row in range(0, SIDE, LANES):
         copy_eight_rows(shifted(tile, row * SIDE), source + row * stride * size, size, stride, shifted(sizes, row))
@@ -36,7 +29,6 @@ def take_in(
     ahead = forward_pass(tile, ROWS, SIDE, ahead)
     turn(tile, SIDE)
     forward_pass(tile, COLUMNS, SIDE, ahead)
-    accumulate_fused(momentum, SIDE, tile, SIDE, SIDE, SIDE, decay, decay)
 
 
 @jit

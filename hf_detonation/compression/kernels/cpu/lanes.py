@@ -13,9 +13,10 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_jitable, register_model
 
+FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 8
 # Lanes do not mix, so this changes no bit. Without AVX-512, 16 of them would only overflow the registers.
-WIDE = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else LANES
+WIDE = 16 if "+avx512f" in FEATURES else LANES
 LINE = 16  # floats in a cache line
 MASK_BITS = 64
 MAGNITUDE_BITS = 0x7FFFFFFF
@@ -228,6 +229,12 @@ def emit_prefetch(builder: Any, pointer: Any, index: Any) -> None:
 
 
 prefetch = primitive(types.void(FLOATS, types.int64))(emit_prefetch)
+
+
+@jit
+def fetch(address: int, nbytes: int) -> None:
+    for at in range(0, nbytes, 4 * LINE):
+        prefetch(floats(address + at), 0)
 
 
 def emit_aligned_frame(builder: Any) -> None:

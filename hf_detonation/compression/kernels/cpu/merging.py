@@ -6,7 +6,7 @@ import numpy as np
 
 from ..contract import TOTALS, Merge
 from .full_blocks import place_turned
-from .lanes import MASK_BITS, Pointer, floats, ints, jit, round_up, shifted
+from .lanes import MASK_BITS, Pointer, fetch, floats, ints, jit, shifted
 from .record_positions import read_positions
 from .records import all_finite, read_values
 from .rows import clear, sum_of
@@ -36,7 +36,7 @@ def _total(totals: Pointer) -> Any:
 def add_up(
     sums: Pointer, records: tuple[int, int, int], piece: Any, merge: int, turned: bool, scratch: Array
 ) -> tuple[bool, Any]:
-    """Gives whether all are well formed, and the block's factor. Zeros pad `sums` to whole masks.
+    """Gives whether all are well formed, and the block's factor. `sums` must come zeroed.
 
     `records` has the address of the first, their number, and the bytes from one to the next. Scratch rows 2 to 6 are
     used. That of the senders comes zeroed, and is left so.
@@ -47,9 +47,9 @@ def add_up(
     senders = ints(scratch_row(scratch, 5))
     squares, overlap = floats(scratch_row(scratch, 6)), shifted(floats(scratch_row(scratch, 6)), TOTALS)
     counting, weighing = merge == _SENDERS and replicas > 1, merge == _AGREEMENT and replicas > 1
-    clear(sums, round_up(piece.height * piece.width, MASK_BITS))
     clear(squares, 2 * TOTALS if weighing else 0)
     for replica in range(replicas):
+        fetch(first + replica * gap + 2 * piece.record_bytes, piece.record_bytes)
         at = read_values(first + replica * gap, values, keep, piece.bits)
         if not (all_finite(values, keep) and read_positions(at, places, piece)):
             return False, _ONE

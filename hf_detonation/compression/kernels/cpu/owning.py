@@ -3,8 +3,10 @@
 import numpy as np
 
 from .formats import FP32
-from .lanes import floats
+from .lanes import MASK_BITS, floats, round_up
 from .merging import add_up
+from .rows import clear
+from .selection import NO_FLOOR, UNLISTED
 from .sending import send_largest
 from .tables import Array, scratch_row
 
@@ -27,12 +29,13 @@ def merge_blocks(
 
     A row of `pieces` holds a piece as it was sent, and as it is in the result.
     """
-    sums = floats(scratch_row(scratch, 0))
+    sums, floor = floats(scratch_row(scratch, 0)), NO_FLOOR
     for row in range(len(pieces)):
         sent, merged = pieces[row, 0], pieces[row, 1]
         memory, lr, entries = shards[sent.shard].momentum, shards[sent.shard].lr, sent.height * sent.width
         for block in range(sent.down):
             records = payloads + sent.at + block * sent.record_bytes, replicas, gap
+            clear(sums, round_up(entries, MASK_BITS))
             well_formed, factor = add_up(sums, records, sent, merge, False, scratch)
             if not well_formed:
                 return 1
@@ -41,5 +44,6 @@ def merge_blocks(
             for i in range(entries):
                 errors[i] = decay * (errors[i] - lr * (sums[i] * factor + _ZERO))
             at = result + merged.at + block * merged.record_bytes
-            send_largest(errors, merged, at, decay, subtract, scratch, (address + FP32 * entries, FP32))
+            following = address + FP32 * entries
+            floor = send_largest(errors, merged, at, decay, subtract, scratch, (floor, UNLISTED), following)
     return 0

@@ -53,20 +53,22 @@ def _transposed_fours(builder: Any, rows: Sequence[Any]) -> Vectors:
     return [rows[i] for i in (0, 2, 1, 3)]
 
 
-def _four_columns(builder: Any, square: Any, first: int) -> Vectors:
-    """Loading by fours does half of the transposing at no cost."""
-    rows = []
-    for row in range(4):
-        parts = [emit_load(builder, square, I64(each * SIDE + first), 4) for each in range(row, WIDE, 4)]
-        while len(parts) > 1:
-            both = list(range(2 * parts[0].type.count))
-            parts = [emit_shuffle(builder, parts[at], parts[at + 1], both) for at in range(0, len(parts), 2)]
-        rows += parts
-    return _transposed_fours(builder, rows)
+def _half_of_the_columns(builder: Any, square: Any, first: int) -> Vectors:
+    """Loading by halves does a part of the transposing at no cost."""
+    half = WIDE // 2
+    halves = [emit_load(builder, square, I64(row * SIDE + first), half) for row in range(WIDE)]
+    rows = [emit_shuffle(builder, halves[row], halves[row + half], [*range(WIDE)]) for row in range(half)]
+    if half == 4:
+        return _transposed_fours(builder, rows)
+    columns = []
+    for start in (0, 4):
+        picks = [start + at + i for at in (0, WIDE, half, WIDE + half) for i in range(4)]
+        columns += _transposed_fours(builder, [emit_shuffle(builder, rows[i], rows[i + 4], picks) for i in range(4)])
+    return columns
 
 
 def _emit_turn(builder: Any, square: Any, change: Callable[[int, Any], Any]) -> None:
-    columns = [column for first in range(0, WIDE, 4) for column in _four_columns(builder, square, first)]
+    columns = [column for first in (0, WIDE // 2) for column in _half_of_the_columns(builder, square, first)]
     for number, column in enumerate(columns):
         emit_store(builder, square, I64(number * SIDE), change(number, column))
 

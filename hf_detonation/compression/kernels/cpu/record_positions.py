@@ -88,7 +88,7 @@ def write_positions(at: int, address: int, piece: Any, spare: int) -> None:
 
 @jit
 def read_positions(at: int, positions: Pointer, piece: Any) -> bool:
-    """Whether the record holds as many positions as it should, ascending inside the block. Needs room for 8 more."""
+    """Whether the record holds as many positions as it should, ascending inside the block. Needs room for 64 more."""
     keep, low_bits, spread, mark_bytes = piece.keep, piece.low_bits, piece.spread, piece.mark_bytes
     marks, found = at + whole_bytes(keep * low_bits), 0
     for byte in range(0, mark_bytes, 8):

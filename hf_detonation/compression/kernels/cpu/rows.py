@@ -72,11 +72,6 @@ def _decay_and_add(builder: Any, momentum: Any, gradient: Any, decay: Any, unuse
 
 
 @_entry_by_entry
-def accumulate_fused(builder: Any, momentum: Any, gradient: Any, decay: Any, unused: Any) -> Any:
-    return emit_fma(builder, momentum, decay, gradient)
-
-
-@_entry_by_entry
 def add_squares(builder: Any, sums: Any, source: Any, factor: Any, unused: Any) -> Any:
     product = builder.fmul(source, factor)
     return emit_fma(builder, product, product, sums)
@@ -176,6 +171,13 @@ def column_maxima(builder: Any, maxima: Any, values: Any, stride: Any, rows: Any
     builder.cbranch(builder.icmp_signed("<", following, rows), loop, end)
     builder.position_at_end(end)
     emit_store(builder, maxima, _START, larger)
+
+
+@primitive(types.void(FLOATS, types.float32, FLOATS))
+def accumulate_one_row(builder: Any, momentum: Any, decay: Any, gradient: Any) -> None:
+    """Of 64 entries."""
+    old, new = (emit_load(builder, each, _START, MASK_BITS) for each in (momentum, gradient))
+    emit_store(builder, momentum, _START, emit_fma(builder, old, emit_splat(builder, decay, MASK_BITS), new))
 
 
 @jit

@@ -20,6 +20,7 @@ from .lanes import (
     emit_multiply_add,
     emit_runs,
     emit_splat,
+    emit_store,
     jit,
     octets,
     primitive,
@@ -94,31 +95,40 @@ def _emit_update(builder: Any, shard: Any, place: Any, direction: Any) -> None:
 
 
 def _emit_rows(builder: Any, shard: Any, rectangle: Any, tile: Any, factor: Any, longest: int) -> None:
-    corner, stride, step, height, width = cgutils.unpack_tuple(builder, rectangle)
+    corner, stride, step, height, width, clears = rectangle
     with cgutils.for_range(builder, height) as row:
         first = builder.add(corner, builder.mul(row.index, stride))
         line = builder.gep(tile, [builder.mul(row.index, step)])
         for index, lanes in emit_runs(builder, width, longest):
             direction = builder.fmul(emit_load(builder, line, index, lanes), emit_splat(builder, factor, lanes))
             _emit_update(builder, shard, builder.add(first, index), direction)
+            with builder.if_then(cgutils.is_true(builder, clears)):
+                emit_store(builder, line, index, direction.type(None))
 
 
-@primitive(types.void(SHARD_ROW, types.UniTuple(types.int64, 5), FLOATS, types.float32))
+@primitive(types.void(SHARD_ROW, types.UniTuple(types.int64, 6), FLOATS, types.float32))
 def _update_rows(builder: Any, row: Any, rectangle: Any, tile: Any, factor: Any) -> None:
-    """Without moments and moves, branches would take half of the time. So LLVM is told that there are none."""
-    shard = emit_fields(builder, row)
+    """Branches would take half of the time. So LLVM is told where there are no moments and moves, and of full rows."""
+    shard, (*place, width, clears) = emit_fields(builder, row), cgutils.unpack_tuple(builder, rectangle)
     has_more = cgutils.is_true(builder, builder.or_(shard.mean, shard.moves))
+    is_full = builder.and_(builder.icmp_signed("==", width, I64(MASK_BITS)), cgutils.is_true(builder, clears))
     with builder.if_else(has_more) as (more, plain):
         with more:
-            _emit_rows(builder, shard, rectangle, tile, factor, 2 * WIDE)
-        with plain:
+            _emit_rows(builder, shard, (*place, width, clears), tile, factor, 2 * WIDE)
+        with plain, builder.if_else(is_full) as sides:
             shard.adam = shard.nesterov = shard.moves = I64(0)
-            _emit_rows(builder, shard, rectangle, tile, factor, MASK_BITS)
+            for side, known in zip(sides, [(I64(MASK_BITS), I64(1)), (width, clears)], strict=True):
+                with side:
+                    _emit_rows(builder, shard, (*place, *known), tile, factor, MASK_BITS)
 
 
 @jit
 def update(
-    shard: Any, corner: int, stride: int, tile: Pointer, step: int, height: int, width: int, factor: Any
+    shard: Any, corner: int, stride: int, tile: Pointer, step: int, height: int, width: int, factor: Any, clears: bool
 ) -> None:
-    """Update a rectangle of the shard along `factor` times `tile`, whose rows are `step` apart and stay as they are."""
-    _update_rows(shard, (corner, stride, step, height, width), tile, factor)
+    """Update a rectangle of the shard along `factor` times `tile`, whose rows are `step` apart.
+
+    If it `clears` the tile as it goes, it is faster on a block. Rows that are a power of two apart share a few sets of
+    the cache, and loads that run far ahead evict lines that are yet to be written. The added stores hold them back.
+    """
+    _update_rows(shard, (corner, stride, step, height, width, int(clears)), tile, factor)

@@ -1,43 +1,51 @@
 """The largest magnitudes of a block, found by counting instead of sorting.
 
 Magnitudes are compared as the integers that `magnitude` gives. Arrays are padded with zeros to whole masks.
+
+First the values that reach a **floor** are listed, and then the threshold is searched among those few. Neighbouring
+blocks have similar thresholds, so each tries a floor just below the last one. That changes only the speed.
+
+Meanwhile the memory would be idle, so the momentum at the address `following` is prefetched: half of a block in fp32
+while listing, and the other half in eight parts, here and in `sending.py`. Larger bursts are slower.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
+from ..contract import SIDE
 from .bit_lists import list_bits
+from .formats import FP32
 from .lanes import (
-    FLOATS,
-    I32,
-    I64,
     LANES,
-    LINE,
     MASK_BITS,
-    WIDE,
     Pointer,
+    bits_of,
     count_bits,
-    emit_load,
-    emit_splat,
-    floats,
+    fetch,
     jit,
     lowest_bit,
+    magnitude,
     mask_at_least,
-    prefetch,
-    primitive,
     round_up,
     shifted,
     splat,
     store,
 )
 from .records import largest_of
-from .rows import column_maxima
+from .rows import accumulate_one_row, column_maxima, sum_of
 
+Listed = tuple[int, int]
+"""A floor, and how many values reach it, or `UNLISTED`."""
+NO_FLOOR, UNLISTED = 0x7F800000, -1  # the first is infinity
 _A_SIXTEENTH = 4 << 23  # what dividing by 16 takes from the bits of a float
+_MARGIN = 1 << 20  # takes 6% to 12% from a float
+_INTERPOLATIONS = 8
+
+
+@jit
+def fetch_part(following: int, length: int, part: int) -> None:
+    """Prefetch one of the eight parts."""
+    nbytes = length * FP32 // 16
+    fetch(following + (8 + part) * nbytes, nbytes)
 
 
 @jit
@@ -47,33 +55,50 @@ def pad(values: Pointer, length: int) -> None:
         store(values, i, splat(np.float32(0)))
 
 
-@primitive(types.int64(FLOATS, types.int64, types.int64))
-def _count_at_least(builder: Any, sizes: Any, length: Any, threshold: Any) -> Any:
-    """`sizes` have no signs."""
-    kind = ir.VectorType(I32, 4 * WIDE)
-    below = emit_splat(builder, builder.sub(builder.trunc(threshold, I32), I32(1)), kind.count)
-    counts = cgutils.alloca_once_value(builder, ir.Constant(kind, None))
-    with cgutils.for_range_slice(builder, I64(0), length, I64(kind.count)) as (index, _):
-        reach = builder.icmp_signed(">", builder.bitcast(emit_load(builder, sizes, index, kind.count), kind), below)
-        builder.store(builder.sub(builder.load(counts), builder.sext(reach, kind)), counts)
-    name = f"llvm.vector.reduce.add.v{kind.count}i32"
-    total = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32, [kind]), name)
-    return builder.zext(builder.call(total, [builder.load(counts)]), I64)
+@jit
+def _count_at_least(sizes: Pointer, length: int, threshold: int) -> int:
+    count = 0
+    for start in range(0, length, MASK_BITS):
+        count += count_bits(mask_at_least(sizes, start, threshold))
+    return count
 
 
 @jit
-def _threshold(sizes: Pointer, length: int, low: int, least: int, most: int) -> int:
-    """A threshold from `low` up that `least` to `most` sizes reach; failing that, the highest that `least` reach."""
-    high = largest_of(sizes, length) + 1
-    middle = max((low + high) >> 1, high - _A_SIXTEENTH)  # most blocks span far less than floats can
+def _logarithm(count: int) -> int:
+    """Roughly, and in no particular unit: the bits of a float grow like its logarithm."""
+    return bits_of(np.float32(2 * count + 1))
+
+
+@jit
+def _either(condition: bool, one: int, other: int) -> int:
+    """A branch here would be a coin toss."""
+    return other + (one - other & -int(condition))
+
+
+@jit
+def _threshold(sizes: Pointer, length: int, low: int, guess: int, least: int, most: int) -> tuple[int, int]:
+    """Give a threshold from `low` up that `least` to `most` sizes reach; failing that, the highest that `least` reach.
+
+    Also give how many reach it. `low` counts as reached by all. The logarithm of the count falls about evenly, so the
+    tries after the `guess` interpolate. Ties can defeat that, so later ones halve.
+    """
+    high, reached, middle, tries = largest_of(sizes, length) + 1, length, guess, 0
+    wanted = _logarithm((least + most) >> 1)
+    over, under = _logarithm(length) - wanted, wanted - _logarithm(0)
     while high - low > 1:
+        middle = max(low + 1, min(middle, high - 1))
         count = _count_at_least(sizes, length, middle)
         if np.uint64(count - least) <= np.uint64(most - least):
-            return middle
-        above = -int(count > most)  # a branch here would be a coin toss
-        low, high = low + (middle - low & above), middle + (high - middle & above)
-        middle = (low + high) >> 1
-    return low
+            return middle, count
+        miss, above, tries = _logarithm(count) - wanted, count > most, tries + 1
+        low, over, reached = _either(above, middle, low), _either(above, miss, over), _either(above, count, reached)
+        high, under = _either(above, high, middle), _either(above, under, -miss)
+        if tries < _INTERPOLATIONS:
+            middle = low + int(np.float32(high - low) * np.float32(over) / np.float32(over + under))
+            middle = max(middle, high - _A_SIXTEENTH)  # most blocks span far less than floats can
+        else:
+            middle = (low + high) >> 1
+    return low, reached
 
 
 @jit
@@ -90,7 +115,8 @@ def _floor(values: Pointer, length: int, keep: int, maxima: Pointer) -> int:
         rows = np.uint32(length - group - MASK_BITS) // np.uint32(groups) + 1
         column_maxima(shifted(maxima, group), shifted(values, group), groups, rows)
     maxima[groups] = 0  # that would be the first group again
-    return _threshold(maxima, groups + 1, 1, keep, keep + keep // 4)
+    guess = magnitude(sum_of(maxima, groups + 1) / np.float32(groups))
+    return _threshold(maxima, groups + 1, 1, guess, keep, keep + keep // 4)[0]
 
 
 @jit
@@ -108,27 +134,53 @@ def _drop_last_ties(sizes: Pointer, length: int, threshold: int, surplus: int) -
 
 
 @jit
+def _list_more(values: Pointer, start: int, listed: Listed, places: Pointer, following: int) -> Listed:
+    fetch(following + start * FP32 // 2, MASK_BITS * FP32 // 2)
+    return listed[0], list_bits(places, listed[1], mask_at_least(values, start, listed[0]), start)
+
+
+@jit
+def _list(values: Pointer, length: int, floor: int, places: Pointer, following: int) -> Listed:
+    listed = floor, 0
+    for start in range(0, length, MASK_BITS):
+        listed = _list_more(values, start, listed, places, following)
+    return listed
+
+
+@jit
+def accumulate_and_list(
+    momentum: Pointer, decay: float, gradient: Pointer, floor: int, places: Pointer, following: int
+) -> Listed:
+    """Decay a full block's momentum and add its gradient. List the `places` that then reach the floor, for `select`."""
+    listed = floor, 0
+    for start in range(0, SIDE * SIDE, MASK_BITS):
+        accumulate_one_row(shifted(momentum, start), decay, shifted(gradient, start))
+        listed = _list_more(momentum, start, listed, places, following)
+    return listed
+
+
+@jit
 def select(
     values: Pointer,
     length: int,
     keep: int,
+    listed: Listed,
     chosen: Pointer,
     spare: Pointer,
     places: Pointer,
-    following: tuple[int, int],
-) -> None:
+    following: int,
+) -> int:
     """Write to `chosen` the ascending positions of the `keep` largest magnitudes. Ties go to the lowest position.
 
-    `spare` (floats) and `places` (integers) are scratch, and all three need room for a mask's worth more. The next
-    block is prefetched, from the address and the size of an entry in `following`.
+    `places` holds those that were `listed`, and `spare` is scratch. All three need room for a mask's worth more. Give
+    a floor for the next block.
     """
-    floor = _floor(values, length, keep, spare)
-    found = 0
-    for start in range(0, length, MASK_BITS):
-        found = list_bits(places, found, mask_at_least(values, start, floor), start)
-        for line in range(0, MASK_BITS, LINE):
-            prefetch(floats(following[0] + (start + line) * following[1]), 0)
+    if listed[1] == UNLISTED:
+        listed = _list(values, length, listed[0], places, following)
+    if not keep <= listed[1] <= 4 * keep:
+        listed = _list(values, length, _floor(values, length, keep, spare), places, following)
 
+    floor, found = listed
     if found <= keep:  # all of them, and the first zeros to make up the number
         zeros, taken = keep - found, 0
         for i in range(keep):
@@ -138,14 +190,18 @@ def select(
             else:
                 chosen[i] = places[taken]
                 taken += 1
-        return
+        return floor
 
+    fetch_part(following, length, 0)
     for i in range(found):
         spare[i] = abs(values[places[i]])
     pad(spare, found)
-    threshold, taken = _threshold(spare, found, floor, keep, keep), 0
-    _drop_last_ties(spare, found, threshold, _count_at_least(spare, found, threshold) - keep)
+    fetch_part(following, length, 1)
+    (threshold, reached), taken = _threshold(spare, found, floor, floor + _MARGIN, keep, keep), 0
+    fetch_part(following, length, 2)
+    _drop_last_ties(spare, found, threshold, reached - keep)
     for start in range(0, found, MASK_BITS):
         taken = list_bits(chosen, taken, mask_at_least(spare, start, threshold), start)
     for i in range(keep):
         chosen[i] = places[chosen[i]]
+    return max(threshold - _MARGIN, 1)

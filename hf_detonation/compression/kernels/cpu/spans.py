@@ -99,13 +99,13 @@ def apply_spans(
                 sums[i] /= replicas
             if whole:
                 clear_unmarked(shard, span.first + first, 0, sums, 0, 1, count)
-                update(shard, span.first + first, 0, sums, 0, 1, count, _ONE)
+                update(shard, span.first + first, 0, sums, 0, 1, count, _ONE, False)
             else:
                 for i in range(count):
                     direction[_position(pattern, first + i, entries, mean_gap, offset, salt)] = sums[i]
         if not whole:
             clear_unmarked(shard, span.first, 0, direction, 0, 1, entries)
-            update(shard, span.first, 0, direction, 0, 1, entries, _ONE)
+            update(shard, span.first, 0, direction, 0, 1, entries, _ONE, False)
     return 0
 
 
@@ -114,5 +114,5 @@ def descend(spans: Array, scratch: Array, shards: Array) -> int:
         shard = shards[span.shard]
         for first in range(span.first, span.first + span.entries, _CACHED):
             count = min(_CACHED, span.first + span.entries - first)
-            update(shard, first, 0, _gradient_of(shard, first, count, scratch), 0, 1, count, _ONE)
+            update(shard, first, 0, _gradient_of(shard, first, count, scratch), 0, 1, count, _ONE, False)
     return 0
