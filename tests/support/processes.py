@@ -98,7 +98,8 @@ def succeed(*commands, **options):
 
 def starting_with(code, folder):
     """A PYTHONPATH with which every interpreter runs `code` first. It hides the tests' own start, and so repeats it."""
-    (folder / "sitecustomize.py").write_text(f"{(ROOT / 'tests/support/startup/sitecustomize.py').read_text()}{code}")
+    start = str(ROOT / "tests/support/startup/sitecustomize.py")
+    (folder / "sitecustomize.py").write_text(f"import runpy\nrunpy.run_path({start!r})\n{code}")
     return os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
 
 
