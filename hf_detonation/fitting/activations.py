@@ -42,7 +42,7 @@ def measured(job: Job, call: Call | None, ways: tuple[bool, ...] = (False, True)
     """
     twin, passes, state = job.model.twin, job.passes, get_random_state()
     shorter = min(passes.row_tokens, job.model.positions or passes.row_tokens)
-    attempts = [call] * (call is not None) + list(dict.fromkeys((passes.row_tokens, shorter)))
+    attempts: list[Call | int] = [*([call] if call else ()), *dict.fromkeys((passes.row_tokens, shorter))]
     # A new thread has none of the modes, hooks and casts that the script has turned on.
     with ThreadPoolExecutor(1) as thread:
         for attempt in attempts if twin is not None else ():
@@ -80,7 +80,7 @@ def _as_prepared(job: Job, with_checkpointing: bool) -> nn.Module:
     if any(each.dtype == torch.float16 for each in twin.parameters()) and job.passes.is_narrow:
         asked = MixedPrecisionPolicy(torch.float16)
     policy = precision.settle_policy(twin, asked, _CPU, job.weight_bits)
-    formats, copies = Formats(policy, MEMORY_CHOICES["fp32"], job.weight_bits), dict[int, nn.Parameter]()
+    formats, copies = Formats(policy, MEMORY_CHOICES["fp32"], job.weight_bits), dict[int, Tensor]()
     for module in twin.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             is_widened = old.requires_grad or policy.param_dtype == torch.float32
@@ -161,7 +161,7 @@ class _Tally:
             if each.requires_grad:  # as amid an accumulation
                 each.grad = hollow(each.shape, each.dtype)
                 self._kinds[memory_of(each.grad)] = _Kind(True)
-                each.register_hook(self._note_gradient)  # type: ignore[no-untyped-call]
+                each.register_hook(self._note_gradient)
 
     def note(self, operator: str, given: list[Tensor], results: list[Tensor]) -> None:
         kinds = [self._kinds.get(memory_of(each)) or _Kind() for each in given]

@@ -143,7 +143,7 @@ def test_what_cannot_be_obeyed_is_refused(found):
     assert_all_refuse([found["unknown"]], "memory='int8' is not known")
 
 
-def resume_loop(folder, plugin, is_first=False):
+def resume_loop(folder, plugin, is_first=False, before=()):
     """Give the choice, what was said at `load_state`, and the weights after a step with accumulation."""
     torch.manual_seed(0)
     model = language_model(**WIDE)
@@ -161,6 +161,9 @@ def resume_loop(folder, plugin, is_first=False):
             step()
             accelerator.save_state(folder)
         else:
+            for earlier in before:
+                accelerator.load_state(earlier)
+                step()
             accelerator.load_state(folder)
     step()
     return optimizer.optimizer.controls.memory.name, lines_about_memory(printed), weights(model)
@@ -173,6 +176,7 @@ def resume_loops(root, processes):
     first = {name: resume_loop(root / name, {"memory": name}, True) for name in ("bf16", "fp32", "offload")}
     cases = {"bf16": {}, "fp32": short, "offload": {}}
     resumed = {name: resume_loop(root / name, plugin) for name, plugin in cases.items()}
+    resumed["there and back"] = resume_loop(root / "fp32", {}, before=[root / "bf16"])
     return first, resumed, resume_loop(root / "bf16", {"memory": "fp32"})
 
 
@@ -181,6 +185,7 @@ def test_a_plain_loop_changes_to_its_checkpoints_choice_or_says_why_not(tmp_path
     first, resumed, pinned = run(resume_loops, tmp_path, processes, per_node=processes)[0]
     assert resumed["bf16"][:2] == ("bf16", [ANY]) and "changes to memory='bf16'" in resumed["bf16"][1][0]
     assert_identical([first["bf16"][2], resumed["bf16"][2]])
+    assert_identical([first["fp32"][2], resumed["there and back"][2]])
     assert resumed["fp32"][0] != "fp32" and "no longer fits" in resumed["fp32"][1][0]
     assert resumed["offload"][0] == "fp32" and "DetonationPlugin(memory='offload')" in resumed["offload"][1][0]
     assert pinned[0] == "fp32" and "the script asks for another" in pinned[1][0]
