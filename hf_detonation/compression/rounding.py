@@ -5,6 +5,7 @@ their shards and back ends, and a resumed run rounds as the first one would have
 """
 
 import hashlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ NEAREST = 0x8000
 LARGEST_BITS = 0x7FFF0000
 """Those of the last NaN that bf16 holds, as an fp32."""
 _WORD = 1 << 32
-_RUN = 1 << 22  # entries, which bounds a temporary
+_RUN, _MOVES_ON_CPU, _MOVES_ON_GPU = 1 << 22, 1 << 18, 1 << 26  # entries at a time, which bounds a temporary
 
 
 class Dither(NamedTuple):
@@ -87,7 +88,33 @@ def move(weight: Tensor, target: Tensor, moves: Tensor, noise: Tensor | int) -> 
     size, wanted = old & 0x7FFFFFFF, torch.where(old ^ new < 0, 0, new & 0x7FFFFFFF)
     steps = torch.maximum((wanted + noise >> 16) - (size + noise >> 16), -(size >> 16))
     total = (steps + moves).clamp_(-MOST_MOVE, MOST_MOVE)
-    # As integers, since a conversion may flush subnormal numbers.
-    bits, unit = (weight.view(torch.int16), 1) if is_narrow(weight) else (weight.view(torch.int32), 1 << 16)
+    bits, unit = _bits(weight)
     bits.add_(total - moves, alpha=unit)
     moves.copy_(total)
+
+
+def take_back(weight: Tensor, moves: Tensor) -> None:
+    """Give a contiguous weight the bits that it had before `move`."""
+    for bits, steps, unit in _runs(weight, moves):
+        bits.sub_(steps, alpha=unit)
+
+
+def move_again(weight: Tensor, moves: Tensor) -> None:
+    """After `take_back`. A script may have set an entry since, and no move may take that across zero."""
+    for bits, steps, unit in _runs(weight, moves):
+        upper = bits.view(torch.int16)[1::2] if unit > 1 else bits
+        steps.copy_(torch.maximum(steps, (upper & 0x7FFF).neg_()))
+        bits.add_(steps, alpha=unit)
+
+
+def _bits(weight: Tensor) -> tuple[Tensor, int]:
+    """Give it as integers, since a conversion may flush subnormal numbers, and what one bf16 number is among those."""
+    return (weight.view(torch.int16), 1) if is_narrow(weight) else (weight.view(torch.int32), 1 << 16)
+
+
+def _runs(weight: Tensor, moves: Tensor) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Through `data`, which leaves the version alone: a backward pass may be still to come."""
+    (bits, unit), steps = _bits(weight.data.view(-1)), moves.view(-1)
+    run = _MOVES_ON_CPU if bits.is_cpu else _MOVES_ON_GPU
+    for start in range(0, len(bits), run):
+        yield bits[start : start + run], steps[start : start + run], unit

@@ -15,10 +15,9 @@ from hf_detonation.compression import streaming, wire
 from hf_detonation.compression.buckets import Block, Bucket, plan_blocks, plan_spans
 from hf_detonation.compression.kernels.contract import Merge, Sampling, Shard
 from hf_detonation.compression.kernels.positions import RANDOM, SLICING, STRIDING
-from hf_detonation.compression.rounding import Dither
+from hf_detonation.compression.rounding import Dither, take_back
 from hf_detonation.compression.tiling import count_blocks
 from hf_detonation.compression.update_rules import RULES
-from hf_detonation.optimizer.model.guess_in_place import take_back
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...compression.rounding import move_again, take_back
 from ...config.settings import is_adapter
 from ...distributed.channel import Channel
 from ...distributed.parameters import local, reshard
@@ -22,7 +23,6 @@ from .uncopied import Uncopied, wrap_uncopied
 
 UNDER_BF16_AUTOCAST: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 """The models whose passes the plugin runs in bf16."""
-_RUN_ON_CPU, _RUN_ON_GPU = 1 << 18, 1 << 26  # entries, which bounds a temporary
 
 
 class GuessInPlace:
@@ -66,7 +66,7 @@ class GuessInPlace:
         if not self._is_held_back and (states := self._states(are_shown=False)):
             self.reshard()
             for weight, state in states.items():
-                _move_again(weight, state[MOVES])
+                move_again(local(weight), state[MOVES])
             look_ahead.note(states)
 
     @torch.no_grad()
@@ -81,7 +81,7 @@ class GuessInPlace:
             if weight in edited:  # it stays as the script has left it
                 state[MOVES].zero_()
             else:
-                take_back(weight, state[MOVES])
+                take_back(local(weight), state[MOVES])
         self._written |= edited
         self._has_found_writes |= bool(edited)
         return True
@@ -146,26 +146,3 @@ class GuessInPlace:
     @property
     def _living_models(self) -> list[nn.Module]:
         return [model for each in self._models if (model := each()) is not None]
-
-
-def take_back(weight: Tensor, moves: Tensor) -> None:
-    """Give the local shard the bits that it had before `rounding.move`."""
-    for bits, steps, unit in _runs(weight, moves):
-        bits.sub_(steps, alpha=unit)
-
-
-def _move_again(weight: Tensor, moves: Tensor) -> None:
-    """The script may have set an entry since, and no move may take that across zero."""
-    for bits, steps, unit in _runs(weight, moves):
-        upper = bits.view(torch.int16)[1::2] if unit > 1 else bits
-        steps.copy_(torch.maximum(steps, (upper & 0x7FFF).neg_()))
-        bits.add_(steps, alpha=unit)
-
-
-def _runs(weight: Tensor, moves: Tensor) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """Through `data`, which leaves the version alone: a backward pass may be still to come."""
-    kind, unit = (torch.int16, 1) if weight.dtype == torch.bfloat16 else (torch.int32, 1 << 16)
-    bits, steps = local(weight).data.view(kind).view(-1), moves.view(-1)
-    run = _RUN_ON_CPU if bits.is_cpu else _RUN_ON_GPU
-    for start in range(0, len(bits), run):
-        yield bits[start : start + run], steps[start : start + run], unit

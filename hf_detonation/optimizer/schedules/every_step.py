@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ...compression.kernels.contract import Shard
+from ...compression.rounding import take_back
 from ...compression.update_rules import Rates, Rule
 from ...config.delay_cost import MOST_REPLICAS_WITH_DELAY, MOST_UNDAMPED_REPLICAS
 from ...distributed.parameters import for_kernels, local
-from ..model.guess_in_place import GuessInPlace, take_back
+from ..model.guess_in_place import GuessInPlace
 from ..state.state_kinds import MOVES
 from ..trained_params import TrainedParam
 from ..updates.updater import Gradients
@@ -168,7 +169,7 @@ class EveryStep(Schedule):
 
     def _take_back(self, numbers: Iterable[int]) -> None:
         for param in (self.params[number] for number in numbers):
-            take_back(param.tensor, param.state[MOVES])
+            take_back(local(param.tensor), param.state[MOVES])
 
     def _drop_guess(self) -> None:
         """No weight may hold its moves."""
