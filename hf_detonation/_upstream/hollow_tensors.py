@@ -37,7 +37,7 @@ class Hollow(Tensor):
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
         own.meta = meta
-        return own  # type: ignore[return-value]
+        return own
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +96,7 @@ def running_hollow(watch: Watch, kernels: dict[Any, Callable[..., Any]]) -> Iter
 
 class _HollowMode(TorchDispatchMode):
     def __init__(self, watch: Watch) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.watch, self.layouts = watch, dict[Any, Any]()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
