@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.channel import Channel, as_bytes
-from ..distributed.parameters import local
+from ..distributed.parameters import by_weight, local
 from ..optimizer.exchange.weighted_sums import weighted_sums
 
-_AS_LOADED = WeakIdKeyDictionary()
+_AS_LOADED = by_weight()
 
 
 def note_frozen(model: nn.Module) -> None:

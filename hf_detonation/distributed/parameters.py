@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,16 +11,29 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from .waiting import THIS_NODE, waiting_for
 
+SOURCE = "_detonation_source"
+"""The attribute in which a sharded tensor has its `Source`."""
+
+
+def by_weight() -> WeakIdKeyDictionary:
+    """Give a dict that keeps no weight alive. `Module.to` refuses a shard with a weak reference, so it has none."""
+
+    def reference(weight: Tensor, *callback: Any) -> WeakIdRef:
+        return WeakIdRef(getattr(vars(weight).get(SOURCE), "parameter", None) or weight, *callback)
+
+    return WeakIdKeyDictionary(ref_type=reference)
+
+
 # The parameters for which this process has had only zeros to hand FSDP in place of a gradient, since the last step.
-FILLED_IN = WeakIdKeyDictionary()
+FILLED_IN = by_weight()
 # The names of the parameters that a pass through their model has written to.
-WRITTEN_IN_PASS = WeakIdKeyDictionary()
+WRITTEN_IN_PASS = by_weight()
 # For a weight under `max_norm`, the set of the rows that this node has looked up since the last step.
-LOOKED_UP = WeakIdKeyDictionary()
+LOOKED_UP = by_weight()
 
 
 class Upload(Protocol):
@@ -33,6 +46,7 @@ class Upload(Protocol):
     def confirm(self) -> None:
         """Let the passes take it. Call this when you have let go of the rows, and before the script goes on."""
 
+    def drop(self) -> None: ...
     def give_up(self) -> None:
         """Free all of its model's copies, until that is trained again."""
 

@@ -27,6 +27,7 @@ from .sharded_blocks import ShardedBlocks
 from .sharding import from_first_process
 from .whole.replaced import put_successors, replace
 from .whole.rows import gather
+from .whole.writes import Writes
 
 _KEY = "_detonation"
 # Accelerate calls the first on every model, and a script may call the others whatever its layout.
@@ -121,7 +122,7 @@ class PreparedModel:
     def computing_loss(self) -> Iterator[None]:
         """What a loss writes to the weights after a pass counts as that pass's write."""
         try:
-            with changed(self, "_computes_loss", True):
+            with changed(self, "_computes_loss", True), changed(Writes, "in_loss", True):
                 yield
         finally:
             self._writes.end()

@@ -185,8 +185,8 @@ class DetonationPlugin(FullyShardedDataParallelPlugin):
                 memory=held.choice,
                 weight_bits=held.weight_bits,
             )
-            self._models.add(model)
             PreparedModel(model, self._models.context, self._device, formats._replace(device_limit=held.device_limit))
+            self._models.add(model)
         for layer in layers if self._checkpoint_layers else ():
             checkpoint_activations(layer)
 

@@ -9,7 +9,7 @@ from processes import rank, run
 from torch import nn
 from training import arguments, whole
 
-from hf_detonation import DetonationPlugin, DetonationTrainer, FlexDeMo
+from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
 from hf_detonation.optimizer.share import Share
 
 STEPS, RAMP = 3, torch.linspace(0, 1, 5)
@@ -55,6 +55,7 @@ def train(case, place=None):
         model(batch).backward()
         optimizer.step()
         optimizer.zero_grad()
+        model.to("cpu")
         if case == "between steps":
             model.layer.bias.data.add_(batch.float().mean())
     if case == "max_norm":
@@ -72,23 +73,25 @@ class WritingTrainer(DetonationTrainer):
         return loss
 
 
-def train_with_a_writing_loss():
+def train_with_a_writing_loss(case):
     data = [{"ids": row} for row in IDS.flatten(0, 1)]
-    WritingTrainer(Model("none"), arguments(max_steps=2, use_cpu=True), train_dataset=data).train()
+    args, config = arguments(max_steps=2, use_cpu=True), DetonationConfig(memory=LOSSES[case])
+    WritingTrainer(Model("none"), args, train_dataset=data, detonation=config).train()
 
 
 def train_all(cases, processes):
     found = {}
     for case in cases:
         try:
-            found[case] = train_with_a_writing_loss() if case == "in the loss" else train(case, (rank(), processes))
+            found[case] = train_with_a_writing_loss(case) if case in LOSSES else train(case, (rank(), processes))
         except RuntimeError as error:
             found[case] = str(error)
     return found
 
 
+LOSSES = {"in the loss": None, "in the loss, offloaded": "offload"}
 ALWAYS = ["max_norm", "bag", "frozen table", "clamp"]
-NEVER = dict.fromkeys(["mean", "first pass", "late", "in the loss"], "layer.bias") | {"scalar": "scale"}
+NEVER = dict.fromkeys(["mean", "first pass", "late", *LOSSES], "layer.bias") | {"scalar": "scale"}
 # By layout, the cases that train as on one process, and those that stop with the name of a weight.
 LAYOUTS = {
     (1, 2): ([*ALWAYS, "tied", "functional", "in some batches"], NEVER | {"between steps": "layer.bias"}),

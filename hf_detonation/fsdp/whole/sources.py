@@ -14,11 +14,10 @@ from torch import Tensor
 
 from ..._upstream import dtensor_internals, gradient_hooks, torch_internals
 from ...distributed import gradient_sums
+from ...distributed.parameters import SOURCE
 from ..collective_order import CollectiveOrder, Service
 from . import rows
 from .writes import Writes
-
-SOURCE = "_detonation_source"
 
 
 @dataclass(eq=False)

@@ -117,8 +117,10 @@ def end_write(shards: list[Tensor]) -> None:
     for source in map(source_of, shards):
         if source.parameter and source.is_gradient:
             source.parameter.differentiable_gradient = None
-        elif source.parameter and source.parameter.copy:
-            source.parameter.copy.refresh()
+        elif source.parameter:
+            source.parameter.writes.note_of_shard()
+            if source.parameter.copy:
+                source.parameter.copy.refresh()
 
 
 def is_differentiable(tensors: list[Tensor]) -> bool:

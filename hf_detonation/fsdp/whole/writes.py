@@ -54,6 +54,9 @@ class PlainWatch:
 class Writes:
     """The writes to one weight. Every process of the replica must build this."""
 
+    in_loss = False
+    """Whether a Trainer is computing a loss, whose writes to a shard count as those of its pass."""
+
     def __init__(self, name: str, weight: Tensor, order: CollectiveOrder, put: Callable[[Tensor], Any]) -> None:
         """`put` gives the weight the whole values that another process has written."""
         self._name, self._weight, self._order, self._put = name, weight, order, put
@@ -64,6 +67,11 @@ class Writes:
         """Tell the others what a pass has written. FSDP may be amid a collective, so that waits for the next one."""
         self._own = whole.detach().to(self._weight.dtype, copy=True)
         self._order.ahead_of_next(self._ask)
+
+    def note_of_shard(self) -> None:
+        """Every process has written to its own rows."""
+        if self.in_loss:
+            WRITTEN_IN_PASS[self._weight] = self._name
 
     def agree(self, own: Tensor | None) -> Tensor | None:
         """Gives the values that count, unless those are `own`. A collective of the replica.

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ...distributed.parameters import owners_of
+from ...distributed.parameters import by_weight, owners_of
 from ..model.uncopied import Uncopied
 
 # It vanishes beside any real gradient. Clipping and accumulation leave it above zero, and below the second number.
 _PROBE, _LARGEST_PROBE = 2.0**-100, 2.0**-80
 # The place of the weight among the inputs of each kind of product in autograd's graph.
 _PRODUCTS = {"AddmmBackward0": 2, "MmBackward0": 1, "BmmBackward0": 1, "ConvolutionBackward0": 1}
-_HOOKS = WeakIdKeyDictionary()
+_HOOKS = by_weight()
 
 
 def is_probed(state: Mapping[str, Any]) -> bool:
