@@ -21,10 +21,16 @@ from .torch_internals import map_tensors, tensors_in
 
 aten = torch.ops.aten
 _MOST_REAL_BYTES = 1 << 24
+# Ten times those of an 8B Llama's passes. A count gives each start the same result, which a clock would not.
+_MOST_OPERATORS = 100_000
 _INDEXING = (aten.index, aten.index_put, aten.index_put_)
 Watch = Callable[[str, list[Tensor], list[Tensor]], None]
 """It is told of each operator: its name, what it reads and what it gives."""
 CAST = aten._to_copy.__name__
+
+
+class TooLong(RuntimeError):
+    """A pass goes token by token, or waits for a value that never comes."""
 
 
 class Hollow(Tensor):
@@ -97,10 +103,12 @@ def running_hollow(watch: Watch, kernels: dict[Any, Callable[..., Any]]) -> Iter
 class _HollowMode(TorchDispatchMode):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
-        self.watch, self.layouts = watch, dict[Any, Any]()
+        self.watch, self.layouts, self.operators = watch, dict[Any, Any](), 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = tensors_in((args, kwargs))
+        given, self.operators = tensors_in((args, kwargs)), self.operators + 1
+        if self.operators > _MOST_OPERATORS:
+            raise TooLong
         if "c10d" in operator.namespace:
             raise RuntimeError("The pass needs other processes.")
         if any(type(each) is not Hollow and (type(each) is not Tensor or not each.is_cpu) for each in given):

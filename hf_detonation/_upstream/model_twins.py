@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 from ..distributed.parameters import is_packed
 from .hollow_tensors import Hollow, hollow, stand_in
+from .library_code import forget_cached_tensors, is_of_library
 from .patching import changed
 from .torch_internals import uncompiled
 
-# Their hooks and their replaced methods are part of what a model computes.
-_LIBRARIES = ("torch.nn.", "transformers.", "peft.", "liger_kernel.", "cut_cross_entropy.")
 _SHARED = (str, bytes, Number, Enum, type, range, slice, frozenset, re.Pattern, ModuleType, FunctionType)
 _SHARED_TOO = (BuiltinFunctionType, torch.dtype, torch.device, torch.Size, np.dtype)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -68,13 +67,14 @@ def twin_of(original: Any) -> Any:
         vars(own).update(copied(vars(value), depth + (not hasattr(type(value), "get_text_config"))))
         return own
 
+    # The libraries' hooks and replaced methods are part of what a model computes.
     for module in (module for module in modules if module is uncompiled(module)):
         own = vars(copies[id(module)])
         for name, value in vars(module).items():
             if name in _HOOKS:
-                own[name] = type(value)({key: copied(hook) for key, hook in value.items() if _is_of_library(hook)})
+                own[name] = type(value)({key: copied(hook) for key, hook in value.items() if is_of_library(hook)})
             elif not name.startswith(("_detonation", "_compiled")) and (
-                not callable(getattr(type(module), name, None)) or _is_of_library(value)
+                not callable(getattr(type(module), name, None)) or is_of_library(value)
             ):
                 own[name] = copied(value)
         weights = (each for each in module.parameters(recurse=False) if not isinstance(each, Hollow))
@@ -85,13 +85,6 @@ def twin_of(original: Any) -> Any:
 
 def _is_plain_dict(value: Any) -> bool:
     return isinstance(value, dict) and type(value).__module__ in ("builtins", "collections")
-
-
-def _is_of_library(function: Any) -> bool:
-    """A wrapper may have taken the name of what it wraps, but not its globals."""
-    if isinstance(function, partial):
-        return _is_of_library(function.func)
-    return f"{getattr(function, '__globals__', {}).get('__name__', type(function).__module__)}.".startswith(_LIBRARIES)
 
 
 def _unpack(linear: Any) -> None:
@@ -117,8 +110,9 @@ def replace_attention(twin: nn.Module, fused: Callable[..., Tensor]) -> None:
 
 @contextmanager
 def unnoticed() -> Iterator[None]:
-    """In here, hooks on all modules do not run, and transformers spends none of the warnings that it gives once."""
+    """In here, hooks on all modules do not run, and transformers spends no warning and caches no tensor."""
     with ExitStack() as stack:
+        stack.callback(forget_cached_tensors)
         for name in _HOOKS:
             stack.enter_context(changed(nn.modules.module, f"_global{name}", {}))
         if hasattr(logging.Logger, "warning_once"):

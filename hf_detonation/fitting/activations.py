@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .._upstream import model_twins
-from .._upstream.hollow_tensors import CAST, hollow, memory_of, running_hollow
+from .._upstream.hollow_tensors import CAST, TooLong, hollow, memory_of, running_hollow
 from .._upstream.torch_internals import tensors_in
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..config.memory_choices import MEMORY_CHOICES
@@ -47,10 +46,12 @@ def measured(job: Job, call: Call | None, ways: tuple[bool, ...] = (False, True)
     with ThreadPoolExecutor(1) as thread:
         for attempt in attempts if twin is not None else ():
             try:
-                with suppress(Exception):  # the model's own code runs here, on tensors that it has not been written for
-                    own = _made_up(twin, passes.tokens, attempt) if isinstance(attempt, int) else attempt
-                    found = {way: thread.submit(measure, job, own, way).result() for way in ways}
-                    return job._replace(activations=found)
+                own = _made_up(twin, passes.tokens, attempt) if isinstance(attempt, int) else attempt
+                return job._replace(activations={way: thread.submit(measure, job, own, way).result() for way in ways})
+            except TooLong:
+                break
+            except Exception:  # the model's code runs here, on tensors that it has not been written for
+                continue
             finally:
                 set_random_state(state)
     return job
@@ -132,8 +133,10 @@ def _made_up(twin: nn.Module, tokens: int, row_tokens: int) -> Call:
 def _loss_of(output: Any, vocabulary: int) -> Tensor:
     """Where the script computes the loss, it is taken for a cross-entropy of the first output."""
     first: Tensor = next(each for each in tensors_in(output) if each.is_floating_point())
-    if not first.ndim or first.shape[-1] != vocabulary:
+    if not (first.ndim and vocabulary):
         return first.sum()
+    if first.shape[-1] != vocabulary:  # the head is called by code of the script's own
+        first = first[..., :1] + first.new_zeros(vocabulary)
     logits = first.float().reshape(-1, vocabulary)
     return nn.functional.cross_entropy(logits, logits.new_empty(len(logits), dtype=torch.int64))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._upstream.library_code import library_part
 from .._upstream.model_internals import has_eager_attention
 from .._upstream.model_twins import twin_of
 from ..compression.tiling import Shape, is_stack
@@ -55,7 +56,7 @@ class Model(NamedTuple):
     patch_pixels: int | None = None
     """The pixels in a token of an image, if its config says."""
     twin: Any = None
-    """A hollow copy, on which its activations can be measured."""
+    """A hollow copy, on which its activations can be measured. It leaves out the code of a script's own."""
 
     @property
     def trained(self) -> int:
@@ -85,7 +86,7 @@ def shapes_of(model: nn.Module) -> Model:
     first = max(tables or parameters, key=Tensor.numel, default=None)
     twin = None
     with suppress(Exception):  # a module may hold anything
-        twin = twin_of(model)
+        twin = twin_of(library_part(model))
     return _layers_of(model)._replace(
         twin=twin,
         shapes=[tuple(each.shape) for each in trained],

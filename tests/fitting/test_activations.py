@@ -8,8 +8,11 @@ import torch
 from accelerate import Accelerator
 from processes import ROOT, run
 from training import batch, language_model
+from transformers import BeitConfig, BeitModel, LlamaForCausalLM
+from transformers.models.beit.modeling_beit import BeitRelativePositionBias
 
 from hf_detonation import DetonationPlugin
+from hf_detonation._upstream import hollow_tensors
 from hf_detonation.fitting.activations import Call, measured
 from hf_detonation.fitting.checkpointing import is_on
 from hf_detonation.fitting.needs import Job, Passes
@@ -41,49 +44,63 @@ def activations(model, call=None, rows=2, row_tokens=32):
     return measured(Job(shapes_of(model), NO_SIZES, 1, Passes(rows * row_tokens, row_tokens)), call).activations
 
 
-class Meter:
-    total = 0
+CALLS = []
 
 
-class Counting(torch.nn.Module):
-    def __init__(self, reduces=False):
+class Wrapper(torch.nn.Module):
+    def __init__(self):
         super().__init__()
-        self.inner, self.reduces = language_model(attention_dropout=0.1), reduces
-        self.losses, self.meter = [], Meter()
-        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.inner = language_model(attention_dropout=0.1)
 
-    def forward(self, input_ids):
-        self.losses.append(f"{random.random()} {torch.rand(1)}")
-        loss = self.inner(input_ids=input_ids, labels=input_ids).loss
-        self.losses.append(loss.item())
-        self.meter.total += 1
-        self.calls += 1
-        if self.reduces:
-            torch.distributed.all_reduce(torch.ones(1))
-        return loss
+    def forward(self, input_ids, labels):
+        CALLS.append("wrapper")
+        return self.inner(input_ids=input_ids, labels=labels).loss
+
+
+class Subclass(LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        CALLS.append("subclass")
+        return super().forward(input_ids=input_ids, labels=labels)
 
 
 @pytest.mark.quick
 def test_the_model_its_hooks_and_the_random_state_notice_nothing():
-    model, seen = Counting(), []
+    model, seen = Wrapper(), []
     states = torch.get_rng_state(), random.getstate()
     model.inner.lm_head.register_forward_hook(lambda *unused: seen.append("hook"))
     model.inner.model.forward = lambda *args, **kwargs: seen.append("method")
     with torch.nn.modules.module.register_module_forward_hook(lambda *unused: seen.append("global")), torch.no_grad():
         found = activations(model, Call((), batch(2)))
     assert found[True].at_loss < found[False].at_loss
-    assert (seen, model.losses, model.meter.total, model.calls) == ([], [], 0, 0)
+    assert not seen and not CALLS
     assert not is_on(model) and all(each.grad is None for each in model.parameters())
     assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
 
 
-def with_a_collective():
-    Accelerator(fsdp_plugin=DetonationPlugin())
-    return activations(Counting(reduces=True))
+@pytest.mark.quick
+def test_code_of_the_scripts_own_never_runs():
+    model, call = language_model(vocab_size=200, num_hidden_layers=4), Call((), batch(2))
+    whole, within = (activations(each, call)[True].at_loss for each in (model, Subclass(model.config)))
+    assert within == pytest.approx(whole, rel=0.1)
+    model.model.norm = Wrapper()
+    assert activations(model, call) == {} and not CALLS
 
 
-def test_a_pass_that_needs_other_processes_is_not_measured():
-    assert run(with_a_collective) == [{}]
+@pytest.mark.quick
+def test_no_cache_keeps_what_the_twin_has_computed(monkeypatch):
+    monkeypatch.setattr(hollow_tensors, "_MOST_REAL_BYTES", 1 << 10)  # as for a large image
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = BeitModel(BeitConfig(image_size=80, use_relative_position_bias=True, **sizes))
+    index_of = BeitRelativePositionBias.generate_relative_position_index
+    assert activations(model)
+    index = index_of((5, 5))
+    assert type(index) is torch.Tensor and index.equal(index_of.__wrapped__((5, 5)))
+
+
+@pytest.mark.quick
+def test_passes_with_too_many_operators_are_given_up(monkeypatch):
+    monkeypatch.setattr(hollow_tensors, "_MOST_OPERATORS", 50)
+    assert activations(language_model()) == {}
 
 
 @pytest.mark.quick
