@@ -45,7 +45,7 @@ CANDIDATES = [
         (LOSS_WITH_DELAY[2], 1.003, 1.015),
         tuple(Loss(loss, replicas) for replicas, loss in sorted(LOSS_WITH_DELAY.items(), reverse=True) if replicas > 2),
     ),
-    Candidate({"method": "adaptive_demo", "delay": 1, "topk": 80}, on_more=(Loss(0.991, 8), Loss(1.019, 4))),
+    Candidate({"method": "adaptive_demo", "delay": 1, "topk": 80}, on_more=(Loss(0.974, 8), Loss(1.019, 4))),
     Candidate({"method": "adaptive_demo", "topk": 28}, (1.022, None, None)),
     Candidate({"method": "muon_demo"}, (0.909, 1.031, 1.105), (Loss(0.981, 8),)),
     Candidate(
