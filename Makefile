@@ -3,8 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Test files that run at once. Each file stays with one job, so that its tests share their fixtures.
-# One more than two cores can run, since many tests wait for a timeout or a slow link.
-JOBS ?= 3
+# With more jobs than cores, nodes in the tests of open runs miss their shortened deadlines.
+JOBS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 # Or each of the tests' processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE

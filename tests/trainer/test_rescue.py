@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from cluster import wait_until
 from processes import assert_all_refuse, rank, run
 from resuming import OnEvents, disk, model_with_dropout, new_trainer, train
 from training import assert_identical, assert_trained, weights
@@ -69,13 +70,20 @@ def test_each_survivor_keeps_its_momentum_unless_they_share_a_disk(tmp_path, sha
 
 
 def die_amid_an_exchange(root):
-    start = Exchange._start_transfer
+    start, apply, begun = Exchange._start_transfer, Exchange._apply, root / "begun"
 
     def start_unless_last(exchange, index, payload):
-        last = index == len(exchange.buckets) - 1 > 3
-        return die() if last and (trainer.state.global_step, rank()) == (7, 1) else start(exchange, index, payload)
+        if index == len(exchange.buckets) - 1 > 3 and (trainer.state.global_step, rank()) == (7, 1):
+            wait_until(begun.exists, "the survivor's first update")
+            die()
+        return start(exchange, index, payload)
 
-    Exchange._start_transfer, buckets.BUCKET_ENTRIES = start_unless_last, 4096
+    def apply_and_tell(*args):
+        apply(*args)
+        if (trainer.state.global_step, rank()) == (7, 0):
+            begun.touch()
+
+    Exchange._start_transfer, Exchange._apply, buckets.BUCKET_ENTRIES = start_unless_last, apply_and_tell, 4096
     trainer = new_trainer(disk(root))
     trainer.train()
 
