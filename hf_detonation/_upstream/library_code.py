@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..distributed.parameters import is_packed
+from .hollow_tensors import Hollow
 from .torch_internals import tensors_in, uncompiled
 
 _LIBRARIES = ("transformers.", "kernels.", "peft.", "liger_kernel.", "cut_cross_entropy.")
@@ -35,6 +36,11 @@ def library_part(model: nn.Module) -> nn.Module | None:
     return next((each for each in large if all(map(_is_known, each.modules()))), None)
 
 
+def is_quantised_linear(module: nn.Module) -> bool:
+    weights = (each for each in module.parameters(recurse=False) if not isinstance(each, Hollow))
+    return hasattr(module, "in_features") and any(map(is_packed, weights))
+
+
 def _size(model: nn.Module) -> int:
     return sum(map(Tensor.numel, model.parameters()))
 
@@ -43,8 +49,7 @@ def _is_known(module: nn.Module) -> bool:
     kind = type(uncompiled(module))
     if any(package in sys.modules and layer in kind.__name__ for package, layer in _KERNELS.items()):
         return False
-    is_quantised = hasattr(module, "in_features") and any(map(is_packed, module.parameters(recurse=False)))
-    return is_quantised or (is_of_library(module, "torch.") and is_of_library(kind.forward, "torch."))
+    return is_quantised_linear(module) or (is_of_library(module, "torch.") and is_of_library(kind.forward, "torch."))
 
 
 def forget_cached_tensors() -> None:

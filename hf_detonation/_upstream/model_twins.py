@@ -17,9 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..distributed.parameters import is_packed
-from .hollow_tensors import Hollow, hollow, stand_in
-from .library_code import forget_cached_tensors, is_of_library
+from .hollow_tensors import hollow, stand_in
+from .library_code import forget_cached_tensors, is_of_library, is_quantised_linear
 from .patching import changed
 from .torch_internals import uncompiled
 
@@ -77,8 +76,7 @@ def twin_of(original: Any) -> Any:
                 not callable(getattr(type(module), name, None)) or is_of_library(value)
             ):
                 own[name] = copied(value)
-        weights = (each for each in module.parameters(recurse=False) if not isinstance(each, Hollow))
-        if hasattr(module, "in_features") and any(map(is_packed, weights)):
+        if is_quantised_linear(module):
             _unpack(copies[id(module)])
     return copied(original)
 
