@@ -5,6 +5,10 @@ silence, or wait for ever. Here each process first tells the others what it need
 in the most urgent request, and those that did not ask for it go on waiting for their own. That is always possible:
 any process can lend its shard, and a gradient may be reduced in several parts.
 
+A process that waits thus lets the others run ahead. What they write to a weight there must not reach it, or it would
+read what comes later in its script, and then make the write again. So reads go ahead of writes, and writes go in the
+order of the pass.
+
 The requests are a few bytes between the hosts of one node. They wait for no device, and never cross the link.
 """
 
@@ -23,6 +27,7 @@ from ..distributed.channel import Channel
 from ..distributed.waiting import THIS_NODE
 
 LAST = 1 << 40
+_WRITES = LAST - 2
 _ALL, _ALL_OR_ALONE = -1, -2
 _PEERS = (
     f"{THIS_NODE}, which must run the model too, or read its weights too, or else wait in "
@@ -43,9 +48,11 @@ class Stage(IntEnum):
 class Service:
     """A collective in which a process can take part without needing it. All of a replica build theirs in one order."""
 
-    def __init__(self, name: str, take_part: Callable[[], object], layout: Callable[[], int] = int) -> None:
-        """`layout` is a checksum of what this process would send."""
-        self.name, self.take_part, self.layout = name, take_part, layout
+    def __init__(
+        self, name: str, take_part: Callable[[], object], layout: Callable[[], int] = int, writes: bool = False
+    ) -> None:
+        """`layout` is a checksum of what this process would send. It `writes` if it leads to a change of weights."""
+        self.name, self.take_part, self.layout, self.writes = name, take_part, layout, writes
         self.number = next(_numbers)
         _services[self.number] = self
 
@@ -60,6 +67,7 @@ class _Request(NamedTuple):
     service: int
     """Or 0 for a mere meeting, `_ALL` for what no process can do for another, or `_ALL_OR_ALONE`."""
     layout: int
+    writes: int = False
 
 
 class CollectiveOrder:
@@ -68,6 +76,8 @@ class CollectiveOrder:
         self._end_is_queued = False
         self._after_backward: dict[object, Callable[[], object]] = {}
         self._ahead: list[Callable[[], object]] = []
+        self._reached = 0
+        """The place of the block that this process has last asked for."""
         self.in_use = False
 
     def continue_as(self, other: "CollectiveOrder") -> None:
@@ -76,18 +86,24 @@ class CollectiveOrder:
 
     def request(self, service: Service, place: int = 0) -> None:
         """Return when all are ready for the collective of `service`. Within a stage, the lowest `place` goes first."""
-        self._wait(_Request(self._stage(), place, service.number, service.layout()), service.name)
+        self._wait(_Request(self._stage(), place, service.number, service.layout(), service.writes), service.name)
+        if place < _WRITES:
+            self._reached = place or self._reached
+
+    def request_write(self, service: Service) -> None:
+        """The others first run on, so that a write which all make counts once."""
+        self.request(service, _WRITES)
 
     def require_all(self, action: str) -> None:
         """Return when all are about to do `action`, and stop all if one is not."""
         self._wait(_Request(self._stage(), LAST, _ALL, _number(action)), action)
 
-    def together(self, action: str, patience_seconds: float | None = None) -> bool:
+    def together(self, action: str, patience_seconds: float | None = None, writes: bool = False) -> bool:
         """Whether all are about to do `action`. If not, the lowest rank goes on first, and the others ask again.
 
         Raises `TimeoutError` if one is silent for `patience_seconds`.
         """
-        own = _Request(self._stage(), LAST - 1, _ALL_OR_ALONE, _number(action))
+        own = _Request(self._stage(), LAST - 1, _ALL_OR_ALONE, _number(action), writes)
         return self._wait(own, action, True, patience_seconds)
 
     def after_backward(self, key: object, callback: Callable[[], object]) -> None:
@@ -96,10 +112,16 @@ class CollectiveOrder:
         self._stage()
 
     def ahead_of_next(self, callback: Callable[[], object]) -> None:
-        """Call it before this process's next request. It may make requests of its own."""
+        """Call it before this process's next request, or in `catch_up`. It may make requests of its own."""
         self._ahead.append(callback)
 
+    def catch_up(self) -> None:
+        ahead, self._ahead = self._ahead, []
+        for callback in ahead:
+            callback()
+
     def begin_forward(self) -> None:
+        self._reached = 0
         self._end_is_queued = False  # a backward pass that failed has dropped its callbacks
 
     def end_forward(self, depth: int, needs_backward: bool) -> bool:
@@ -140,19 +162,17 @@ class CollectiveOrder:
     @torch.compiler.disable
     def _wait(self, own: _Request, action: str, flag: bool = False, patience_seconds: float | None = None) -> bool:
         """Whether any process that made the same request passed `flag`; for `_ALL_OR_ALONE`, whether all made it."""
-        ahead, self._ahead = self._ahead, []
-        for callback in ahead:
-            callback()
+        self.catch_up()
         while self.replica.size > 1:
-            numbers = torch.tensor([*own, self._weights_swapped(), flag], device="cpu")
+            numbers = torch.tensor([*own, self._reached, self._weights_swapped(), flag], device="cpu")
             transfer, since = self.replica.start_gather(numbers), time.monotonic()
             while patience_seconds and not transfer.has_arrived():
                 if time.monotonic() - since > patience_seconds:
                     raise TimeoutError
                 time.sleep(0.001)
             rows = transfer.wait().tolist()
-            requests = [_Request(*row[:-2]) for row in rows]
-            chosen = min(requests, key=lambda request: request[:3])
+            requests = [_Request(*row[:-3]) for row in rows]
+            chosen = _most_urgent(requests, reached=[row[-3] for row in rows])
             if chosen.service and len({row[-2] for row in rows}) > 1:
                 raise RuntimeError(
                     "Some processes of this node evaluate the weights that the replicas share, while others hold the "
@@ -181,6 +201,16 @@ class CollectiveOrder:
             "model, so all must change, freeze and read its weights alike. Do so on every process, or choose "
             "shard_size=1."
         )
+
+
+def _most_urgent(requests: list[_Request], reached: list[int]) -> _Request:
+    def urgency(pair: tuple[_Request, int]) -> tuple[int, ...]:
+        request, block = pair
+        return request.stage, request.place, block if request.place == _WRITES else 0, request.service
+
+    first = min(zip(requests, reached, strict=True), key=urgency)[0]
+    waiting = (each for each in requests if each.stage == first.stage and each.service == _ALL_OR_ALONE)
+    return next((each for each in waiting if not each.writes), first) if first.writes else first
 
 
 def _number(action: str) -> int:

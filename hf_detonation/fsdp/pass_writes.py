@@ -28,7 +28,7 @@ class PassWrites:
         self._weights: dict[str, Tensor] = {}
         self._writes: dict[str, Writes] = {}
         self._watches: dict[str, PlainWatch] = {}
-        self._uniting = order and Service("look up rows under max_norm", partial(self._unite, None))
+        self._uniting = order and Service("look up rows under max_norm", partial(self._unite, None), writes=True)
         _follow_lookups()
         _ALL.add(self)
 

@@ -21,6 +21,12 @@ def test_each_script_gives_the_stock_trainers_result_on_its_layouts(checker):
     assert compared >= COUNT - 2
 
 
+def test_a_write_in_a_pass_counts_once_though_one_process_reads_between_micro_batches(checker):
+    write = {"how": "lerp_", "weight": "newest", "moment": "inside_layer"}
+    read = {"how": "deepcopy", "weight": "head", "moment": "on_substep_end", "main_only": True}
+    assert not checker.faults(Script("llama", ["1x2"], {"write_weight": write, "read_weight": read}))
+
+
 def differences_after(changes):
     """Of a script from itself with each of `changes`, all on the stock Trainer."""
     actions = {"read_weight": {"how": "max", "weight": "head", "moment": "on_step_end", "main_only": False}}

@@ -142,12 +142,10 @@ class GatheredCopy:
         return any(dtensor_internals.share_memory(each, tensor) for each in self._wholes())
 
     def write_back(self) -> None:
-        """Not a collective: this process takes its own rows, and the others hear of the write at its next request."""
+        """Not a collective: the shards take the write at this process's next request."""
         if self.is_edited():
             with dtensor_internals.unwatched(), torch.no_grad():
-                written = self.exact() if self._rounds else self.tensor
-                rows.put(self.parameter.shard, rows.cut(self.parameter.shard, written))
-                self.parameter.writes.note(written)
+                self.parameter.writes.note(self.exact() if self._rounds else self.tensor)
             note_change()
 
     def refresh(self, whole: Tensor | None = None) -> None:
@@ -158,6 +156,8 @@ class GatheredCopy:
                 each.data.copy_(whole)
 
     def on_gathered(self) -> None:
+        if (written := self.parameter.writes.unsettled) is not None:  # it is gathered for a peer
+            self.refresh(written)
         if torch_internals.in_backward() and (storage := self._exact_memory()) is not None:
             self._fill(storage)
 

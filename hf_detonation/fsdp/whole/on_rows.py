@@ -110,7 +110,8 @@ def _are_writes_alike(name: str, args: Any, kwargs: Any, targets: list[Tensor]) 
         return True
     leaves = [each for each in torch_internals.leaves_of((args, kwargs)) if not isinstance(each, Sharded)]
     numbers = [each for each in leaves if isinstance(each, int | float)]
-    return weights[0].order.together(f"{name} {numbers} {[checksum(each) for each in leaves if torch.is_tensor(each)]}")
+    sums = [checksum(each) for each in leaves if torch.is_tensor(each)]
+    return weights[0].order.together(f"{name} {numbers} {sums}", writes=True)
 
 
 def _needs_whole(shard: Tensor) -> bool:

@@ -82,6 +82,8 @@ def up_to_date(tensor: Any) -> Any:
             source.parameter.note_use()
             if source.parameter.copy:
                 source.parameter.copy.write_back()
+            if source.parameter.writes.unsettled is not None:
+                source.order.catch_up()
     return tensor
 
 

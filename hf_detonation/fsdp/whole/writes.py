@@ -15,7 +15,8 @@ from ..._upstream import dtensor_internals
 from ...distributed.parameters import WRITTEN_IN_PASS, local
 from ...optimizer.exchange.drift import EQUAL_WRITES
 from ...optimizer.exchange.weighted_sums import weighted_sums
-from ..collective_order import LAST, CollectiveOrder, Service
+from ..collective_order import CollectiveOrder, Service
+from . import rows
 
 WATCH = "_detonation_watch"
 
@@ -60,12 +61,13 @@ class Writes:
     def __init__(self, name: str, weight: Tensor, order: CollectiveOrder, put: Callable[[Tensor], Any]) -> None:
         """`put` gives the weight the whole values that another process has written."""
         self._name, self._weight, self._order, self._put = name, weight, order, put
-        self._service = Service(f"write to {name}", self._settle)
-        self._own: Tensor | None = None
+        self._service = Service(f"write to {name}", self._settle, writes=True)
+        self.unsettled: Tensor | None = None
+        """What this process has written. Its shard keeps the former rows, for a peer that has yet to come so far."""
 
     def note(self, whole: Tensor) -> None:
         """Tell the others what a pass has written. FSDP may be amid a collective, so that waits for the next one."""
-        self._own = whole.detach().to(self._weight.dtype, copy=True)
+        self.unsettled = whole.detach().to(self._weight.dtype, copy=True)
         self._order.ahead_of_next(self._ask)
 
     def note_of_shard(self) -> None:
@@ -95,16 +97,18 @@ class Writes:
         return own if replica.index in chain else None
 
     def _ask(self) -> None:
-        if self._own is not None:
-            self._order.request(self._service, LAST - 2)
+        if self.unsettled is not None:
+            self._order.request_write(self._service)
             self._settle()
 
     def _settle(self) -> None:
-        own, self._own = self._own, None
+        own, self.unsettled = self.unsettled, None
         with dtensor_internals.unwatched(), torch.no_grad():
             WRITTEN_IN_PASS[self._weight] = self._name
             if (whole := self.agree(own)) is not None:
                 self._put(whole)
+            elif own is not None and isinstance(self._weight, DTensor):
+                rows.put(self._weight, rows.cut(self._weight, own))
 
 
 def checksum(tensor: Tensor) -> int:
