@@ -31,9 +31,13 @@ def library_part(model: nn.Module) -> nn.Module | None:
     """Give the model, or a model of transformers in it with most of its weights, if all of that is library code."""
     if all(map(_is_known, model.modules())):
         return model
-    within = (each for each in model.modules() if hasattr(type(each), "supports_gradient_checkpointing"))
-    large = (each for each in within if 2 * _size(each) > _size(model))
+    large = (each for each in filter(is_pretrained, model.modules()) if 2 * _size(each) > _size(model))
     return next((each for each in large if all(map(_is_known, each.modules()))), None)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a model of transformers. An adapter's wrapper passes the attribute on, but its class lacks it."""
+    return hasattr(type(module), "supports_gradient_checkpointing")
 
 
 def is_quantised_linear(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._upstream.library_code import library_part
+from .._upstream.library_code import is_pretrained, library_part
 from .._upstream.model_internals import has_eager_attention
 from .._upstream.model_twins import twin_of
 from ..compression.tiling import Shape, is_stack
@@ -101,7 +101,7 @@ def shapes_of(model: nn.Module) -> Model:
 
 def pretrained_in(model: nn.Module) -> Iterator[Any]:
     """Give the outermost models of transformers, which may lie within an adapter's wrapper or a script's own."""
-    if hasattr(type(model), "supports_gradient_checkpointing"):
+    if is_pretrained(model):
         yield model
     else:
         for child in model.children():

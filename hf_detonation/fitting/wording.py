@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..config.memory_choices import MEMORY_CHOICES
 from .choosing import Fit, Room
-from .needs import Need
+from .needs import Need, Passes
 from .rooms import Rooms
 
 _SMALLER_BATCHES = "Smaller micro-batches with more gradient_accumulation_steps need less."
@@ -65,6 +65,17 @@ def refusal(needs: Mapping[str, Need], rooms: Rooms, is_pinned: bool, weight_bit
     return (
         f"The model does not fit this node's free memory, even without activations: {'; '.join(listed)}. You can "
         f"{', '.join(ways[:-1])}, or {ways[-1]}. `hf-detonation plan` shows what a node needs."
+    )
+
+
+def batch_refusal(closest: Fit, passes: Passes, rows: int, rooms: Rooms) -> str:
+    way = f"memory={closest.choice.name!r}" + " and gradient_checkpointing=True" * closest.checkpointing
+    ways = ["lower per_device_train_batch_size and raise gradient_accumulation_steps"] * (rows > 1)
+    ways += ["cut the rows shorter", *["raise memory_limit_gb"] * rooms.is_limited]
+    return (
+        f"The largest micro-batch, of {passes.tokens:,} tokens, does not fit this node's free memory. Even with {way} "
+        f"it needs about {_against(closest.need, rooms.most, rooms.on_host)}. You can {', '.join(ways)}, or use a "
+        f"node with more memory. To try all the same, set {way}."
     )
 
 

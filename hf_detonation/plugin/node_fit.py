@@ -19,7 +19,7 @@ from ..distributed import agreement
 from ..distributed.parameters import local
 from ..distributed.run import current_run
 from ..distributed.topology import Topology
-from ..fitting import checkpointing, wording
+from ..fitting import checkpointing, refusals, wording
 from ..fitting.activations import measured
 from ..fitting.choosing import Fit, Options, Room, fit_of, least_need, need_of
 from ..fitting.needs import USUAL_TOKENS, Activations, Job, Need, Passes, activations_of, weights_of
@@ -156,8 +156,7 @@ class NodeFit:
         options = self._options(outlook, asked, main, layers if main is model else ())
         jobs, rooms, knows_batches = self._weigh(models, shapes, outlook, asked, options)
         with agreement.together(together):
-            possible = _possible(jobs, rooms, options.choices, outlook)
-        fit = fit_of(jobs, rooms.usable, options._replace(choices=possible))
+            fit = _fit_or_refuse(jobs, rooms, options, outlook, knows_batches)
         # The processes may have loaded the model in different ways, and would hang if they then chose differently.
         (last,) = max(self._topology.replica.gather_numbers([options.choices.index(fit.choice)]))
         fit = fit_of(jobs, rooms.usable, options._replace(choices=[options.choices[last]]))
@@ -267,6 +266,8 @@ class NodeFit:
 
     def _most_of_node(self, job: Job) -> Job:
         """The processes may have read other rows."""
+        if not self._topology.replica.anywhere(bool(job.activations)):
+            return job
         own = [int(each) for way in (False, True) for each in activations_of(job, way)]
         most = list(map(max, zip(*self._topology.replica.gather_numbers(own), strict=True)))
         return job._replace(activations={False: Activations(*most[:4]), True: Activations(*most[4:])})
@@ -320,21 +321,16 @@ def _with_tokens(jobs: Sequence[Job], tokens: int, row_tokens: int) -> list[Job]
     return [job._replace(passes=job.passes._replace(tokens=tokens, row_tokens=row_tokens)) for job in jobs]
 
 
-def _possible(
-    jobs: Sequence[Job], rooms: Rooms, choices: Sequence[MemoryChoice], outlook: Outlook
-) -> list[MemoryChoice]:
-    """Give the choices that are not certain to fail. Activations are a guess, so they never lead to a refusal."""
-
-    def among(jobs: Sequence[Job]) -> list[MemoryChoice]:
-        return [each for each in choices if rooms.most.fullness(least_need(jobs, each)) <= 1]
-
-    if possible := among(jobs):
-        return possible
-    if not outlook.will_train:
-        jobs = [job._replace(sizes=NO_SIZES._replace(weight_bytes=job.sizes.weight_bytes)) for job in jobs]
-        if possible := among(jobs):
-            return possible
-    needs = {each.name: least_need(jobs, each) for each in choices}
-    why = wording.refusal(needs, rooms, outlook.settings["memory"] is not None, outlook.settings["weight_bits"])
+def _fit_or_refuse(jobs: Sequence[Job], rooms: Rooms, options: Options, outlook: Outlook, knows_batches: bool) -> Fit:
+    is_pinned, why = outlook.settings["memory"] is not None, None
+    if possible := refusals.possible(jobs, rooms, options.choices, outlook.will_train):
+        fit = fit_of(jobs, rooms.usable, options := options._replace(choices=possible))
+        if knows_batches and outlook.takes_batches_whole and not is_pinned:
+            why = refusals.batch_refusal(jobs, rooms, options, fit, outlook.rows or 1)
+        if why is None:
+            return fit
+    else:
+        needs = {each.name: least_need(jobs, each) for each in options.choices}
+        why = wording.refusal(needs, rooms, is_pinned, outlook.settings["weight_bits"])
     current_run().excuse(why)
     raise ValueError(why)

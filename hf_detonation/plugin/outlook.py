@@ -25,6 +25,8 @@ class Outlook(NamedTuple):
     """Of a process's micro-batch."""
     per_step: float = 1.0
     """A process's micro-batches in a step."""
+    takes_batches_whole: bool = False
+    """Whether it is certain that the model will get each micro-batch at once, and keep what it usually does."""
     has_checkpointing: bool = False
     holds_logits: bool = True
     saved: Mapping[str, Any] = {}

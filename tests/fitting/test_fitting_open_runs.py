@@ -10,10 +10,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs networ
 
 
 def three_unequal_nodes():
-    """The second has 11 bytes for a parameter. The third has 5, both as a founder and when it comes again later."""
+    """The second has 22 bytes for a parameter, over half of which the activations take.
+
+    The third has 5, both as a founder and when it comes again later.
+    """
     gigabytes = sum(each.numel() for each in small_model().parameters()) / 1e9
     with Cluster(with_trainer, places=3) as cluster:
-        limits = {"a": None, "b": 11 * gigabytes, "c": 5 * gigabytes}
+        limits = {"a": None, "b": 22 * gigabytes, "c": 5 * gigabytes}
         a, b, founder = (cluster.start(name, 1, 3, args=[{"memory_limit_gb": own}]) for name, own in limits.items())
         assert founder.wait() != 0 and "does not fit" in founder.log
         cluster.go_on(a, b)
