@@ -31,6 +31,8 @@ class Call(NamedTuple):
 
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = {}
+    is_guess: bool = False
+    """Whether the script may never make a call as large."""
 
 
 def measured(job: Job, call: Call | None, ways: tuple[bool, ...] = (False, True)) -> Job:

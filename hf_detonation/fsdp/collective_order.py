@@ -5,9 +5,10 @@ silence, or wait for ever. Here each process first tells the others what it need
 in the most urgent request, and those that did not ask for it go on waiting for their own. That is always possible:
 any process can lend its shard, and a gradient may be reduced in several parts.
 
-A process that waits thus lets the others run ahead. What they write to a weight there must not reach it, or it would
-read what comes later in its script, and then make the write again. So reads go ahead of writes, and writes go in the
-order of the pass.
+A process that waits thus lets the others run on, and cannot tell whether they are behind it or ahead. A write from
+ahead must not reach it, or it would read what comes later in its script, and then make the write again. So while one
+waits to read, or with another write, a write is **postponed**: until another process makes it too, or until all are at
+one point again.
 
 The requests are a few bytes between the hosts of one node. They wait for no device, and never cross the link.
 """
@@ -17,7 +18,7 @@ import time
 import weakref
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -51,7 +52,7 @@ class Service:
     def __init__(
         self, name: str, take_part: Callable[[], object], layout: Callable[[], int] = int, writes: bool = False
     ) -> None:
-        """`layout` is a checksum of what this process would send. It `writes` if it leads to a change of weights."""
+        """`layout` is a checksum of what this process would send. One that `writes` weights lets reads go first."""
         self.name, self.take_part, self.layout, self.writes = name, take_part, layout, writes
         self.number = next(_numbers)
         _services[self.number] = self
@@ -69,15 +70,28 @@ class _Request(NamedTuple):
     layout: int
     writes: int = False
 
+    @property
+    def is_reading(self) -> bool:
+        return self.service == _ALL_OR_ALONE and not self.writes
+
+
+class Unsettled(Protocol):
+    """The writes to a weight of which the other processes have yet to hear."""
+
+    service: Service
+
+    def ask(self) -> bool:
+        """Make the request for a new one. Tells whether any are left."""
+
+    def has_postponed(self) -> bool: ...
+
 
 class CollectiveOrder:
     def __init__(self, replica: Channel, weights_swapped: Callable[[], bool]) -> None:
         self.replica, self._weights_swapped = Channel(replica.group, _PEERS), weights_swapped
         self._end_is_queued = False
         self._after_backward: dict[object, Callable[[], object]] = {}
-        self._ahead: list[Callable[[], object]] = []
-        self._reached = 0
-        """The place of the block that this process has last asked for."""
+        self._unsettled: dict[Unsettled, None] = {}
         self.in_use = False
 
     def continue_as(self, other: "CollectiveOrder") -> None:
@@ -87,12 +101,10 @@ class CollectiveOrder:
     def request(self, service: Service, place: int = 0) -> None:
         """Return when all are ready for the collective of `service`. Within a stage, the lowest `place` goes first."""
         self._wait(_Request(self._stage(), place, service.number, service.layout(), service.writes), service.name)
-        if place < _WRITES:
-            self._reached = place or self._reached
 
-    def request_write(self, service: Service) -> None:
-        """The others first run on, so that a write which all make counts once."""
-        self.request(service, _WRITES)
+    def request_write(self, service: Service) -> bool:
+        """Whether it is not postponed. The others first run on, so that a write which all make counts once."""
+        return self._negotiate(_Request(self._stage(), _WRITES, service.number, service.layout()), service.name, True)
 
     def require_all(self, action: str) -> None:
         """Return when all are about to do `action`, and stop all if one is not."""
@@ -111,17 +123,16 @@ class CollectiveOrder:
         self._after_backward[key] = callback
         self._stage()
 
-    def ahead_of_next(self, callback: Callable[[], object]) -> None:
-        """Call it before this process's next request, or in `catch_up`. It may make requests of its own."""
-        self._ahead.append(callback)
+    def note_write(self, writes: Unsettled) -> None:
+        """It asks before this process's next request, or in `ask_for_writes`."""
+        self._unsettled[writes] = None
 
-    def catch_up(self) -> None:
-        ahead, self._ahead = self._ahead, []
-        for callback in ahead:
-            callback()
+    def ask_for_writes(self) -> None:
+        for writes in list(self._unsettled):
+            if not writes.ask():
+                self._unsettled.pop(writes, None)
 
     def begin_forward(self) -> None:
-        self._reached = 0
         self._end_is_queued = False  # a backward pass that failed has dropped its callbacks
 
     def end_forward(self, depth: int, needs_backward: bool) -> bool:
@@ -162,9 +173,14 @@ class CollectiveOrder:
     @torch.compiler.disable
     def _wait(self, own: _Request, action: str, flag: bool = False, patience_seconds: float | None = None) -> bool:
         """Whether any process that made the same request passed `flag`; for `_ALL_OR_ALONE`, whether all made it."""
-        self.catch_up()
+        self.ask_for_writes()
+        return self._negotiate(own, action, flag, patience_seconds)
+
+    @torch.compiler.disable
+    def _negotiate(self, own: _Request, action: str, flag: bool, patience_seconds: float | None = None) -> bool:
         while self.replica.size > 1:
-            numbers = torch.tensor([*own, self._reached, self._weights_swapped(), flag], device="cpu")
+            postponed = next((each.service.number for each in self._unsettled if each.has_postponed()), 0)
+            numbers = torch.tensor([*own, postponed, self._weights_swapped(), flag], device="cpu")
             transfer, since = self.replica.start_gather(numbers), time.monotonic()
             while patience_seconds and not transfer.has_arrived():
                 if time.monotonic() - since > patience_seconds:
@@ -172,7 +188,14 @@ class CollectiveOrder:
                 time.sleep(0.001)
             rows = transfer.wait().tolist()
             requests = [_Request(*row[:-3]) for row in rows]
-            chosen = _most_urgent(requests, reached=[row[-3] for row in rows])
+            chosen = _most_urgent(requests)
+            if _must_postpone(chosen, requests):
+                if own[:2] == chosen[:2]:
+                    return False
+                continue
+            if _are_at_one_point(chosen, requests) and (postponed := max(row[-3] for row in rows)):
+                _services[postponed].take_part()
+                continue
             if chosen.service and len({row[-2] for row in rows}) > 1:
                 raise RuntimeError(
                     "Some processes of this node evaluate the weights that the replicas share, while others hold the "
@@ -203,14 +226,22 @@ class CollectiveOrder:
         )
 
 
-def _most_urgent(requests: list[_Request], reached: list[int]) -> _Request:
-    def urgency(pair: tuple[_Request, int]) -> tuple[int, ...]:
-        request, block = pair
-        return request.stage, request.place, block if request.place == _WRITES else 0, request.service
+def _most_urgent(requests: list[_Request]) -> _Request:
+    first = min(requests, key=lambda each: (each.stage, each.place, each.writes, each.service))
+    readers = (each for each in requests if each.is_reading and each.stage == first.stage)
+    return next(readers, first) if first.writes else first
 
-    first = min(zip(requests, reached, strict=True), key=urgency)[0]
-    waiting = (each for each in requests if each.stage == first.stage and each.service == _ALL_OR_ALONE)
-    return next((each for each in waiting if not each.writes), first) if first.writes else first
+
+def _must_postpone(chosen: _Request, requests: list[_Request]) -> bool:
+    others = (each for each in requests if each != chosen and each.stage == chosen.stage)
+    return chosen.place == _WRITES and any(each.is_reading or each.place == _WRITES for each in others)
+
+
+def _are_at_one_point(chosen: _Request, requests: list[_Request]) -> bool:
+    """Or some are further on. No process then has a write to come that another has made already."""
+    if chosen.service == _ALL_OR_ALONE and not chosen.writes:
+        return len(set(requests)) == 1
+    return chosen.service <= 0
 
 
 def _number(action: str) -> int:

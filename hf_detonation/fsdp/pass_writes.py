@@ -70,8 +70,9 @@ class PassWrites:
         return {name: sorted(rows) for name, rows in found.items()}
 
 
-def _put(weight: Tensor, whole: Tensor) -> None:
-    weight.data.copy_(whole)
+def _put(weight: Tensor, whole: Tensor, is_own: bool) -> None:
+    if not is_own:
+        weight.data.copy_(whole)
 
 
 def _is_whole_of(weight: Tensor, table: Tensor) -> bool:

@@ -48,13 +48,14 @@ def largest_batch(dataset: Any, collate: Callable[[Any], Any] | None, rows: int)
         longest = _longest_rows(dataset, min(rows, _KEPT_ROWS))
         batch = _apart(collate)([copy.deepcopy(each) for each in islice(cycle(longest), rows)])
         batch = batch[0] if isinstance(batch, list | tuple) else batch  # the labels follow
+        is_guess = isinstance(dataset, Sized) and len(dataset) < rows
         if isinstance(batch, Tensor):
-            return Call((batch,))
+            return Call((batch,), {}, is_guess)
         if any(isinstance(each, Tensor) for each in batch.values()):
-            return Call((), dict(batch))
+            return Call((), dict(batch), is_guess)
     with suppress(LookupError, TypeError):  # a Trainer drops the columns that its collator cannot take
         text = torch.ones((rows, len(longest[0]["input_ids"])), dtype=torch.int64)
-        return Call((), {"input_ids": text})
+        return Call((), {"input_ids": text}, is_guess=True)
     return None
 
 

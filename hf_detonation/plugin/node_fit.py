@@ -21,7 +21,7 @@ from ..distributed.run import current_run
 from ..distributed.topology import Topology
 from ..fitting import checkpointing, refusals, wording
 from ..fitting.activations import measured
-from ..fitting.choosing import Fit, Options, Room, fit_of, least_need, need_of
+from ..fitting.choosing import Fit, Options, Room, fit_of, need_of
 from ..fitting.needs import USUAL_TOKENS, Activations, Job, Need, Passes, activations_of, weights_of
 from ..fitting.payloads import Layout
 from ..fitting.rooms import Rooms, measure_rooms
@@ -154,9 +154,9 @@ class NodeFit:
         shapes = [_shapes(each, outlook) for each in models]
         main = models[max(range(len(models)), key=lambda at: shapes[at].trained)]
         options = self._options(outlook, asked, main, layers if main is model else ())
-        jobs, rooms, knows_batches = self._weigh(models, shapes, outlook, asked, options)
+        jobs, rooms, knows_batches, is_certain = self._weigh(models, shapes, outlook, asked, options)
         with agreement.together(together):
-            fit = _fit_or_refuse(jobs, rooms, options, outlook, knows_batches)
+            fit = _fit_or_refuse(jobs, rooms, options, outlook, is_certain)
         # The processes may have loaded the model in different ways, and would hang if they then chose differently.
         (last,) = max(self._topology.replica.gather_numbers([options.choices.index(fit.choice)]))
         fit = fit_of(jobs, rooms.usable, options._replace(choices=[options.choices[last]]))
@@ -221,8 +221,8 @@ class NodeFit:
 
     def _weigh(
         self, models: Sequence[nn.Module], shapes: Sequence[Model], outlook: Outlook, asked: Asked, options: Options
-    ) -> tuple[list[Job], Rooms, bool]:
-        """Give the models' jobs, the room for them, and whether the jobs have real batches.
+    ) -> tuple[list[Job], Rooms, bool, bool]:
+        """Give the models' jobs, the room for them, whether the jobs have real batches, and whether those must come.
 
         It looks only as closely as the choice requires.
         """
@@ -234,7 +234,7 @@ class NodeFit:
         weights = sum(4 * each.trained + each.frozen_bytes + each.packed_bytes for each in shapes) / replica.size
         is_small = rooms.usable.fullness(Need(weights)) < _SMALL and options.preferred in (None, options.choices[0])
         if not replica.anywhere(not is_small):
-            return _with_tokens(jobs, 0, 0), rooms, False
+            return _with_tokens(jobs, 0, 0), rooms, False, False
 
         layout = Layout(link.size, replica.size, link.can_sum)
         jobs = [job._replace(sizes=sizes_under(job.model, _resolved(job.model, outlook), layout)) for job in jobs]
@@ -251,7 +251,7 @@ class NodeFit:
         longest = main.positions or _LONG_ROW
         assumed = min(rows * longest, USUAL_TOKENS), min(longest, USUAL_TOKENS)
         if not may_be_short(rows * longest, longest):
-            return _with_tokens(jobs, *assumed), rooms, False
+            return _with_tokens(jobs, *assumed), rooms, False, False
         gc.collect()  # an earlier model may still hold memory
         rooms, batch = (
             self._rooms(models, asked.limit_gb),
@@ -262,7 +262,8 @@ class NodeFit:
         if may_be_short(*size):
             ways = tuple(options.checkpointing)
             jobs = [self._most_of_node(measured(job, batch, ways) if job.model.trained else job) for job in jobs]
-        return jobs, rooms, any(found)
+        is_guess = replica.anywhere(batch is None or batch.is_guess or not outlook.takes_batches_whole)
+        return jobs, rooms, any(found), any(found) and not is_guess
 
     def _most_of_node(self, job: Job) -> Job:
         """The processes may have read other rows."""
@@ -321,16 +322,18 @@ def _with_tokens(jobs: Sequence[Job], tokens: int, row_tokens: int) -> list[Job]
     return [job._replace(passes=job.passes._replace(tokens=tokens, row_tokens=row_tokens)) for job in jobs]
 
 
-def _fit_or_refuse(jobs: Sequence[Job], rooms: Rooms, options: Options, outlook: Outlook, knows_batches: bool) -> Fit:
-    is_pinned, why = outlook.settings["memory"] is not None, None
-    if possible := refusals.possible(jobs, rooms, options.choices, outlook.will_train):
+def _fit_or_refuse(jobs: Sequence[Job], rooms: Rooms, options: Options, outlook: Outlook, is_certain: bool) -> Fit:
+    is_pinned, needs = (
+        outlook.settings["memory"] is not None,
+        refusals.least_needs(jobs, rooms, options, outlook.will_train),
+    )
+    if possible := [choice for choice, need in needs.items() if rooms.most.fullness(need) <= 1]:
         fit = fit_of(jobs, rooms.usable, options := options._replace(choices=possible))
-        if knows_batches and outlook.takes_batches_whole and not is_pinned:
-            why = refusals.batch_refusal(jobs, rooms, options, fit, outlook.rows or 1)
-        if why is None:
+        if is_pinned or not is_certain or not refusals.batch_is_too_large(jobs, rooms, options, outlook.rows or 1):
             return fit
+        why = wording.batch_refusal(fit, jobs[0].passes, outlook.rows or 1, rooms)
     else:
-        needs = {each.name: least_need(jobs, each) for each in options.choices}
-        why = wording.refusal(needs, rooms, is_pinned, outlook.settings["weight_bits"])
+        named = {choice.name: need for choice, need in needs.items()}
+        why = wording.refusal(named, rooms, is_pinned, outlook.settings["weight_bits"])
     current_run().excuse(why)
     raise ValueError(why)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._upstream import torch_internals
+from .._upstream import torch_internals, trainer_internals
+from .._upstream.library_code import library_part
 from ..config.detonation_config import optimizer_settings
 from ..plugin.outlook import Outlook
 
@@ -20,8 +21,6 @@ def outlook_of(reference: Callable[[], Any]) -> Outlook:
     if config.global_batch_size is not None:  # in an open run, a fast node may get nearly all of them
         rows = min(rows, -(-config.global_batch_size // trainer._topology.replica.size))
         per_step = config.global_batch_size / (rows * trainer._topology.world.size)
-    is_compiled = args.torch_compile or torch_internals.uncompiled(trainer.model) is not trainer.model
-    keeps_less = is_compiled or getattr(args, "activation_offloading", False)
     return Outlook(
         models=[trainer.model, *frozen],
         untrained=frozen + [trainer.model] * (dataset is None and not is_training),
@@ -31,8 +30,16 @@ def outlook_of(reference: Callable[[], Any]) -> Outlook:
         collate=getattr(trainer, "data_collator", None),
         rows=rows,
         per_step=per_step,
-        takes_batches_whole=is_training and not (keeps_less or trainer._step_counts.losses.is_own),
+        takes_batches_whole=is_training and config.global_batch_size is None and not _may_keep_less(trainer),
         has_checkpointing=bool(getattr(args, "activation_checkpointing", None) or args.gradient_checkpointing),
         holds_logits=integration.holds_logits(),
         saved=trainer._training_run.saved_formats if is_training else {},
     )
+
+
+def _may_keep_less(trainer: Any) -> bool:
+    """Whether the script's own code, or a setting that the twin does not follow, decides what a pass holds."""
+    model, args = trainer.model, trainer.args
+    is_compiled = args.torch_compile or torch_internals.uncompiled(model) is not model
+    is_own = trainer._step_counts.losses.is_own or trainer_internals.makes_own_batches(trainer)
+    return is_compiled or is_own or library_part(model) is not model or getattr(args, "activation_offloading", False)

@@ -11,10 +11,10 @@ from accelerate import Accelerator
 from processes import assert_all_refuse, attempt, rank, run
 from resuming import disk, model_with_dropout, new_trainer, node
 from torch.utils.data import DataLoader, IterableDataset
-from training import arguments, assert_identical, assert_trained, batch, language_model, rows, weights
+from training import assert_identical, assert_trained, batch, language_model, rows, weights
 from transformers import DataCollatorWithFlattening
 
-from hf_detonation import DetonationConfig, DetonationPlugin, DetonationTrainer, FlexDeMo
+from hf_detonation import DetonationPlugin, FlexDeMo
 from hf_detonation.config.memory_choices import MEMORY_CHOICES
 from hf_detonation.fitting.activations import measured
 from hf_detonation.fitting.needs import Job, Passes, peak_of
@@ -66,41 +66,6 @@ def test_a_short_node_fits_itself_beside_one_with_room_and_resumes_exactly(tmp_p
     assert first[0]["losses"][-1] < first[0]["losses"][0]
     assert_all_refuse(refused, "does not fit", "memory='bf16' needs", "MB", "weight_bits=16", "memory_limit_gb")
     assert_all_refuse(unlike, "differ in the model's weight_bits")
-
-
-class TrainerByRows(DetonationTrainer):
-    def training_step(self, model, inputs, *args, **kwargs):
-        parts = ({name: each[at : at + 1] for name, each in inputs.items()} for at in range(len(inputs["input_ids"])))
-        return sum(super(TrainerByRows, self).training_step(model, part, *args, **kwargs) for part in parts)
-
-
-def train_large_batches():
-    def said(count, kind=DetonationTrainer, collator=None, **settings):
-        args = arguments(max_steps=1, per_device_train_batch_size=count)
-        config = DetonationConfig(memory_limit_gb=0.006, **settings)
-        data = rows(2 * count + 8, length=32)
-        trainer = kind(language_model(**WIDE), args, collator, train_dataset=data, detonation=config)
-        with redirect_stdout(io.StringIO()) as printed:
-            trainer.train()
-        return trainer.state.global_step, " ".join(lines_about_memory(printed))
-
-    return {
-        "whole": attempt(said, 32),
-        "smaller": said(1),
-        "pinned": said(32, memory="bf16"),
-        "by rows": said(32, TrainerByRows),
-        "joined": said(32, collator=DataCollatorWithFlattening()),
-    }
-
-
-@pytest.mark.parametrize("processes", [1, 2])
-def test_a_micro_batch_is_refused_before_training_only_if_it_is_certain_not_to_fit(processes):
-    found = run(train_large_batches, per_node=processes)
-    advice = "per_device_train_batch_size", "To try all the same"
-    assert_all_refuse([each["whole"] for each in found], "of 1,024 tokens", "of 6 MB", *advice)
-    assert found[0]["smaller"][0] == 1 and "run out" not in found[0]["smaller"][1]
-    for case in ("pinned", "by rows", "joined"):
-        assert found[0][case][0] == 1 and "may run out of memory" in found[0][case][1], case
 
 
 def loop(plugin=None, optimizer=None, batches=(1, 1), model=None, together=True):

@@ -156,7 +156,7 @@ class GatheredCopy:
                 each.data.copy_(whole)
 
     def on_gathered(self) -> None:
-        if (written := self.parameter.writes.unsettled) is not None:  # it is gathered for a peer
+        if (written := self.parameter.writes.newest) is not None:
             self.refresh(written)
         if torch_internals.in_backward() and (storage := self._exact_memory()) is not None:
             self._fill(storage)
@@ -184,6 +184,6 @@ class GatheredCopy:
     def _fill(self, storage: Any) -> None:
         if not storage.nbytes():
             self.parameter.order.request(self.parameter.gathering)
-            whole = rows.gather(self.parameter.shard)
+            whole = self.parameter.gather()
             storage.resize_(whole.nbytes)
             dtensor_internals.over(storage, whole).copy_(whole)

@@ -48,12 +48,14 @@ def compute_rows(function: Any, name: str, args: Any, kwargs: Any, groups: list[
     if not all(_fits_rows(group, writing=False) for group in groups):
         return NotImplemented
     own = {id(each): rows.held(each) for group in groups for each in group if isinstance(each, Sharded)}
-    result = call_with(own, function, args, kwargs)
+    result, changes = call_with(own, function, args, kwargs), Source.changes
     if result is own.get(id(groups[0][0])):  # such as `float` of what is fp32 already
         return groups[0][0]
     # Autograd takes a sharded gradient for the replica's mean, so a custom function must compute a whole one.
     if torch_internals.in_custom_function() or not _together(name, args, kwargs):
         return NotImplemented
+    if changes != Source.changes:  # a write has been settled meanwhile
+        result = call_with(own, function, args, kwargs)
     results = []
     for group, each in zip(groups, [result] if isinstance(result, Tensor) else result, strict=True):
         if (like := next((shard for shard in group if isinstance(shard, Sharded)), None)) is not None:

@@ -58,7 +58,9 @@ class Source:
         storage, service = self.memory(), self.lending()
         if storage is None or service is None or self.gathered_at != Source.changes:
             self.announce(service, shard)
-            whole = rows.gather(shard).to(shard.device)
+            whole = (self.parameter.gather() if self.parameter and not self.is_gradient else rows.gather(shard)).to(
+                shard.device
+            )
             if storage is None:
                 storage = whole.untyped_storage()
             else:
@@ -117,6 +119,11 @@ class Parameter:
         self.differentiable_gradient: Tensor | None = None
         self._hook = torch.utils.hooks.unserializable_hook(lambda gradient: self._settle(gradient))
 
+    def gather(self) -> Tensor:
+        """Its values as this process must see them. A collective of the replica."""
+        whole, written = rows.gather(self.shard), self.writes.newest
+        return whole if written is None else whole.copy_(written)
+
     def note_use(self) -> None:
         """Without gradients too: a custom autograd function turns them off for its forward pass."""
         if self.shard.requires_grad:
@@ -134,10 +141,10 @@ class Parameter:
             # It comes from a custom autograd function.
             return Source(self.order, owner=weakref.ref(self)).reduce(self.shard, gradient)
 
-    def _take(self, whole: Tensor) -> None:
+    def _take(self, whole: Tensor, is_own: bool) -> None:
         rows.put(self.shard, rows.cut(self.shard, whole))
         note_change()
-        if self.copy:
+        if self.copy and not is_own:
             self.copy.refresh(whole)
 
     def _help_reduce(self) -> None:

@@ -82,8 +82,8 @@ def up_to_date(tensor: Any) -> Any:
             source.parameter.note_use()
             if source.parameter.copy:
                 source.parameter.copy.write_back()
-            if source.parameter.writes.unsettled is not None:
-                source.order.catch_up()
+            if source.parameter.writes.newest is not None:
+                source.order.ask_for_writes()
     return tensor
 
 

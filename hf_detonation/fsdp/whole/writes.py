@@ -16,7 +16,6 @@ from ...distributed.parameters import WRITTEN_IN_PASS, local
 from ...optimizer.exchange.drift import EQUAL_WRITES
 from ...optimizer.exchange.weighted_sums import weighted_sums
 from ..collective_order import CollectiveOrder, Service
-from . import rows
 
 WATCH = "_detonation_watch"
 
@@ -58,17 +57,38 @@ class Writes:
     in_loss = False
     """Whether a Trainer is computing a loss, whose writes to a shard count as those of its pass."""
 
-    def __init__(self, name: str, weight: Tensor, order: CollectiveOrder, put: Callable[[Tensor], Any]) -> None:
-        """`put` gives the weight the whole values that another process has written."""
+    def __init__(self, name: str, weight: Tensor, order: CollectiveOrder, put: Callable[[Tensor, bool], Any]) -> None:
+        """`put` gives the weight the whole values that count, and hears whether this process has written them."""
         self._name, self._weight, self._order, self._put = name, weight, order, put
-        self._service = Service(f"write to {name}", self._settle, writes=True)
-        self.unsettled: Tensor | None = None
-        """What this process has written. Its shard keeps the former rows, for a peer that has yet to come so far."""
+        self.service = Service(f"write to {name}", self._settle)
+        self._unsettled: list[Tensor] = []
+        """What this process has written, in turn. Its shard keeps the former rows, for a peer that is behind."""
+        self._is_new = False
+        """Whether it has yet to ask for the last of them."""
+
+    @property
+    def newest(self) -> Tensor | None:
+        """What this process must see in place of the shards."""
+        return self._unsettled[-1] if self._unsettled else None
 
     def note(self, whole: Tensor) -> None:
         """Tell the others what a pass has written. FSDP may be amid a collective, so that waits for the next one."""
-        self.unsettled = whole.detach().to(self._weight.dtype, copy=True)
-        self._order.ahead_of_next(self._ask)
+        own = whole.detach().to(self._weight.dtype, copy=True)
+        if self._is_new:
+            self._unsettled[-1] = own
+        elif self.newest is None or not self.newest.equal(own):
+            self._unsettled.append(own)
+            self._is_new = True
+            self._order.note_write(self)
+
+    def ask(self) -> bool:
+        if self._is_new and self._order.request_write(self.service):
+            self._settle()
+        self._is_new = False
+        return bool(self._unsettled)
+
+    def has_postponed(self) -> bool:
+        return len(self._unsettled) > self._is_new
 
     def note_of_shard(self) -> None:
         """Every process has written to its own rows."""
@@ -96,19 +116,15 @@ class Writes:
         replica.relay(own := own.to(weight.dtype), [first, *chain])
         return own if replica.index in chain else None
 
-    def _ask(self) -> None:
-        if self.unsettled is not None:
-            self._order.request_write(self._service)
-            self._settle()
-
     def _settle(self) -> None:
-        own, self.unsettled = self.unsettled, None
+        own = self._unsettled.pop(0) if self._unsettled else None
+        self._is_new &= bool(self._unsettled)
         with dtensor_internals.unwatched(), torch.no_grad():
             WRITTEN_IN_PASS[self._weight] = self._name
             if (whole := self.agree(own)) is not None:
-                self._put(whole)
-            elif own is not None and isinstance(self._weight, DTensor):
-                rows.put(self._weight, rows.cut(self._weight, own))
+                self._put(whole, False)
+            elif own is not None:
+                self._put(own, True)
 
 
 def checksum(tensor: Tensor) -> int:
