@@ -323,10 +323,8 @@ def _with_tokens(jobs: Sequence[Job], tokens: int, row_tokens: int) -> list[Job]
 
 
 def _fit_or_refuse(jobs: Sequence[Job], rooms: Rooms, options: Options, outlook: Outlook, is_certain: bool) -> Fit:
-    is_pinned, needs = (
-        outlook.settings["memory"] is not None,
-        refusals.least_needs(jobs, rooms, options, outlook.will_train),
-    )
+    is_pinned = outlook.settings["memory"] is not None
+    needs = refusals.least_needs(jobs, rooms, options, outlook.will_train)
     if possible := [choice for choice, need in needs.items() if rooms.most.fullness(need) <= 1]:
         fit = fit_of(jobs, rooms.usable, options := options._replace(choices=possible))
         if is_pinned or not is_certain or not refusals.batch_is_too_large(jobs, rooms, options, outlook.rows or 1):

@@ -42,4 +42,6 @@ def _may_keep_less(trainer: Any) -> bool:
     model, args = trainer.model, trainer.args
     is_compiled = args.torch_compile or torch_internals.uncompiled(model) is not model
     is_own = trainer._step_counts.losses.is_own or trainer_internals.makes_own_batches(trainer)
-    return is_compiled or is_own or library_part(model) is not model or getattr(args, "activation_offloading", False)
+    is_replaced = "forward" in vars(model) and trainer._integration.holds_logits()  # or else TRL has done that
+    is_other_model = is_replaced or library_part(model) is not model
+    return is_compiled or is_own or is_other_model or getattr(args, "activation_offloading", False)

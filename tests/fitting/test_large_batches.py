@@ -38,6 +38,13 @@ class Probe(nn.Module):
         return {"loss": nn.functional.cross_entropy(self.head(hidden), labels[:, 0] % 2)}
 
 
+def with_replaced_forward():
+    model = language_model(**WIDE)
+    usual = model.forward
+    model.forward = lambda input_ids, labels: usual(input_ids[:1], labels=labels[:1])
+    return model
+
+
 def cut(features):
     return {name: torch.stack([row[name][:32] for row in features]) for name in features[0]}
 
@@ -69,6 +76,7 @@ def train_doubtful_ones():
         "own step": train(kind=StepByRows),
         "own loader": train(kind=OwnLoader),
         "own forward": train(model=Probe()),
+        "replaced forward": train(model=with_replaced_forward()),
         "joined rows": train(collator=DataCollatorWithFlattening()),
         "few rows": train(data=rows(1, length=32)),
         "small steps": train(global_batch_size=24),
