@@ -239,7 +239,7 @@ def _must_postpone(chosen: _Request, requests: list[_Request]) -> bool:
 
 def _are_at_one_point(chosen: _Request, requests: list[_Request]) -> bool:
     """Or some are further on. No process then has a write to come that another has made already."""
-    if chosen.service == _ALL_OR_ALONE and not chosen.writes:
+    if chosen.is_reading:
         return len(set(requests)) == 1
     return chosen.service <= 0
 

@@ -142,7 +142,7 @@ class GatheredCopy:
         return any(dtensor_internals.share_memory(each, tensor) for each in self._wholes())
 
     def write_back(self) -> None:
-        """Not a collective: the shards take the write at this process's next request."""
+        """Not a collective: the shards take the write once it is settled, at this process's next request or later."""
         if self.is_edited():
             with dtensor_internals.unwatched(), torch.no_grad():
                 self.parameter.writes.note(self.exact() if self._rounds else self.tensor)

@@ -58,9 +58,8 @@ class Source:
         storage, service = self.memory(), self.lending()
         if storage is None or service is None or self.gathered_at != Source.changes:
             self.announce(service, shard)
-            whole = (self.parameter.gather() if self.parameter and not self.is_gradient else rows.gather(shard)).to(
-                shard.device
-            )
+            weight = None if self.is_gradient else self.parameter
+            whole = (weight.gather() if weight else rows.gather(shard)).to(shard.device)
             if storage is None:
                 storage = whole.untyped_storage()
             else:
